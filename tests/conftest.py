@@ -1,0 +1,80 @@
+"""Runs each kernel test on the GPU, or on the CPU emulator when there is none."""
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+HAS_GPU = torch.cuda.is_available()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("fusednorm")
+    group.addoption(
+        "--property-examples",
+        type=int,
+        default=240,
+        help="random calls that the property test tries, shared between the xdist workers",
+    )
+    group.addoption(
+        "--property-seed", type=int, default=0, help="which random calls the property test tries"
+    )
+    group.addoption(
+        "--sanitized-emulator",
+        action="store_true",
+        help="use the emulator built with ASan and UBSan, whose runtimes must be preloaded",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and skips without one")
+    config.addinivalue_line("markers", "emulator: needs the CPU emulator, and skips on a GPU")
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)  # The xdist workers already fill the cores.
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if item.get_closest_marker("emulator") and HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs the emulator, used only without a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def extension(request, monkeypatch):
+    """The module whose kernels this test runs, recording its launches. Fallbacks raise."""
+    from fusednorm import _extension
+
+    monkeypatch.setenv("FUSEDNORM_STRICT", "1")
+    monkeypatch.delenv("FUSEDNORM_DISABLE", raising=False)
+    previous = _extension.loaded
+    if HAS_GPU:
+        module = _extension.get(torch.device("cuda", torch.cuda.current_device()))
+        assert module is not None, _extension.why_not(torch.device("cuda"))
+    else:
+        from tests import emulator
+
+        module = emulator.load(sanitize=request.config.getoption("--sanitized-emulator"))
+        _extension.install(module)
+    module.record_launches(True)
+    module.take_launches()
+
+    yield module
+
+    module.record_launches(False)
+    module.pretend_device(0, 0, True)
+    if not HAS_GPU:
+        module.reverse_threads(False)
+        _extension.install(previous)
+
+
+@pytest.fixture
+def device(extension):
+    """Where tensors must be for the kernels to run: "cuda", or "cpu" under the emulator."""
+    return extension.device_type
