@@ -1,0 +1,36 @@
+"""LayerNorm and RMSNorm CUDA kernels, and their fusions, for PyTorch."""
+
+from ._diagnosis import TUNED_HIDDEN_SIZES, explain
+from ._extension import is_available
+from .autograd import LayerNormFunction, RMSNormFunction
+from .functional import (
+    adaln_modulate,
+    add_adaln_modulate,
+    add_layer_norm,
+    add_rms_norm,
+    gated_rms_norm,
+    layer_norm,
+    rms_norm,
+)
+from .modules import AdaLayerNorm, GatedRMSNorm, LayerNorm, RMSNorm
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "TUNED_HIDDEN_SIZES",
+    "AdaLayerNorm",
+    "GatedRMSNorm",
+    "LayerNorm",
+    "LayerNormFunction",
+    "RMSNorm",
+    "RMSNormFunction",
+    "adaln_modulate",
+    "add_adaln_modulate",
+    "add_layer_norm",
+    "add_rms_norm",
+    "explain",
+    "gated_rms_norm",
+    "is_available",
+    "layer_norm",
+    "rms_norm",
+]

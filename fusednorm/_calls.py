@@ -1,0 +1,305 @@
+"""Turns each public function's arguments into one checked call of the pipeline."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from . import _checks, _extension, _modulation, _route, _subclasses
+from ._checks import ArgumentError
+from ._pipeline import Operands, Spec
+
+# The (centre, device type) pairs whose torch op autocast runs in float32. It varies by release.
+_AUTOCAST_WIDENS = frozenset(
+    (centre, device_type)
+    for centre, op in ((True, "aten::layer_norm"), (False, "aten::rms_norm"))
+    for device_type in ("cuda", "cpu", "xpu", "mps")
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op, f"Autocast{device_type.upper()}")
+)
+
+
+def plain(
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    centre: bool,
+    dim: int | None = None,
+    weight_offset: float = 0.0,
+    rounding: str = "once",
+    out_dtype: torch.dtype | None = None,
+    in_place: bool = False,
+    step_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """layer_norm or rms_norm. `step_dtype` replaces the input's dtype in stepwise rounding."""
+    caller = "layer_norm" if centre else "rms_norm"
+    if isinstance(input, Tensor):
+        if input.is_nested:
+            options = (eps, centre, dim, weight_offset, rounding, out_dtype, in_place, step_dtype)
+            return _subclasses.map_nested(
+                caller, input, dim, lambda x: plain(x, normalized_shape, weight, bias, *options)
+            )
+        if input.is_complex() and not centre:
+            options_given = weight_offset or out_dtype or rounding != "once"
+            if bias is None and dim is None and not options_given:
+                return F.rms_norm(input, _checks.as_shape(caller, normalized_shape), weight, eps)
+        eager = not is_dynamo_compiling()
+        if eager and out_dtype is None and dim is None and rounding == "once":
+            # The fast path declines under autocast until it is told the output's dtype.
+            extension = _extension.loaded
+            if extension is not None and torch._C._is_any_autocast_enabled():
+                out = extension.plain(
+                    input, normalized_shape, weight, bias, eps, centre,
+                    weight_offset, rounding, under_autocast(input.dtype, input, centre), in_place,
+                )  # fmt: skip
+                if out is not None:
+                    return out
+
+    _checks.first_tensor(caller, "input", input)
+    shape = _checks.as_shape(caller, normalized_shape)
+    dim = _checks.normalised_dim(caller, input, shape, dim)
+    _checks.parameters(caller, input, shape, weight, bias)
+    stepwise = _checks.is_stepwise(caller, rounding)
+    step_dtype = (step_dtype or input.dtype) if stepwise else None
+    _checks.dtype_option(caller, "out_dtype", out_dtype)
+    if out_dtype is None:
+        out_dtype = _promoted(step_dtype, weight, bias) if step_dtype else input.dtype
+        out_dtype = under_autocast(out_dtype, input, centre)
+    eps = _checks.eps(caller, eps, input)
+    offset = _weight_offset(caller, weight, weight_offset)
+    spec = Spec(centre, eps, dim, offset, 0.0, step_dtype, out_dtype)
+
+    if len(shape) == 1:
+        return _route.run(Operands(input, weight, bias), spec, in_place)[0]
+    operands = Operands(*[merged(tensor, len(shape)) for tensor in (input, weight, bias)])
+    return _route.run(operands, spec, in_place)[0].unflatten(-1, shape)
+
+
+def add(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    centre: bool,
+    branch_scale: Any,
+    residual_dtype: torch.dtype | None,
+    dim: int | None,
+    weight_offset: float,
+    rounding: str,
+    out_dtype: torch.dtype | None,
+    in_place: bool,
+) -> tuple[Tensor, Tensor]:
+    """add_layer_norm or add_rms_norm."""
+    caller = "add_layer_norm" if centre else "add_rms_norm"
+    _checks.first_tensor(caller, "input", input)
+    residual = _checks.full_size(caller, "residual", residual, input)
+    shape = _checks.as_shape(caller, normalized_shape)
+    _checks.no_dim(caller, input, dim)
+    _checks.normalised_dim(caller, input, shape, dim)
+    _checks.parameters(caller, input, shape, weight, bias)
+    stepwise = _checks.is_stepwise(caller, rounding)
+    _checks.dtype_option(caller, "out_dtype", out_dtype)
+    spec = Spec(
+        centre,
+        _checks.eps(caller, eps, input),
+        -1,
+        _weight_offset(caller, weight, weight_offset),
+        0.0,
+        input.dtype if stepwise else None,
+        out_dtype or (_promoted(input.dtype, weight, bias) if stepwise else input.dtype),
+        _summed_dtype(caller, input, residual, residual_dtype),
+    )
+    if branch_scale is None and len(shape) == 1:
+        return _route.run(Operands(input, weight, bias, residual), spec, in_place)
+
+    x, count = input, len(shape)
+    if branch_scale is not None and not _modulation.is_number(branch_scale):
+        x, branch_scale = _line_up_branch_scale(caller, input, branch_scale, count)
+        if x is not input:
+            residual = residual.unflatten(1, x.shape[1:3])
+    x, branch_scale = _modulation.scaled_branch(x, branch_scale, stepwise)
+    operands = Operands(x, weight, bias, residual, branch_scale)
+    if count > 1:
+        operands = Operands(*[merged(tensor, count) for tensor in operands])
+    out, summed = _route.run(operands, spec, in_place)
+    if out.dim() == input.dim():
+        return out, summed
+    return out.view(input.shape), summed.view(input.shape)
+
+
+def adaln(
+    caller: str,
+    x: Tensor,
+    residual: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None,
+    frame_seqlen: int | None,
+    eps: float | None,
+    add_one_to_scale: bool,
+    branch_scale: Any,
+    residual_dtype: torch.dtype | None,
+    norm: str,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rounding: str,
+    out_dtype: torch.dtype | None,
+) -> tuple[Tensor, Any]:
+    """adaln_modulate or add_adaln_modulate."""
+    _checks.first_tensor(caller, "x", x)
+    if x.dim() != 3:
+        raise ArgumentError(f"{caller}: x has shape {list(x.shape)}, but must be [B, L, C]")
+    _checks.parameters(caller, x, (x.shape[2],), weight, bias)
+    _checks.choice(caller, "norm", norm, ("layer", "rms"))
+    stepwise = _checks.is_stepwise(caller, rounding)
+    _checks.dtype_option(caller, "out_dtype", out_dtype)
+    summed_dtype = None
+    if caller == "add_adaln_modulate":
+        residual = _checks.full_size(caller, "residual", residual, x)
+        summed_dtype = _summed_dtype(caller, x, residual, residual_dtype)
+    spec = Spec(
+        norm == "layer",
+        _checks.eps(caller, eps, x),
+        -1,
+        0.0,
+        1.0 if add_one_to_scale else 0.0,
+        x.dtype if stepwise else None,
+        out_dtype or x.dtype,
+        summed_dtype,
+    )
+
+    named = {"scale": scale, "shift": shift, "branch_scale": branch_scale}
+    frames = _modulation.frame_shape(caller, x, frame_seqlen, named)
+    _checks.operand(caller, "scale", scale, x)
+    scale = _modulation.line_up(caller, "scale", scale, x, frames)
+    if shift is not None:
+        _checks.operand(caller, "shift", shift, x)
+        shift = _modulation.line_up(caller, "shift", shift, x, frames)
+    if branch_scale is not None and not _modulation.is_number(branch_scale):
+        _checks.operand(caller, "branch_scale", branch_scale, x)
+        branch_scale = _modulation.line_up(caller, "branch_scale", branch_scale, x, frames)
+    if frames:
+        x = _subclasses.whole(x, 1, 2).unflatten(1, frames)
+        if residual is not None:
+            residual = _subclasses.whole(residual, 1, 2).unflatten(1, frames)
+    scale, shift = _modulation.scale_and_shift(scale, shift, x)
+    x, branch_scale = _modulation.scaled_branch(x, branch_scale, stepwise)
+
+    operands = Operands(x, weight, bias, residual, branch_scale, None, scale, shift)
+    out, summed = _route.run(operands, spec, False)
+    if frames:
+        return out.flatten(1, 2), None if summed is None else summed.flatten(1, 2)
+    return out, summed
+
+
+def gated(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    activation: str,
+    gate_first: bool,
+    group_size: int | None,
+    dim: int | None,
+    weight_offset: float,
+    rounding: str,
+    out_dtype: torch.dtype | None,
+    in_place: bool,
+) -> Tensor:
+    caller = "gated_rms_norm"
+    _checks.first_tensor(caller, "x", x)
+    if x.dim() == 0:
+        raise ArgumentError(f"{caller}: x has shape [], but needs a dimension to normalise")
+    width = x.shape[-1]
+    gate = _checks.full_size(caller, "gate", gate, x)
+    _checks.no_dim(caller, x, dim)
+    _checks.parameters(caller, x, (width,), weight, bias)
+    _checks.choice(caller, "activation", activation, ("silu", "sigmoid"))
+    _checks.group_size(caller, group_size, width)
+    stepwise = _checks.is_stepwise(caller, rounding)
+    _checks.dtype_option(caller, "out_dtype", out_dtype)
+    spec = Spec(
+        False,
+        _checks.eps(caller, eps, x),
+        -1,
+        _weight_offset(caller, weight, weight_offset),
+        0.0,
+        x.dtype if stepwise else None,
+        out_dtype or (_promoted(x.dtype, weight, bias) if stepwise and gate_first else x.dtype),
+        None,
+        activation,
+        bool(gate_first),
+    )
+    operands = Operands(x, weight, bias, None, None, gate)
+    if group_size is None or group_size == width:
+        return _route.run(operands, spec, in_place)[0]
+    groups = (width // group_size, group_size)
+    operands = Operands(*[_grouped(tensor, groups) for tensor in operands])
+    return _route.run(operands, spec, in_place)[0].flatten(-2)
+
+
+def under_autocast(dtype: torch.dtype, input: Tensor, centre: bool) -> torch.dtype:
+    """`dtype`, or float32 where autocast makes torch's own op return that."""
+    device_type = input.device.type
+    if (centre, device_type) in _AUTOCAST_WIDENS and torch.is_autocast_enabled(device_type):
+        return torch.promote_types(dtype, torch.float32)
+    return dtype
+
+
+def merged(tensor: Any, count: int) -> Any:
+    """The last `count` dimensions as one. None stays None."""
+    if tensor is None or count == 1:
+        return tensor
+    return _subclasses.whole(tensor, -count).flatten(-count)
+
+
+def _grouped(tensor: Any, groups: tuple[int, int]) -> Any:
+    return None if tensor is None else _subclasses.whole(tensor, -1).unflatten(-1, groups)
+
+
+def _promoted(dtype: torch.dtype, weight: Tensor | None, bias: Tensor | None) -> torch.dtype:
+    for parameter in (weight, bias):
+        if parameter is not None and parameter.dtype != dtype:
+            dtype = torch.promote_types(dtype, parameter.dtype)
+    return dtype
+
+
+def _summed_dtype(
+    caller: str, x: Tensor, residual: Tensor, requested: torch.dtype | None
+) -> torch.dtype:
+    _checks.dtype_option(caller, "residual_dtype", requested)
+    return requested or _promoted(x.dtype, residual, None)
+
+
+def _weight_offset(caller: str, weight: Tensor | None, offset: Any) -> float:
+    offset = _checks.number(caller, "weight_offset", offset)
+    return 0.0 if weight is None else offset
+
+
+def _line_up_branch_scale(
+    caller: str, x: Tensor, branch_scale: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
+    """x, in frames if branch_scale is per-frame, and a branch_scale that broadcasts against it."""
+    _checks.operand(caller, "branch_scale", branch_scale, x)
+    shape = branch_scale.shape
+    if x.dim() == 3 and count == 1:
+        if len(shape) == 2 and shape[0] != 1 and shape[0] == x.shape[0] == x.shape[1]:
+            raise ArgumentError(
+                f"{caller}: branch_scale has shape {list(shape)}, which beside an input of "
+                f"{list(x.shape)} could be per sample or per token; give it three dimensions"
+            )
+        frames = _modulation.frame_shape(caller, x, None, {"branch_scale": branch_scale})
+        branch_scale = _modulation.line_up(caller, "branch_scale", branch_scale, x, frames)
+        return (x.unflatten(1, frames) if frames else x), branch_scale
+    if not _checks.broadcasts(shape, x.shape):
+        raise _checks.not_broadcast(caller, "branch_scale", shape, x)
+    if count > 1 and shape:
+        branch_scale = branch_scale.expand(shape[:-count] + x.shape[-count:])
+    return x, branch_scale

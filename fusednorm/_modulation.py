@@ -1,0 +1,100 @@
+"""Lines up per-sample, per-frame and per-token operands with an input of [B, L, C]."""
+
+from __future__ import annotations
+
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _checks
+from ._checks import ArgumentError
+
+
+def frame_shape(
+    caller: str, x: Tensor, frame_seqlen: Any, operands: dict[str, Any]
+) -> tuple[int, int] | None:
+    """(F, frame_seqlen) if any operand is per-frame, which makes x be viewed as [B, F, S, C]."""
+    length = x.shape[1]
+    if frame_seqlen is not None:
+        is_size = isinstance(frame_seqlen, (int, torch.SymInt, Integral)) or torch.jit.is_tracing()
+        if not is_size or frame_seqlen <= 0 or length % frame_seqlen:
+            raise ArgumentError(
+                f"{caller}: the input has shape {list(x.shape)}, and its length {length} is not a "
+                f"multiple of frame_seqlen={frame_seqlen!r}"
+            )
+    for name, tensor in operands.items():
+        if not isinstance(tensor, Tensor) or tensor.dim() != 4:
+            continue
+        if frame_seqlen is not None:
+            return length // frame_seqlen, frame_seqlen
+        frames = tensor.shape[1]
+        if frames == 1:
+            continue  # It fits any division into frames.
+        if frames == 0 or length % frames:
+            raise ArgumentError(
+                f"{caller}: {name} has shape {list(tensor.shape)}, but the length of the input's "
+                f"shape {list(x.shape)} is not a multiple of its {frames} frames"
+            )
+        return frames, length // frames
+    return None
+
+
+def line_up(
+    caller: str, name: str, tensor: Tensor, x: Tensor, frames: tuple[int, int] | None
+) -> Tensor:
+    """A view of `tensor` that broadcasts against x, or against x's frames if there are any."""
+    shape, (batch, length, width) = tensor.shape, x.shape
+    rank = len(shape)
+    if rank == 4:
+        target = (batch, *(frames or (1, length)), width)
+        if not _checks.broadcasts(shape, target):
+            raise ArgumentError(
+                f"{caller}: {name} has shape {list(shape)}, which does not broadcast to the "
+                f"input's shape {list(x.shape)} in frames, {list(target)}"
+            )
+        return tensor if frames else tensor.squeeze(1)
+    if rank == 2 and (shape[0] == batch or name != "branch_scale"):
+        tensor = tensor.unsqueeze(1)
+    if not _checks.broadcasts(tensor.shape, x.shape):
+        raise _checks.not_broadcast(caller, name, shape, x)
+    if frames is None or tensor.dim() < 2:
+        return tensor
+    return tensor.unflatten(-2, frames) if tensor.shape[-2] == length else tensor.unsqueeze(-2)
+
+
+def scale_and_shift(scale: Tensor, shift: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Both in one shape that the kernels address. They must already broadcast against x."""
+    if shift is not None and shift.shape != scale.shape:
+        scale, shift = torch.broadcast_tensors(scale, shift)
+    if not is_addressable(scale.shape):
+        shape = x.shape
+    elif scale.shape[-1] != x.shape[-1]:
+        shape = scale.shape[:-1] + x.shape[-1:]
+    else:
+        return scale, shift
+    return scale.expand(shape), None if shift is None else shift.expand(shape)
+
+
+def scaled_branch(x: Tensor, branch_scale: Any, stepwise: bool) -> tuple[Tensor, Tensor | None]:
+    """(x, branch_scale) for the kernels; a scale that they cannot address is multiplied here."""
+    if branch_scale is None:
+        return x, None
+    if isinstance(branch_scale, Tensor) and is_addressable(branch_scale.shape):
+        return x, branch_scale
+    if not stepwise:
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return x * branch_scale, None
+
+
+def is_number(branch_scale: Any) -> bool:
+    return not isinstance(branch_scale, Tensor) and isinstance(branch_scale, (float, int, Real))
+
+
+def is_addressable(shape: torch.Size) -> bool:
+    """Whether the leading dimensions that an operand varies along are adjacent."""
+    if len(shape) < 4:
+        return len(shape) > 0
+    varying = [index for index in range(len(shape) - 1) if shape[index] != 1]
+    return not varying or varying[-1] - varying[0] == len(varying) - 1

@@ -1,0 +1,208 @@
+"""The pipeline in plain PyTorch: the fallback, and the source of higher derivatives."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ._pipeline import Backward, Operands, Spec
+
+
+def forward(operands: Operands, spec: Spec) -> tuple[Tensor, Tensor | None]:
+    """(out, summed), rounded where the kernels round. Differentiable to any order."""
+    if _is_torchs_own(operands, spec):
+        out = _native(operands.x, operands.weight, operands.bias, spec)
+        return out.to(spec.out_dtype).contiguous(), None
+
+    wide = _wide_dtype(*operands)
+    value, summed = _normalised_input(operands, spec, wide)
+    if _native_serves(spec):
+        value = _native(value, None, None, spec)
+    else:
+        value = _normalise(value, spec.centre, spec.eps)[0]
+
+    # Stepwise rounding is eager arithmetic in the operands' own dtypes, so where it applies
+    # `value` is narrowed and type promotion does the rest.
+    step = spec.step_dtype
+    if operands.scale is None:
+        value = _affine(value.to(step or wide), operands.weight, operands.bias, spec.weight_offset)
+    else:
+        value = _affine(value, operands.weight, operands.bias, spec.weight_offset).to(step or wide)
+        scale = operands.scale if step else operands.scale.to(wide)
+        value = value * (scale + spec.scale_offset if spec.scale_offset else scale)
+        if operands.shift is not None:
+            value = value + operands.shift
+        value = value.to(step or wide)
+    if operands.gate is not None and not spec.gate_first:
+        value = (value * _activate(operands.gate.to(wide), spec.activation)).to(step or wide)
+
+    out = value.to(spec.out_dtype)
+    return (out.contiguous() if spec.dim == -1 else out.movedim(-1, spec.dim)), summed
+
+
+def statistics(operands: Operands, spec: Spec) -> Tensor:
+    """The row statistics that the kernels save."""
+    value, _ = _normalised_input(operands, spec, _wide_dtype(*operands))
+    _, mean, rstd = _normalise(value, spec.centre, spec.eps)
+    return (rstd if mean is None else torch.cat([mean, rstd], -1)).float().contiguous()
+
+
+def backward(call: Backward) -> list[Tensor | None]:
+    """Gradients of the unrounded formula, one per operand. Differentiable to any order."""
+    wide = _wide_dtype(call.saved, call.grad_out, call.weight, call.gate, call.scale)
+    wanted = dict(zip(Operands._fields, call.grad_dtypes, strict=True))
+    grads = {} if call.grad_out is None else _through_norm(call, call.grad_out, wanted, wide)
+    if call.grad_summed is not None:
+        grads["x"] = grads["x"] + call.grad_summed if grads else call.grad_summed.to(wide)
+    if grads:
+        grads["residual"] = grad_sum = grads["x"]
+        if call.branch_scale is not None:
+            grads["x"] = grad_sum * call.branch_scale
+            if wanted["branch_scale"] and call.branch is not None:
+                product = grad_sum * call.branch
+                grads["branch_scale"] = product.sum_to_size(call.branch_scale.shape)
+    return [
+        grads[name].to(dtype) if dtype and name in grads else None for name, dtype in wanted.items()
+    ]
+
+
+def _through_norm(
+    call: Backward, grad_out: Tensor, wanted: dict[str, torch.dtype | None], wide: torch.dtype
+) -> dict[str, Tensor]:
+    """Walks the stages in reverse. "x" is the gradient of `call.saved`."""
+    grads = {}
+    grad = _rows(grad_out.to(wide), call.dim)
+    value = saved = _rows(call.saved.to(wide), call.dim)
+    if call.gate is not None:
+        gate = call.gate.to(wide)
+        activated, slope = _activate(gate, call.activation), _slope(gate, call.activation)
+        if call.gate_first:
+            value = saved * activated
+    # The saved statistics are constants to autograd, so they are taken afresh.
+    normed, _, rstd = _normalise(value, call.centre, call.eps)
+
+    if call.scale is not None:
+        if wanted["shift"]:
+            grads["shift"] = grad.sum_to_size(call.scale.shape)
+        if wanted["scale"]:
+            affine = _affine(normed, call.weight, call.bias, call.weight_offset)
+            grads["scale"] = (grad * affine).sum_to_size(call.scale.shape)
+        grad = grad * (call.scale.to(wide) + call.scale_offset)
+    if call.gate is not None and not call.gate_first:
+        grads["gate"] = grad * _affine(normed, call.weight, call.bias, call.weight_offset) * slope
+        grad = grad * activated
+
+    if call.bias is not None and wanted["bias"]:
+        grads["bias"] = grad.sum_to_size(call.bias.shape)
+    if call.weight is not None and wanted["weight"]:
+        grads["weight"] = (grad * normed).sum_to_size(call.weight.shape)
+    grad = _affine(grad, call.weight, None, call.weight_offset)
+
+    along = normed * (grad * normed).mean(-1, keepdim=True)
+    if call.centre:
+        along = along + grad.mean(-1, keepdim=True)
+    grad = (grad - along) * rstd
+
+    if call.gate is not None and call.gate_first:
+        grads["gate"] = grad * saved * slope
+        grad = grad * activated
+    grads["x"] = grad if call.dim == -1 else grad.movedim(-1, call.dim)
+    return grads
+
+
+def _wide_dtype(*tensors: Tensor | None) -> torch.dtype:
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype == torch.float64:
+            return torch.float64
+    return torch.float32
+
+
+def _rows(tensor: Tensor, dim: int) -> Tensor:
+    return tensor if dim == -1 else tensor.movedim(dim, -1)
+
+
+def _normalised_input(
+    operands: Operands, spec: Spec, wide: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """What the statistics are taken of, as wide rows, and the rounded sum if there is one."""
+    value, summed = operands.x, None
+    if operands.residual is not None:
+        if operands.branch_scale is not None:
+            value = (value if spec.step_dtype else value.to(wide)) * operands.branch_scale
+        if not value.dtype == operands.residual.dtype == spec.summed_dtype:
+            value = value.to(wide)
+        value = summed = (operands.residual + value).to(spec.summed_dtype).contiguous()
+    value = _rows(value.to(wide), spec.dim)
+    if operands.gate is not None and spec.gate_first:
+        value = value * _activate(operands.gate.to(wide), spec.activation)
+    return value, summed
+
+
+def _normalise(value: Tensor, centre: bool, eps: float) -> tuple[Tensor, Tensor | None, Tensor]:
+    """(normalised, mean, rstd) along the last dimension."""
+    mean = None
+    if centre:
+        # The second pass removes the first one's rounding error, so a constant row gives zeros.
+        rough = value.mean(-1, keepdim=True)
+        value = value - rough
+        error = value.mean(-1, keepdim=True)
+        value, mean = value - error, rough + error
+    rstd = torch.rsqrt((value * value).mean(-1, keepdim=True) + eps)
+    return value * rstd, mean, rstd
+
+
+def _affine(value: Tensor, weight: Tensor | None, bias: Tensor | None, offset: float) -> Tensor:
+    if weight is not None and offset:
+        factor = weight.to(_wide_dtype(value, weight)) + offset
+        value = (value * factor).to(torch.promote_types(value.dtype, weight.dtype))
+    elif weight is not None:
+        value = value * weight
+    return value if bias is None else value + bias
+
+
+def _activate(gate: Tensor, activation: str) -> Tensor:
+    return F.silu(gate) if activation == "silu" else torch.sigmoid(gate)
+
+
+def _slope(gate: Tensor, activation: str) -> Tensor:
+    sigmoid = torch.sigmoid(gate)
+    if activation == "silu":
+        return sigmoid * (1 + gate * (1 - sigmoid))
+    return sigmoid * (1 - sigmoid)
+
+
+def _native(x: Tensor, weight: Tensor | None, bias: Tensor | None, spec: Spec) -> Tensor:
+    width = [int(x.shape[-1])] if torch.jit.is_tracing() else x.shape[-1:]
+    if spec.centre:
+        return F.layer_norm(x, width, weight, bias, spec.eps)
+    return F.rms_norm(x, width, weight, spec.eps)
+
+
+def _native_serves(spec: Spec) -> bool:
+    # Torch's ops would lose x's layout along another dimension. Their forward-mode rules treat
+    # the statistics as constants, which makes second derivatives wrong.
+    return spec.dim == -1 and forward_ad._current_level < 0
+
+
+def _is_torchs_own(operands: Operands, spec: Spec) -> bool:
+    """Whether one call of torch's op computes all of this, at least as accurately."""
+    x, weight, bias, residual, _, gate, scale, _ = operands
+    if residual is not None or gate is not None or scale is not None:
+        return False
+    if spec.step_dtype or spec.weight_offset or not _native_serves(spec):
+        return False
+    narrow = x.dtype in (torch.float16, torch.bfloat16)
+    if (narrow and spec.out_dtype != x.dtype) or (bias is not None and not spec.centre):
+        return False
+    # On the CPU, layer_norm sums a 16-bit input's parameter gradients in 16 bits.
+    sums_narrowly = narrow and spec.centre and x.is_cpu and torch.is_grad_enabled()
+    for parameter in (weight, bias):
+        if parameter is None:
+            continue
+        if parameter.dtype != x.dtype or parameter.dim() != 1:
+            return False
+        if sums_narrowly and parameter.requires_grad:
+            return False
+    return True

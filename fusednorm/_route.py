@@ -1,0 +1,78 @@
+"""Chooses who runs a checked call: the extension directly, the custom op, or the reference."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from . import _extension, _library, _reference, _subclasses
+from ._pipeline import Operands, Spec
+
+# Under torch.jit.trace, comparing sizes warns. Ours are argument checks, as in torch's own modules.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fusednorm\.")
+
+# benchmarks/compiled_models.py measures both sides of these.
+_COMPILED_MIN_ELEMENTS = 2**22
+_COMPILED_MIN_WIDTH = 512
+
+
+def run(operands: Operands, spec: Spec, in_place: bool) -> tuple[Tensor, Any]:
+    """(out, summed); summed is None without a residual."""
+    wants_float64 = spec.out_dtype is torch.float64 or spec.summed_dtype is torch.float64
+    eager = not is_dynamo_compiling()
+    tried = _extension.loaded if eager and not wants_float64 else None
+    if tried is not None:
+        result = tried.apply(*operands, *spec, bool(in_place))
+        if result is not None:
+            return result
+
+    for tensor in operands:
+        if tensor is None:
+            continue
+        if _subclasses.is_distributed(tensor):
+            return _subclasses.run_distributed(run, operands, spec)
+        wants_float64 = wants_float64 or tensor.dtype is torch.float64
+    device = operands.x.device
+    if wants_float64 or not _uses_kernels(device.type, device.index):
+        return _reference.forward(operands, spec)
+
+    if eager and tried is None and type(operands.x) in (Tensor, torch.nn.Parameter):
+        # The first call, or a machine whose GPUs need different builds.
+        extension = _extension.get(device)
+        result = extension.apply(*operands, *spec, bool(in_place)) if extension else None
+        if result is not None:
+            return result
+    outputs = _library.norm(*operands, *spec)
+    return outputs[0], None if operands.residual is None else outputs[2]
+
+
+def leave_to_compiler(x: Tensor, dim: int = -1) -> bool:
+    """Whether a patched module, being compiled, is better off with its original `forward`.
+
+    Inductor fuses a norm's formula into its neighbours, such as the rotation after a narrow
+    query norm, and launches its own kernels in less host time. Our operator wins that back only
+    on large inputs. Sizes that are not known to be large count as small, which adds no guard.
+    """
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    is_large = statically_known_true(x.numel() >= _COMPILED_MIN_ELEMENTS)
+    return not (is_large and statically_known_true(x.shape[dim] >= _COMPILED_MIN_WIDTH))
+
+
+def _uses_kernels(device_type: str, index: int | None) -> bool:
+    if device_type == "cuda" and not torch.cuda.is_available():
+        # Fake tensors, traced here for a machine that has a GPU.
+        served = not _extension._disabled()
+    else:
+        served = _extension.get(torch.device(device_type, index)) is not None
+    return served and not torch.onnx.is_in_onnx_export()
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that importing Dynamo takes.
+_uses_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]

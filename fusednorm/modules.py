@@ -1,0 +1,329 @@
+"""The modules. Pickles store these class paths and attribute names, so they never change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor, nn
+
+from . import _checks
+from .functional import (
+    _Rounding,
+    adaln_modulate,
+    add_layer_norm,
+    add_rms_norm,
+    gated_rms_norm,
+    layer_norm,
+    rms_norm,
+)
+
+__all__ = ["AdaLayerNorm", "GatedRMSNorm", "LayerNorm", "RMSNorm"]
+
+_DEFAULTS = {
+    "dim": None,
+    "weight_offset": 0.0,
+    "rounding": "once",
+    "out_dtype": None,
+    "in_place": False,
+}
+
+
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm` on `fusednorm.layer_norm`, whose options it takes as keywords.
+
+    `y = (x - mean) / sqrt(var + eps) * (weight + weight_offset) + bias`. A fresh module's
+    effective scale is 1, whatever its offset. Given a residual, `forward` returns
+    `add_layer_norm`'s `(normed, summed)`.
+    """
+
+    dim: int | None
+    weight_offset: float = 0.0
+    rounding: _Rounding
+    out_dtype: torch.dtype | None
+    in_place: bool
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        dim: int | None = None,
+        weight_offset: float = 0.0,
+        rounding: _Rounding = "once",
+        out_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+    ) -> None:
+        shape: Any = normalized_shape
+        super().__init__(shape, eps, elementwise_affine, bias, device, dtype)
+        _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
+        if weight_offset or out_dtype or rounding != "once" or dim is not None:
+            self.register_forward_pre_hook(_must_be_called)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset(self.weight, self.bias, self.weight_offset)
+
+    @overload
+    def forward(self, input: Tensor, residual: None = None) -> Tensor: ...
+    @overload
+    def forward(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        if residual is None:
+            return layer_norm(
+                input, self.normalized_shape, self.weight, self.bias, self.eps,
+                dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
+                out_dtype=self.out_dtype, in_place=self.in_place,
+            )  # fmt: skip
+        return add_layer_norm(
+            input, residual, self.normalized_shape, self.weight, self.bias, self.eps,
+            dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
+            out_dtype=self.out_dtype, in_place=self.in_place,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + _changed(self, _DEFAULTS)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm` on `fusednorm.rms_norm`, whose options it takes as keywords.
+
+    `y = x / sqrt(mean(x * x) + eps) * (weight + weight_offset) + bias`. A fresh module's
+    effective scale is 1, whatever its offset. Given a residual, `forward` returns
+    `add_rms_norm`'s `(normed, summed)`.
+    """
+
+    bias: nn.Parameter | None
+    dim: int | None
+    weight_offset: float = 0.0
+    rounding: _Rounding
+    out_dtype: torch.dtype | None
+    in_place: bool
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = False,
+        dim: int | None = None,
+        weight_offset: float = 0.0,
+        rounding: _Rounding = "once",
+        out_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+    ) -> None:
+        shape: Any = normalized_shape
+        super().__init__(shape, eps, elementwise_affine, device, dtype)
+        self.bias = _parameter(bias and elementwise_affine, self.normalized_shape, device, dtype)
+        _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
+        if weight_offset or bias:
+            self.register_forward_pre_hook(_must_be_called)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        # The base class calls this before there is a bias.
+        _reset(self.weight, getattr(self, "bias", None), self.weight_offset)
+
+    @overload
+    def forward(self, x: Tensor, residual: None = None) -> Tensor: ...
+    @overload
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        if residual is None:
+            return rms_norm(
+                x, self.normalized_shape, self.weight, self.eps, bias=self.bias,
+                dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
+                out_dtype=self.out_dtype, in_place=self.in_place,
+            )  # fmt: skip
+        return add_rms_norm(
+            x, residual, self.normalized_shape, self.weight, self.eps, bias=self.bias,
+            dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
+            out_dtype=self.out_dtype, in_place=self.in_place,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        bias = "" if self.bias is None else ", bias=True"
+        return super().extra_repr() + bias + _changed(self, _DEFAULTS)
+
+
+class AdaLayerNorm(nn.Module):
+    """`(n(x) * weight + bias) * (1 + scale) + shift`: `fusednorm.adaln_modulate` as a module.
+
+    It has a weight, and unless `bias=False` a bias, only with `elementwise_affine=True`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        elementwise_affine: bool = False,
+        *,
+        bias: bool = True,
+        add_one_to_scale: bool = True,
+        norm: Literal["layer", "rms"] = "layer",
+        rounding: _Rounding = "stepwise",
+        out_dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _checks.choice("AdaLayerNorm", "norm", norm, ("layer", "rms"))
+        _checks.is_stepwise("AdaLayerNorm", rounding)
+        _checks.dtype_option("AdaLayerNorm", "out_dtype", out_dtype)
+        self.hidden_size = hidden_size
+        self.eps = eps
+        self.elementwise_affine = elementwise_affine
+        self.add_one_to_scale = add_one_to_scale
+        self.norm = norm
+        self.rounding = rounding
+        self.out_dtype = out_dtype
+        self.weight = _parameter(elementwise_affine, (hidden_size,), device, dtype)
+        self.bias = _parameter(elementwise_affine and bias, (hidden_size,), device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset(self.weight, self.bias, 0.0)
+
+    def forward(
+        self, x: Tensor, scale: Tensor, shift: Tensor | None = None, frame_seqlen: int | None = None
+    ) -> Tensor:
+        _check_width(self, x)
+        return adaln_modulate(
+            x, scale, shift, frame_seqlen, self.eps, self.add_one_to_scale, norm=self.norm,
+            weight=self.weight, bias=self.bias, rounding=self.rounding, out_dtype=self.out_dtype,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        defaults = {
+            "add_one_to_scale": True,
+            "norm": "layer",
+            "rounding": "stepwise",
+            "out_dtype": None,
+        }
+        head = f"{self.hidden_size}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
+        return head + _changed(self, defaults)
+
+
+class GatedRMSNorm(nn.Module):
+    """`rms_norm(x) * act(gate)` or `rms_norm(x * act(gate))`: `gated_rms_norm` as a module."""
+
+    dim: int | None
+    weight_offset: float
+    rounding: _Rounding
+    out_dtype: torch.dtype | None
+    in_place: bool
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float | None = None,
+        *,
+        elementwise_affine: bool = True,
+        bias: bool = False,
+        activation: Literal["silu", "sigmoid"] = "silu",
+        gate_first: bool = False,
+        group_size: int | None = None,
+        dim: int | None = None,
+        weight_offset: float = 0.0,
+        rounding: _Rounding = "once",
+        out_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _checks.choice("GatedRMSNorm", "activation", activation, ("silu", "sigmoid"))
+        _checks.group_size("GatedRMSNorm", group_size, hidden_size)
+        self.hidden_size = hidden_size
+        self.eps = eps
+        self.elementwise_affine = elementwise_affine
+        self.activation = activation
+        self.gate_first = gate_first
+        self.group_size = group_size
+        _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
+        self.weight = _parameter(elementwise_affine, (hidden_size,), device, dtype)
+        self.bias = _parameter(elementwise_affine and bias, (hidden_size,), device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset(self.weight, self.bias, self.weight_offset)
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        _check_width(self, x)
+        return gated_rms_norm(
+            x, gate, self.weight, self.eps, activation=self.activation, gate_first=self.gate_first,
+            group_size=self.group_size, bias=self.bias,
+            dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
+            out_dtype=self.out_dtype, in_place=self.in_place,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        defaults = {
+            "elementwise_affine": True,
+            "activation": "silu",
+            "gate_first": False,
+            "group_size": None,
+        }
+        return f"{self.hidden_size}, eps={self.eps}" + _changed(self, defaults | _DEFAULTS)
+
+
+def _must_be_called(module: nn.Module, args: tuple) -> None:
+    """A hook that does nothing. Pickles store its path.
+
+    nn.TransformerEncoderLayer's inference path reads a norm's weight and bias and applies torch's
+    LayerNorm without calling the module, unless some module has a hook.
+    """
+
+
+def _set_options(
+    module: Any,
+    dim: int | None,
+    weight_offset: float,
+    rounding: str,
+    out_dtype: torch.dtype | None,
+    in_place: bool,
+) -> None:
+    caller = type(module).__name__
+    _checks.is_stepwise(caller, rounding)
+    _checks.dtype_option(caller, "out_dtype", out_dtype)
+    module.dim = dim
+    module.weight_offset = _checks.number(caller, "weight_offset", weight_offset)
+    module.rounding = rounding
+    module.out_dtype = out_dtype
+    module.in_place = bool(in_place)
+
+
+def _parameter(
+    present: bool, shape: tuple[int, ...], device: Any, dtype: torch.dtype | None
+) -> nn.Parameter | None:
+    return nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if present else None
+
+
+def _reset(weight: Tensor | None, bias: Tensor | None, weight_offset: float) -> None:
+    if weight is not None:
+        nn.init.constant_(weight, 1.0 - weight_offset)
+    if bias is not None:
+        nn.init.zeros_(bias)
+
+
+def _check_width(module: AdaLayerNorm | GatedRMSNorm, x: Tensor) -> None:
+    if isinstance(x, Tensor) and x.shape[-1:] != (module.hidden_size,):
+        raise _checks.ArgumentError(
+            f"{type(module).__name__}: x has shape {list(x.shape)}, but hidden_size is "
+            f"{module.hidden_size}"
+        )
+
+
+def _changed(module: nn.Module, defaults: dict[str, Any]) -> str:
+    values = {name: getattr(module, name) for name in defaults}
+    return "".join(
+        f", {name}={value!r}" for name, value in values.items() if value != defaults[name]
+    )
