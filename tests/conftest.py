@@ -6,6 +6,8 @@ import torch
 pytest.register_assert_rewrite("tests.support")
 
 HAS_GPU = torch.cuda.is_available()
+# Memory that one xdist worker keeps cached is lost to another's tests of huge tensors.
+_MOST_CACHED_BYTES = 2**30
 
 
 def pytest_addoption(parser):
@@ -41,6 +43,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs the emulator, used only without a GPU"))
 
 
+def pytest_make_parametrize_id(val):
+    return str(val).removeprefix("torch.") if isinstance(val, torch.dtype) else None
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -72,6 +78,8 @@ def extension(request, monkeypatch):
     if not HAS_GPU:
         module.reverse_threads(False)
         _extension.install(previous)
+    elif torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

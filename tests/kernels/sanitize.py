@@ -1,0 +1,50 @@
+"""Launches every kernel family on small tensors, for `make sanitize` to watch.
+
+Inputs are made and results checked on the CPU, so the tool spends its time on our kernels. Nothing
+is poisoned, which would hide an unwritten element from initcheck.
+"""
+
+import os
+
+import torch
+
+from fusednorm import _extension
+from tests.support import families, oracle
+from tests.support.calls import DTYPES
+from tests.support.compare import assert_matches_formula, random_upstream
+from tests.support.launches import kernels_must_run
+
+EVERY_STAGE = ("layer", "rms", "add_rms", "add_ada", "ada_token", "gate_first", "channel_layer")
+
+
+def exercise(extension):
+    """Returns the names of the kernels launched."""
+    device, launched = extension.device_type, set()
+    for i, fusion in enumerate(EVERY_STAGE):
+        for j, family in enumerate(families.families_of(fusion)):
+            families.prepare(extension, fusion, family)
+            call = families.Case(fusion, family, "cpu").call(DTYPES[(i + j) % len(DTYPES)])
+            upstream = random_upstream(call)
+            moved = call.mapped(lambda t: t.to(device)).requiring_grad()
+            with kernels_must_run() as names:
+                outputs = moved()
+                grads = {name: grad.to(device) for name, grad in upstream.items()}
+                results = oracle.detached(outputs) | oracle.gradients(outputs, grads, moved.tensors)
+            assert_matches_formula(call, upstream, {name: t.cpu() for name, t in results.items()})
+            launched.update(names)
+    return launched
+
+
+def main():
+    if not torch.cuda.is_available():
+        raise SystemExit("This needs a CUDA GPU. Without one, the tests run under ASan and UBSan.")
+    os.environ["FUSEDNORM_STRICT"] = "1"
+    torch.manual_seed(0)
+    extension = _extension.get(torch.device("cuda", torch.cuda.current_device()))
+    extension.record_launches(True)
+    launched = exercise(extension)
+    print(f"{len(launched)} of {len(extension.kernel_names())} kernels ran, with right results")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""The fused residual add."""
+
+import pytest
+import torch
+
+import fusednorm
+from tests.support import oracle
+from tests.support.calls import BF16, DTYPES, FP16, FP32, make_call
+from tests.support.compare import assert_matches_formula, assert_same_bits, check, random_upstream
+from tests.support.families import in_every_family
+from tests.support.launches import kernels_must_run
+
+ADDS = ("add_layer", "add_rms", "layer_scale", "drop_path", "add_ada")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@in_every_family("add_layer", "add_rms")
+def test_summed_is_bitwise_the_eager_sum(case, dtype):
+    for rounding in ("once", "stepwise"):
+        call = case.call(dtype, rounding=rounding)
+        with kernels_must_run():
+            outputs = call()
+        assert torch.equal(outputs["summed"], call.x + call.tensors["residual"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stream"), [(BF16, BF16), (FP16, FP16), (BF16, FP32), (FP32,) * 2]
+)
+@in_every_family("layer_scale", "drop_path", "add_ada")
+def test_stepwise_rounds_the_scaled_branch_before_adding_it(case, dtype, stream):
+    call = case.call(dtype, rounding="stepwise")
+    residual = torch.randn_like(call.x, dtype=stream)
+    with kernels_must_run():
+        outputs = call.with_tensors(residual=residual)()
+    assert torch.equal(outputs["summed"], residual + call.x * call.tensors["branch_scale"])
+
+
+@pytest.mark.parametrize("losses", [("out",), ("summed",)], ids="+".join)
+@in_every_family(*ADDS)
+def test_a_loss_may_use_only_one_of_the_outputs(case, losses):
+    call = case.call(FP32)
+    check(call, {name: grad for name, grad in random_upstream(call).items() if name in losses})
+
+
+@in_every_family("add_rms", "layer_scale")
+def test_bf16_activations_on_an_fp32_stream(case):
+    results = check(case.call(FP32).mapped(lambda x: x.to(BF16), ["x"])).results
+    assert (results["out"].dtype, results["summed"].dtype) == (BF16, FP32)
+
+
+@pytest.mark.parametrize("residual_dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fusion", ADDS)
+def test_the_sum_is_rounded_to_residual_dtype_and_then_normalised(
+    device, fusion, dtype, residual_dtype
+):
+    options = {"residual_dtype": residual_dtype, "out_dtype": FP32, "rounding": "once"}
+    check(make_call(fusion, (2, 6, 264), dtype, device, **options))
+
+
+@pytest.mark.parametrize("spelling", ["C", "1", "11C", "B11", "B1C", "BLC", "BL1", "LC", "1L1"])
+@in_every_family("add_layer")
+def test_branch_scale_broadcasts(case, spelling):
+    check(case.call(FP32, operands={"branch_scale": spelling}))
+
+
+def test_branch_scale_varying_along_separate_dimensions_is_still_right(device):
+    call = make_call("add_rms", (2, 12, 64), FP32, device)
+    call = call.mapped(lambda t: t.unflatten(1, (3, 4)), ["x", "residual"])
+    check(call.with_tensors(branch_scale=torch.randn(2, 1, 4, 64, device=device)))
+
+
+def test_a_dropped_path_passes_the_residual_through(device):
+    call = make_call("drop_path", (2, 5, 128), BF16, device)
+    keep = torch.tensor([0.0, 2.0], dtype=BF16, device=device).view(2, 1, 1)
+    results = check(call.with_tensors(branch_scale=keep), wanted=("x", "residual")).results
+    assert torch.equal(results["summed"][0], call.tensors["residual"][0])
+    assert not results["d_x"][0].any()
+
+
+def test_one_tensor_may_be_both_input_and_residual(device):
+    call = make_call("add_layer", (2, 5, 128), FP32, device).requiring_grad()
+    call = call.with_tensors(residual=call.x)
+    upstream = random_upstream(call)
+    with kernels_must_run():
+        outputs = call()
+        (grad,) = torch.autograd.grad(list(outputs.values()), call.x, list(upstream.values()))
+    assert_matches_formula(call, upstream, oracle.detached(outputs) | {"d_x": grad / 2})
+
+
+def test_the_input_and_residual_accumulate_separate_gradients(device):
+    call = make_call("add_rms", (2, 5, 128), FP32, device).requiring_grad()
+    upstream = {"out": random_upstream(call)["out"]}
+    for _ in range(2):
+        with kernels_must_run():
+            call()["out"].backward(upstream["out"])
+    halves = {f"d_{name}": leaf.grad / 2 for name, leaf in call.tensors.items()}
+    assert_matches_formula(call, upstream, halves)
+
+
+@pytest.mark.parametrize(
+    ("fusion", "module"), [("add_layer", fusednorm.LayerNorm), ("add_rms", fusednorm.RMSNorm)]
+)
+def test_modules_take_a_residual(device, fusion, module):
+    call = make_call(fusion, (2, 5, 128), BF16, device)
+    norm = module(128, device=device, dtype=BF16)
+    norm.load_state_dict({name: call.tensors[name] for name in norm.state_dict()})
+    with kernels_must_run(), torch.no_grad():
+        out, summed = norm(call.x, residual=call.tensors["residual"])
+    assert_same_bits({"out": out, "summed": summed}, call())

@@ -1,0 +1,117 @@
+"""A call of a public function as data, and a catalogue of random ones."""
+
+import dataclasses
+
+import torch
+
+import fusednorm
+
+FP16, BF16, FP32 = DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`tensors` and `options` are keyed by argument name, with "x" for the first argument."""
+
+    function: str
+    tensors: dict
+    options: dict
+
+    def __call__(self):
+        """Returns {"out": ...}, with "summed" too if there is a residual."""
+        arguments = {**self.tensors, **self.options}
+        if not arguments.keys() & {"normalized_shape", "scale", "gate"}:
+            arguments["normalized_shape"] = (self.x.shape[arguments.get("dim", -1)],)
+        result = getattr(fusednorm, self.function)(arguments.pop("x"), **arguments)
+        if "residual" in arguments:
+            return dict(zip(("out", "summed"), result, strict=True))
+        return {"out": result}
+
+    def __repr__(self):
+        tensors = [
+            f"{name}={short_name(t.dtype)}{list(t.shape)} strides {t.stride()}+{t.storage_offset()}"
+            for name, t in self.tensors.items()
+        ]
+        options = [f"{name}={value!r}" for name, value in self.options.items()]
+        return f"{self.function}({', '.join(tensors + options)})"
+
+    @property
+    def x(self):
+        return self.tensors["x"]
+
+    def with_tensors(self, **changes):
+        """A tensor given as None is left out."""
+        tensors = {name: t for name, t in (self.tensors | changes).items() if t is not None}
+        return dataclasses.replace(self, tensors=tensors)
+
+    def with_options(self, **changes):
+        return dataclasses.replace(self, options=self.options | changes)
+
+    def mapped(self, change, names=None):
+        """Applies `change` to each of the named tensors that the call has, or to all."""
+        names = self.tensors if names is None else names
+        return self.with_tensors(**{n: change(t) for n, t in self.tensors.items() if n in names})
+
+    def requiring_grad(self, names=None):
+        return self.mapped(lambda t: t.detach().requires_grad_(), names)
+
+
+# Each fusion's function, operands beside x, and options. An operand's shape is spelt with
+# B(atch), L(ength), F(rames) and C(hannels), and x is BLC. The channel norms take x as BCL.
+FUSIONS = {
+    "layer": ("layer_norm", {"weight": "C", "bias": "C"}, {}),
+    "rms": ("rms_norm", {"weight": "C"}, {}),
+    "add_layer": ("add_layer_norm", {"residual": "BLC", "weight": "C", "bias": "C"}, {}),
+    "add_rms": ("add_rms_norm", {"residual": "BLC", "weight": "C"}, {}),
+    "layer_scale": (
+        "add_layer_norm",
+        {"residual": "BLC", "branch_scale": "C", "weight": "C", "bias": "C"},
+        {},
+    ),
+    "drop_path": ("add_rms_norm", {"residual": "BLC", "branch_scale": "B11", "weight": "C"}, {}),
+    "ada_sample": ("adaln_modulate", {"scale": "BC", "shift": "BC"}, {}),
+    "ada_frame": (
+        "adaln_modulate",
+        {"scale": "BF1C", "shift": "BF1C", "weight": "C", "bias": "C"},
+        {},
+    ),
+    "ada_token": (
+        "adaln_modulate",
+        {"scale": "BLC", "shift": "BLC", "weight": "C"},
+        {"norm": "rms"},
+    ),
+    "add_ada": (
+        "add_adaln_modulate",
+        {"residual": "BLC", "branch_scale": "B1C", "scale": "B1C", "shift": "B1C"},
+        {},
+    ),
+    "gate_after": ("gated_rms_norm", {"gate": "BLC", "weight": "C"}, {}),
+    "gate_first": ("gated_rms_norm", {"gate": "BLC", "weight": "C"}, {"gate_first": True}),
+    "channel_layer": ("layer_norm", {"weight": "C", "bias": "C"}, {"dim": 1}),
+    "channel_rms": ("rms_norm", {"weight": "C"}, {"dim": 1}),
+}
+PLAIN = ("layer", "rms")
+CHANNEL = ("channel_layer", "channel_rms")
+ROW_FUSIONS = tuple(name for name in FUSIONS if name not in CHANNEL)
+
+
+def make_call(fusion, shape, dtype, device, *, operands=None, **options):
+    """A call with random operands. `shape` is (B, L, C); `operands` adds or respells some."""
+    function, spellings, defaults = FUSIONS[fusion]
+    spellings = {"x": "BCL" if fusion in CHANNEL else "BLC"} | spellings | (operands or {})
+    spellings = {name: spelling for name, spelling in spellings.items() if spelling}
+    batch, length, width = shape
+    sizes = {"B": batch, "L": length, "C": width, "1": 1}
+    if any("F" in spelling for spelling in spellings.values()):
+        frames = next((count for count in (3, 2) if length % count == 0), 1)
+        sizes["F"] = length // options.setdefault("frame_seqlen", max(length // frames, 1))
+    tensors = {
+        name: torch.randn([sizes[letter] for letter in spelling], dtype=dtype, device=device)
+        for name, spelling in spellings.items()
+    }
+    tensors["x"] += 0.5  # With a mean of zero, LayerNorm and RMSNorm are hard to tell apart.
+    return Call(function, tensors, defaults | options)
+
+
+def short_name(dtype):
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,56 @@
+"""Planning for other GPUs, and sharing this one between xdist workers."""
+
+import contextlib
+import gc
+import mmap
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+KIB, GIB = 2**10, 2**30
+_MOST_SHARED_BYTES = 227 * KIB
+LESSER_GPUS = {
+    "sm_75": {"shared_bytes": 64 * KIB, "clusters": False},
+    "sm_80": {"shared_bytes": 163 * KIB, "clusters": False},
+    "sm_120": {"shared_bytes": 99 * KIB, "clusters": True},
+}
+
+
+def plan_for(extension, multiprocessors=4, shared_bytes=_MOST_SHARED_BYTES, clusters=True):
+    """Plans for a GPU so small that few rows wrap every persistent loop, and no abler than ours."""
+    if extension.device_type == "cuda":
+        real = torch.cuda.get_device_properties()
+        shared_bytes = min(shared_bytes, real.shared_memory_per_block_optin)
+        clusters = clusters and has_clusters(extension)
+    extension.pretend_device(multiprocessors, shared_bytes, clusters)
+
+
+def has_clusters(extension):
+    return extension.device_type == "cpu" or torch.cuda.get_device_capability()[0] >= 9
+
+
+@contextlib.contextmanager
+def large_memory(gigabytes):
+    """Lets one process at a time use this much of the GPU, and skips the test if it cannot."""
+    with FileLock(Path(tempfile.gettempdir()) / "fusednorm-tests-large-memory.lock"):
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0] / GIB
+        if free < gigabytes:
+            pytest.skip(f"needs {gigabytes} GiB of GPU memory, and {free:.0f} GiB is free")
+        try:
+            yield
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def reserve(elements, dtype, device):
+    """Uninitialised memory. On the CPU it is a sparse file, so only the touched pages exist."""
+    if device == "cuda":
+        return torch.empty(elements, dtype=dtype, device=device)
+    with tempfile.TemporaryFile() as file:
+        file.truncate(elements * dtype.itemsize)
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype)

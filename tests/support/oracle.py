@@ -1,0 +1,188 @@
+"""What a call should return, written without the product's own reference code."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+
+def is_modulated(call):
+    return "scale" in call.tensors
+
+
+def is_centred(call):
+    if is_modulated(call):
+        return call.options.get("norm", "layer") == "layer"
+    return "layer" in call.function
+
+
+def is_stepwise(call):
+    return call.options.get("rounding", "stepwise" if is_modulated(call) else "once") == "stepwise"
+
+
+def gates_first(call):
+    return "gate" in call.tensors and call.options.get("gate_first", False)
+
+
+def gates_after(call):
+    return "gate" in call.tensors and not gates_first(call)
+
+
+def eps_of(call):
+    default = 1e-6 if is_modulated(call) else 1e-5 if is_centred(call) else None
+    eps = call.options.get("eps", default)
+    return torch.finfo(torch.float32).eps if eps is None else eps
+
+
+def result_dtypes(call):
+    dtypes = {name: t.dtype for name, t in call.tensors.items()}
+    out = dtypes["x"]
+    if is_stepwise(call) and not is_modulated(call) and not gates_after(call):
+        parameters = [dtypes[name] for name in ("weight", "bias") if name in dtypes]
+        out = functools.reduce(torch.promote_types, parameters, out)
+    results = {"out": call.options.get("out_dtype") or out}
+    if "residual" in dtypes:
+        promoted = torch.promote_types(dtypes["x"], dtypes["residual"])
+        results["summed"] = call.options.get("residual_dtype") or promoted
+    return results
+
+
+def row_mean(call, values):
+    """The mean over each set of elements that share statistics, broadcastable against x."""
+    if size := call.options.get("group_size"):
+        return values.unflatten(-1, (-1, size)).mean(-1).repeat_interleave(size, -1)
+    if "dim" in call.options:
+        return values.mean(call.options["dim"], keepdim=True)
+    rank = len(call.options.get("normalized_shape", [None]))
+    return values.mean(tuple(range(-rank, 0)), keepdim=True)
+
+
+def aligned(call, tensors):
+    """The operands, reshaped to broadcast against x."""
+
+    def align(name, tensor):
+        if name in ("weight", "bias") and "dim" in call.options:
+            trailing = call.x.dim() - 1 - call.options["dim"] % call.x.dim()
+            return tensor.reshape(tensor.shape + (1,) * trailing)
+        if name in ("scale", "shift", "branch_scale") and is_modulated(call):
+            if tensor.dim() == 2:
+                return tensor[:, None]
+            if tensor.dim() == 4:
+                return tensor[:, :, 0].repeat_interleave(call.options["frame_seqlen"], 1)
+        return tensor
+
+    return {name: align(name, tensor) for name, tensor in tensors.items()}
+
+
+def offsets(call):
+    """What is added to the operands that multiply."""
+    return {
+        "weight": call.options.get("weight_offset", 0.0),
+        "scale": float(call.options.get("add_one_to_scale", True)),
+    }
+
+
+def activate(call, gate):
+    return torch.sigmoid(gate) if call.options.get("activation") == "sigmoid" else F.silu(gate)
+
+
+def factors(call, tensors):
+    """The operands as they enter the arithmetic: offsets added and the gate activated."""
+    result = {n: t + offsets(call)[n] if n in offsets(call) else t for n, t in tensors.items()}
+    if "gate" in result:
+        result["gate"] = activate(call, result["gate"])
+    return result
+
+
+def before_norm(call, operands):
+    """What is normalised, from aligned factors."""
+    if "residual" in operands:
+        return operands["residual"] + operands["x"] * operands.get("branch_scale", 1)
+    return operands["x"] * operands["gate"] if gates_first(call) else operands["x"]
+
+
+def statistics(call, values):
+    """The mean, which is zero for RMSNorm, and the reciprocal of the standard deviation."""
+    mean = row_mean(call, values) if is_centred(call) else values.new_zeros(())
+    return mean, (row_mean(call, (values - mean).square()) + eps_of(call)).rsqrt()
+
+
+def after_norm(call, operands, normalised):
+    """The output, from aligned factors."""
+    out = normalised * operands.get("weight", 1) + operands.get("bias", 0)
+    if is_modulated(call):
+        return out * operands["scale"] + operands.get("shift", 0)
+    return out * operands["gate"] if gates_after(call) else out
+
+
+def formula(call, upstream, rounded_sum=None, dtype=torch.float64):
+    """The outputs, and each operand's gradient as "d_<name>", with no rounding in between.
+
+    A fused add normalises its rounded sum, so the formula is evaluated at `rounded_sum`.
+    """
+    leaves = call.mapped(lambda t: t.to(dtype)).requiring_grad().tensors
+    operands = aligned(call, factors(call, leaves))
+    values = before_norm(call, operands)
+    outputs = {"summed": values} if "residual" in leaves else {}
+    if rounded_sum is not None:
+        values = rounded_sum.to(dtype) + (values - values.detach())
+    mean, rstd = statistics(call, values)
+    outputs["out"] = after_norm(call, operands, (values - mean) * rstd)
+    return detached(outputs) | gradients(outputs, upstream, leaves)
+
+
+def eager(call):
+    """The outputs of the eager PyTorch code that the call replaces, rounding as that does."""
+    given = aligned(call, call.tensors)
+    wide = factors(call, {name: t.float() for name, t in given.items()})
+    dtypes, narrow = result_dtypes(call), call.x.dtype
+    outputs = {}
+    if "residual" in given:
+        source = given if is_stepwise(call) else wide
+        branch = source["x"] * source.get("branch_scale", 1)
+        outputs["summed"] = (wide["residual"] + branch.float()).to(dtypes["summed"])
+    values = outputs["summed"].float() if outputs else before_norm(call, wide)
+    normalised = _pytorch_norm(call, values)
+
+    if not is_stepwise(call):
+        out = after_norm(call, wide, normalised)
+    elif is_modulated(call):
+        out = (normalised * wide.get("weight", 1) + wide.get("bias", 0)).to(narrow)
+        out = (out * (offsets(call)["scale"] + given["scale"]) + given.get("shift", 0)).to(narrow)
+    else:
+        out = normalised.to(narrow)
+        if "weight" in given:
+            out = (wide["weight"] * out).to(torch.promote_types(given["weight"].dtype, narrow))
+        out = out + given.get("bias", 0)
+        if gates_after(call):
+            out = (out * wide["gate"]).to(narrow)
+    return {"out": out.to(dtypes["out"])} | outputs
+
+
+def _pytorch_norm(call, values):
+    norm = F.layer_norm if is_centred(call) else F.rms_norm
+    if size := call.options.get("group_size"):
+        return norm(values.unflatten(-1, (-1, size)), (size,), eps=eps_of(call)).flatten(-2)
+    dim = call.options.get("dim", -1)
+    shape = call.options.get("normalized_shape", (values.shape[dim],))
+    return norm(values.movedim(dim, -1), shape, eps=eps_of(call)).movedim(-1, dim)
+
+
+def gradients(outputs, upstream, leaves):
+    """{"d_<name>": gradient} for the leaves that require one, given some outputs' gradients."""
+    leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    if not upstream or not leaves:
+        return {}
+    values = torch.autograd.grad(
+        [outputs[name] for name in upstream],
+        list(leaves.values()),
+        [grad.to(outputs[name].dtype) for name, grad in upstream.items()],
+        # Only the sum leaves operands out; a gradient missing otherwise is a fault.
+        allow_unused="out" not in upstream,
+        materialize_grads="out" not in upstream,
+    )
+    return {f"d_{name}": value for name, value in zip(leaves, values, strict=True)}
+
+
+def detached(tensors):
+    return {name: tensor.detach() for name, tensor in tensors.items()}
