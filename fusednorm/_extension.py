@@ -80,8 +80,14 @@ def origin() -> str:
     return f"{kind} ({getattr(module, '__file__', 'no file')})"
 
 
+def prebuilt_status() -> str:
+    """The path of the prebuilt extension that fits this torch, or why there is none."""
+    prebuilt = _prebuilt()
+    return prebuilt if isinstance(prebuilt, str) else str(prebuilt.__file__)
+
+
 def strict() -> bool:
-    return _flag("FUSEDNORM_STRICT")
+    return _toolchain.flag("FUSEDNORM_STRICT")
 
 
 def on_load(callback: Callable[[ModuleType], object]) -> None:
@@ -103,12 +109,8 @@ def install(module: ModuleType | None) -> None:
         loaded = None if _disabled() else module
 
 
-def _flag(name: str) -> bool:
-    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
-
-
 def _disabled() -> bool:
-    return _flag("FUSEDNORM_DISABLE")
+    return _toolchain.flag("FUSEDNORM_DISABLE")
 
 
 def _verdict(device: torch.device) -> ModuleType | str:
@@ -120,10 +122,8 @@ def _verdict(device: torch.device) -> ModuleType | str:
         return "FUSEDNORM_DISABLE=1 is set"
     if device_type != "cuda":
         return f"the kernels run on CUDA tensors, not on {device_type}"
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch"
-    if not torch.cuda.is_available():
-        return "torch sees no CUDA GPU"
+    if torch.version.cuda is None or not torch.cuda.is_available():
+        return f"torch {torch.__version__} sees no CUDA GPU"
     index = torch.cuda.current_device() if device.index is None else device.index
     with _lock:
         if index not in _verdicts:

@@ -29,6 +29,11 @@ CXX_FLAGS = ("-O3", "-g0", "-fvisibility=hidden")
 NVCC_FLAGS = ("-O3", "--expt-relaxed-constexpr", "-Xcompiler=-g0,-fvisibility=hidden")
 
 
+def flag(name: str) -> bool:
+    """Whether this environment variable is switched on."""
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
 def source_files() -> list[Path]:
     """Every source and header."""
     return sorted(path for path in CSRC.rglob("*") if path.suffix in {".cpp", ".cu", ".cuh", ".h"})

@@ -1,0 +1,55 @@
+# Every target does its own set-up: see scripts/environment.py.
+#   PYTHON   the interpreter whose torch is used
+#   ARGS     passed on to the demo, pytest or the benchmark
+#   EXTRAS   more of pyproject.toml's extras to install, such as `models`
+PYTHON ?= python3
+SANITIZERS ?= memcheck racecheck initcheck synccheck
+
+# $(call python,EXTRAS): runs a Python that has those extras.
+python = python="$$($(PYTHON) scripts/environment.py $(1) $(EXTRAS))" && "$$python"
+NATIVE_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+
+.PHONY: help demo build test bench lint format sanitize portability clean
+
+help: ## List these targets
+	@awk -F':.*## ' '/^[a-z]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
+
+demo: ## Train a small transformer with PyTorch's norms and with ours
+	@$(call python) -m examples.train_transformer $(ARGS)
+
+build: ## Compile the extension into fusednorm/
+	@echo "Building the extension: a few minutes the first time"
+	@$(call python) setup.py --quiet build_ext --inplace
+
+test: build ## Run the tests, on the GPU or else on the CPU emulator
+	@export OMP_NUM_THREADS=1; $(call python,test) -m pytest -n auto --maxprocesses 12 $(ARGS)
+
+bench: ## Race the kernels against their peers, and plot the results (needs a GPU)
+	@$(call python,bench) -m benchmarks.compare $(ARGS)
+
+lint: ## Check style and types
+	@$(call python,lint) -m ruff check .
+	@$(call python,lint) -m ruff format --check .
+	@$(call python,lint) -m mypy
+	@$(call python,lint) -c 'import clang_format as tool; tool.clang_format()' --dry-run --Werror $(NATIVE_SOURCES)
+
+format: ## Reformat Python and C++
+	@$(call python,lint) -m ruff format .
+	@$(call python,lint) -c 'import clang_format as tool; tool.clang_format()' -i $(NATIVE_SOURCES)
+
+# The extension is loaded first, so that a build at first use does not run under the sanitizer.
+# Without torch's caching allocator each tensor is its own allocation, and an overrun shows.
+sanitize: ## Run compute-sanitizer's four tools over every kernel family (needs a GPU)
+	@$(call python,test) -c 'import sys, fusednorm; \
+	  sys.exit(0 if fusednorm.is_available() else "The kernels cannot run here: see python -m fusednorm")' \
+	&& failed= && for tool in $(SANITIZERS); do \
+	  echo "== $$tool"; \
+	  FUSEDNORM_STRICT=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+	    --error-exitcode 1 "$$python" -m tests.kernels.sanitize $(ARGS) || failed="$$failed $$tool"; \
+	done && if [ -n "$$failed" ]; then echo "Failed:$$failed"; exit 1; fi
+
+portability: ## Compile one dtype's kernels for sm_75, sm_80 and sm_120
+	@$(call python) -m scripts.compile_kernels csrc/kernels/bfloat16.cu 75 80 120
+
+clean: ## Remove everything built, virtual environments included
+	rm -rf build dist fusednorm.egg-info fusednorm/_C.*

@@ -1,0 +1,37 @@
+"""Compiles one kernel file for several GPU architectures, to show that it builds for them.
+
+Usage: python -m scripts.compile_kernels csrc/kernels/bfloat16.cu 75 80 120
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from fusednorm import _toolchain
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("source")
+    parser.add_argument("architectures", nargs="+", help="such as 80 for sm_80")
+    arguments = parser.parse_args()
+    if obstacle := _toolchain.obstacle():
+        sys.exit(f"cannot compile: {obstacle}")
+    with _toolchain.torch_builder() as builder:
+        flags = [*builder.COMMON_NVCC_FLAGS, *_toolchain.NVCC_FLAGS, "-std=c++17"]
+    nvcc = [f"{_toolchain.cuda_home()}/bin/nvcc", *flags, f"-I{_toolchain.CSRC}"]
+
+    def compiles(architecture: str) -> bool:
+        target = [f"-arch=sm_{architecture}", "--cubin", "-o", os.devnull]
+        succeeded = subprocess.run([*nvcc, *target, arguments.source]).returncode == 0
+        print(f"{arguments.source}, sm_{architecture}: {'ok' if succeeded else 'FAILED'}")
+        return succeeded
+
+    with ThreadPoolExecutor() as pool:
+        sys.exit(0 if all(list(pool.map(compiles, arguments.architectures))) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""The build at first use: its cache, its lock, and what is said when it cannot be done."""
+
+import re
+import time
+
+import pytest
+
+from fusednorm import _jit, _toolchain
+from tests.install.project import (
+    COMPILING,
+    FIRST_USE,
+    PRELUDE,
+    make_project,
+    require_toolchain,
+    start,
+    use,
+)
+
+
+@pytest.fixture
+def project(tmp_path):
+    require_toolchain()
+    return make_project(tmp_path)
+
+
+def test_eight_processes_build_once_and_later_ones_need_no_compiler(project):
+    output = use(
+        project,
+        f"""
+        children = []
+        for _ in range(8):
+            if (child := os.fork()) == 0:
+                {FIRST_USE}
+                sys.stdout.flush()
+                os._exit(0)
+            children.append(child)
+        assert all(os.waitpid(child, 0)[1] == 0 for child in children)
+        _toolchain.cuda_home = lambda: None
+        {FIRST_USE}
+        """,
+    )
+    assert output.count(f"{COMPILING} for sm_90, because no prebuilt extension") == 1
+    assert output.count(f"JIT ({project}/cache/fusednorm/torch-") == 9
+
+
+def test_a_killed_build_does_not_block_the_next(project):
+    cache = project / "cache"
+    victim = start("-c", PRELUDE + FIRST_USE, cwd=project, TORCH_EXTENSIONS_DIR=cache)
+    while not any(cache.glob("*/*/*/build.ninja")):
+        assert victim.poll() is None, victim.communicate()[0]
+        time.sleep(0.01)
+    victim.kill()
+    victim.communicate()
+
+    output = use(project, FIRST_USE)
+    assert COMPILING in output
+    assert "JIT (" in output
+    assert not any(cache.glob("*/*/*/build.ninja"))
+
+
+def test_mixed_gpus_are_served_one_by_one(project):
+    output = use(
+        project,
+        """
+        seen = []
+        _extension.on_load(seen.append)
+        first, second = (_extension.get(torch.device("cuda", index)) for index in (0, 1))
+        assert first is second and seen == [first]
+        # The hot path must not send the old card's tensors to kernels that cannot run there.
+        assert _extension.loaded is None
+        print(_extension.why_not(torch.device("cuda", 2)))
+        """,
+        PRETEND_GPUS="90,80,30",
+    )
+    assert output.count(COMPILING) == 1
+    assert "not built for sm_30" in output
+
+
+def test_a_compiler_error_is_summarised_logged_and_not_retried(project):
+    (project / "csrc" / "module.cpp").write_text("#error planted\n")
+    output = use(project, FIRST_USE, FIRST_USE)
+    assert output.count(COMPILING) == 1
+    assert output.count("fusednorm is using plain PyTorch") == 1
+    [log] = project.glob("cache/*/*/build.log")
+    assert re.search(f"#error planted.*its output is in {re.escape(str(log))}", output)
+    assert "#error planted" in log.read_text()
+
+
+def test_without_nvcc_a_cuda_call_warns_once_or_raises_if_strict(project):
+    output = use(
+        project,
+        """
+        import warnings
+        warnings.simplefilter("always")
+        _toolchain.cuda_home = lambda: None
+        assert _extension.get(torch.device("cpu")) is None
+        assert _extension.get(cuda) is None and _extension.get(cuda) is None
+        assert not _extension.is_available()
+
+        os.environ["FUSEDNORM_STRICT"] = "1"
+        assert _extension.get(torch.device("cpu")) is None
+        try:
+            _extension.get(cuda)
+        except RuntimeError as error:
+            print("raised:", error)
+        """,
+    )
+    assert len(re.findall("RuntimeWarning: .*no working nvcc.*set CUDA_HOME", output)) == 1
+    assert re.search("raised: .*FUSEDNORM_STRICT=1.*no working nvcc", output)
+
+
+def test_disabled_means_no_build_no_warning_and_no_error(project):
+    code = "print(_extension.get(cuda), _extension.why_not(cuda))"
+    output = use(project, code, FUSEDNORM_DISABLE=1, FUSEDNORM_STRICT=1)
+    assert output.splitlines()[-1] == "None FUSEDNORM_DISABLE=1 is set"
+    assert "RuntimeWarning" not in output
+    assert not (project / "cache").exists()
+
+
+@pytest.mark.parametrize(
+    ("listed", "gpu", "codes"),
+    [
+        ("", 90, ["sm_90"]),
+        ("8.0;9.0", 86, ["sm_80", "sm_90"]),
+        ("7.5+PTX", 90, ["compute_75", "sm_75"]),
+        ("8.0", 90, ["sm_90"]),  # A list that leaves this GPU out is ignored.
+        ("9.0+PTX", 80, ["sm_80"]),
+        ("", 130, ["compute_90", "sm_90"]),  # Newer than nvcc.
+    ],
+)
+def test_the_build_targets_the_gpu_in_use(monkeypatch, listed, gpu, codes):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    monkeypatch.setattr(_toolchain, "nvcc_architectures", lambda: [75, 80, 86, 90])
+    flags = _jit._gencode_flags(_jit._targets([gpu]))
+    assert [flag.rpartition("=")[2] for flag in flags] == codes
+
+
+def test_a_gpu_older_than_nvcc_is_explained(monkeypatch):
+    monkeypatch.setattr(_toolchain, "nvcc_architectures", lambda: [75, 80])
+    with pytest.raises(RuntimeError, match="cannot compile for sm_70; install an older"):
+        _jit._gencode_flags([(70, False)])
+
+
+def test_the_cache_tells_torches_sources_and_gpus_apart(monkeypatch, tmp_path):
+    monkeypatch.setattr(_toolchain, "CSRC", make_project(tmp_path) / "csrc")
+    hopper = [(90, False)]
+    folders = [_jit._cache_folder(hopper), _jit._cache_folder([(80, False)])]
+    assert _jit._cache_folder(hopper) == folders[0]
+    (_toolchain.CSRC / "detail" / "architecture.h").write_text("// edited\n")
+    folders.append(_jit._cache_folder(hopper))
+    monkeypatch.setattr("torch.__version__", "9.9.9")
+    folders.append(_jit._cache_folder(hopper))
+    assert len(set(folders)) == 4
