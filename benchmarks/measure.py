@@ -1,0 +1,95 @@
+"""One case, one contender: check the result, then time it."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import timing
+from .cases import Case, Norm
+from .contenders import Contender
+
+DIRECTIONS = ("forward", "backward")
+# Relative error of a whole tensor. This only keeps a wrong kernel out of the tables; it leaves
+# room for eager's chain of roundings. The tests hold ours to much less.
+ALLOWED_ERROR = {torch.bfloat16: 1e-2, torch.float16: 1e-2, torch.float32: 1e-4}
+
+
+def outputs_of(norm: Norm, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    result = norm(*operands)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def train_step(norm: Norm, operands: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, then the gradient of each operand."""
+    outputs = outputs_of(norm, operands)
+    gradients = torch.autograd.grad(outputs, operands, grads)
+    return [*(output.detach() for output in outputs), *gradients]
+
+
+class Workload:
+    """A case's tensors and right answers, made when first needed and shared by the contenders."""
+
+    def __init__(self, case: Case, device: str = "cuda") -> None:
+        self.case, self.device = case, device
+        self.copies = timing.rotation_length(case.input_bytes)
+
+    def sample(self) -> tuple[list[Tensor], list[Tensor]]:
+        operands = self.case.operands(self.device)
+        return operands, self.case.output_gradients(operands)
+
+    @functools.cached_property
+    def rotation(self) -> list[tuple[list[Tensor], list[Tensor]]]:
+        return [self.sample() for _ in range(self.copies)]
+
+    @functools.cached_property
+    def expected(self) -> list[Tensor]:
+        operands, grads = self.rotation[0]
+        widened = [operand.detach().float().requires_grad_() for operand in operands]
+        return train_step(self.case.op.eager, widened, [grad.float() for grad in grads])
+
+    def limit(self) -> dict[str, float]:
+        return {
+            direction: timing.limit_us(*traffic, self.case.dtype, self.copies)
+            for direction, traffic in zip(DIRECTIONS, self.case.traffic(), strict=True)
+        }
+
+    def check(self, contender: Contender, norm: Norm) -> float:
+        """The worst relative error of any output or gradient; raises if it is too large."""
+        operands, grads = self.rotation[0]
+        results = train_step(norm, contender.adapt(self.case, operands), grads)
+        pairs = zip(results, self.expected, strict=True)
+        errors = [(got.float() - want).norm() / want.norm().clamp(min=1e-30) for got, want in pairs]
+        worst = torch.stack(errors).max().item()
+        if not worst <= ALLOWED_ERROR[self.case.dtype]:
+            raise ArithmeticError(f"wrong result, with a relative error of {worst:.2g}")
+        return worst
+
+    def gpu_time(self, contender: Contender) -> dict[str, float] | None:
+        """Microseconds each way, or None if the contender does not offer this operation."""
+        norm = contender.build(self.case)
+        if norm is None:
+            return None
+        error = self.check(contender, norm)
+        rotation = [(contender.adapt(self.case, xs), grads) for xs, grads in self.rotation]
+        peak = timing.peak_bytes(lambda: train_step(norm, *rotation[0]))
+        forward = timing.replay_us([functools.partial(norm, *xs) for xs, _ in rotation])
+        differentiate = functools.partial(torch.autograd.grad, retain_graph=True)
+        backward = timing.replay_us(
+            [functools.partial(differentiate, outputs_of(norm, xs), xs, g) for xs, g in rotation]
+        )
+        return {"forward": forward, "backward": backward, "error": error, "peak_bytes": peak}
+
+    def host_time(self, contender: Contender) -> dict[str, float] | None:
+        """Wall microseconds per eager call."""
+        norm = contender.build(self.case)
+        if norm is None:
+            return None
+        self.check(contender, norm)
+        operands, grads = self.rotation[0]
+        operands = contender.adapt(self.case, operands)
+        with torch.no_grad():
+            inference = timing.host_us(lambda: norm(*operands))
+        training = timing.host_us(lambda: torch.autograd.grad(norm(*operands), operands, grads))
+        return {"inference": inference, "training": training}

@@ -1,0 +1,1 @@
+"""Examples. Run each from the repository root, as in `python -m examples.wan_block`."""

@@ -1,0 +1,170 @@
+"""The benchmarks' cases, checks and reports. No test here depends on a measured time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("benchmarks.cases", reason="these tests were copied away from benchmarks/")
+
+from benchmarks import cases, report, runner, scaling, timing, widths
+from benchmarks.cases import Case
+from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.measure import Workload
+from tests.support.launches import kernels_must_run
+
+SMALL = [
+    "rms:6x64",
+    "ln:6x33:fp32",
+    "lnT:1x3x4x32:fp16",
+    "qk:3x4x64",
+    "add:6x64",
+    "add32:6x64",
+    "gate:6x64",
+    "ada:2x3x5x64",
+    "addada:2x3x5x64",
+    "token:2x5x64",
+    "chan:2x16x3x4x5",
+]
+ENVIRONMENT = {"card": "Card", "versions": {"torch": "2"}, "command": "command"}
+
+
+def make_results(benchmark="compare", gpu=None, host=None):
+    tables = {"gpu": gpu or {}, "host": host or {}}
+    return {"benchmark": benchmark, "environment": ENVIRONMENT, "notes": [], **tables}
+
+
+def times(forward, backward, **more):
+    return {"forward": forward, "backward": backward, **more}
+
+
+@pytest.mark.parametrize("text", SMALL)
+def test_ours_and_eager_compute_the_same_case(device, text):
+    workload = Workload(Case.parse(text), device)
+    assert workload.check(CONTENDERS["eager"], workload.case.op.eager) < 1e-2
+    with kernels_must_run():
+        assert workload.check(CONTENDERS["ours"], workload.case.op.ours) < 1e-2
+
+
+def test_every_listed_case_parses_and_every_operation_is_tested():
+    listed = [*cases.CORE, *cases.MORE_FUSIONS, *cases.HOST, *scaling.CASES]
+    assert [str(Case.parse(text)) for text in listed] == listed
+    assert {Case.parse(text).kind for text in SMALL} == set(cases.OPS)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rms", "is not OP:SIZES"),
+        ("rms:0x8", "is not OP:SIZES"),
+        ("batch:8x8", "'batch' is not one of rms"),
+        ("rms:8x8:fp8", "'fp8' is not one of bf16"),
+        ("ada:8x8", "BATCH FRAMES TOKENS WIDTH"),
+        ("qk:8x8x8x8", "TOKENS HEADS WIDTH"),
+    ],
+)
+def test_a_bad_case_is_explained(text, message):
+    with pytest.raises(ValueError, match=message):
+        Case.parse(text)
+
+
+def test_traffic_counts_each_tensor_in_its_own_dtype():
+    assert Case.parse("rms:10x10").traffic() == [(200, 200), (400, 200)]
+    assert Case.parse("add32:10x10").traffic() == [(600, 600), (1000, 600)]
+
+
+def test_the_limit_moves_as_many_bytes_as_the_case(monkeypatch):
+    def bytes_moved(length, inputs, dtype, copies):
+        return length * (inputs + 1) * dtype.itemsize
+
+    monkeypatch.setattr(timing, "_elementwise_us", bytes_moved)
+    for read, written in Case.parse("gate:32768x1001").traffic():
+        assert timing.limit_us(read, written, torch.bfloat16, 3) == pytest.approx(read + written)
+
+
+def test_the_sweep_keeps_the_tensor_size():
+    for case in widths.make_cases(["rms"], list(cases.DTYPES), widths.WIDTHS):
+        assert case.input_bytes == pytest.approx(128 << 20, rel=0.005)
+
+
+def test_failures_are_recorded_and_the_rest_go_on(monkeypatch, tmp_path):
+    def broken(case):
+        raise RuntimeError("no plan\nand a long story")
+
+    def wrong_gradient(case):
+        return lambda x, weight: cases.rms(x.detach(), weight) + 0 * x
+
+    monkeypatch.setitem(CONTENDERS, "liger", Contender("Liger", broken))
+    monkeypatch.setitem(CONTENDERS, "quack", Contender("Quack", wrong_gradient))
+    monkeypatch.setitem(CONTENDERS, "cudnn", Contender("cuDNN", lambda case: None))
+    for name in ("replay_us", "limit_us", "host_us", "peak_bytes"):
+        monkeypatch.setattr(timing, name, lambda *arguments: 2.0)
+    path, case = tmp_path / "results.json", Case.parse("rms:6x64")
+    names = ["liger", "quack", "cudnn", "ours"]
+    runner.measure_all(make_results(), path, [case], [case], names, device="cpu")
+
+    saved = json.loads(path.read_text())
+    row = saved["gpu"]["rms:6x64"]
+    assert row["liger"] == {"failure": "RuntimeError: no plan"}
+    assert "wrong result" in row["quack"]["failure"]
+    assert row["cudnn"] is None
+    assert row["ours"]["backward"] == saved["host"]["rms:6x64"]["eager"]["training"] == 2.0
+    assert not runner.we_failed(saved)
+    assert "| `rms:6x64` | 2.0 / 2.0 | 100 / 100 | fails | fails |" in report.render(saved)
+
+
+def test_the_summary_takes_the_best_peer_in_each_direction():
+    limit = times(10, 20)
+    gpu = {
+        "rms:4096x4096": {
+            "limit": limit,
+            "ours": times(10, 20),
+            "eager": times(20, 100),
+            "liger": times(80, 40),
+        },
+        "ln:8192x768": {"limit": limit, "ours": times(40, 80), "eager": times(20, 100)},
+        "rms:32x4096": {"limit": limit, "ours": times(900, 900)},
+    }
+    text = report.render(make_results(gpu=gpu))
+    assert "2 bandwidth-bound core cases: fusednorm 50.0%, eager 25.0%, best peer 35.4%." in text
+    assert "Slower than the best peer: `ln:8192x768` forward (100%)." in text
+
+
+def test_the_sweep_names_its_cliffs():
+    row = {"limit": times(8, 8), "ours": times(10, 10)}
+    gpu = {f"rms:8x{width}": row for width in (32, 1001, 1024)}
+    assert report.render(make_results("widths", gpu)).endswith(": rms bf16 1024 (80.0%).")
+
+
+def test_scaling_divides_the_large_case_by_the_small():
+    gpu = {
+        "rms:4x8": {"ours": times(1, 2, peak_bytes=100)},
+        "rms:40x8": {"ours": times(9, 24, peak_bytes=1000)},
+    }
+    text = report.render(make_results("scaling", gpu))
+    assert "| `rms:4x8` | fusednorm | 9.00 | 12.00 | 10.00 |\n\nThe largest is 12.00." in text
+
+
+@pytest.mark.parametrize("kind", ["compare", "widths"])
+def test_a_plot_is_drawn_from_the_json(tmp_path, kind):
+    pytest.importorskip("matplotlib")
+    row = {"limit": times(8, 8), "ours": times(9, 9), "eager": {"failure": "no"}}
+    path = tmp_path / "results.json"
+    path.write_text(json.dumps(make_results(kind, {"rms:8x64": row, "rms:8x33": row})))
+    report.publish(path)
+    assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_the_command_measures_a_users_own_case(tmp_path):
+    path = tmp_path / "results.json"
+    command = ["-m", "benchmarks.compare", "ln:64x256:fp16", "--impls=ours,eager", f"--out={path}"]
+    root = Path(cases.__file__).parents[1]
+    subprocess.run([sys.executable, *command, "--host"], cwd=root, check=True)
+    results = json.loads(path.read_text())
+    assert results["environment"]["card"] == torch.cuda.get_device_name()
+    row = results["gpu"]["ln:64x256:fp16"]
+    assert all(report.timed(row, name) for name in ("limit", "ours", "eager")), row
