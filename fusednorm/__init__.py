@@ -2,6 +2,7 @@
 
 from ._diagnosis import TUNED_HIDDEN_SIZES, explain
 from ._extension import is_available
+from ._patch import PatchReport, patch, unpatch
 from .autograd import LayerNormFunction, RMSNormFunction
 from .functional import (
     adaln_modulate,
@@ -22,6 +23,7 @@ __all__ = [
     "GatedRMSNorm",
     "LayerNorm",
     "LayerNormFunction",
+    "PatchReport",
     "RMSNorm",
     "RMSNormFunction",
     "adaln_modulate",
@@ -32,5 +34,7 @@ __all__ = [
     "gated_rms_norm",
     "is_available",
     "layer_norm",
+    "patch",
     "rms_norm",
+    "unpatch",
 ]

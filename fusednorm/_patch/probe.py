@@ -1,0 +1,310 @@
+"""Finds out what a module computes, by calling its `forward` and comparing with our formulas.
+
+For each rank of input, fp32 calls give the axis, centring, eps, offset, gate and memory layout.
+Then each mix of dtypes, with and without autocast, gives its rounding order and output dtype.
+"""
+
+import functools
+import itertools
+import math
+import random
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .. import _reference
+from .._pipeline import KERNEL_DTYPES, Operands, Spec
+from . import samples
+from .formula import Formula, Layout, evaluate
+from .samples import Placement
+from .subject import StandIn, Subject, named_arguments
+from .trace import Refusal, Setting, Trace, Unconfirmed, ambient, has_custom_backward
+
+_RANKS = (3, 2, 4, 5, 6)  # The commonest first: the first failure is the one reported.
+_FP32_TOLERANCE = 2e-6  # An unbiased variance differs by more at every width probed.
+# Another rounding order changes a fifth of the elements or more; the order of a sum, very few.
+_MIN_AGREEMENT = 0.99
+_ROUNDING_ELEMENTS = 2048
+
+
+class Call(NamedTuple):
+    """A kind of call. A dtype is None where there is no such tensor."""
+
+    rank: int
+    autocast: str | None
+    x: torch.dtype
+    weight: torch.dtype | None
+    bias: torch.dtype | None
+    gate: torch.dtype | None
+
+
+class Roles(NamedTuple):
+    """The names of the parameters."""
+
+    weight: str | None
+    bias: str | None
+
+
+class Findings(NamedTuple):
+    formulas: dict[Call, Formula]  # Empty if the module is not to be patched.
+    roles: Roles = Roles(None, None)
+    settings: tuple[tuple[str, Any], ...] = ()  # The attributes that the formulas depend on.
+    absent: tuple[str, ...] = ()  # The parameters whose being None they depend on.
+    reason: str = ""  # Why there is no formula.
+    reduces: bool = False  # Whether it took a mean or the like, and so may be a norm of some kind.
+
+
+@functools.lru_cache(maxsize=256)
+def probe(subject: Subject) -> Findings:
+    """Never raises. Leaves the module and every random number generator as they were."""
+    stand_in = None
+    try:
+        with _isolated():
+            shapes = samples.candidate_shapes(subject)
+            stand_in = StandIn(subject)
+            return _Probe(stand_in).run(shapes)
+    except Refusal as refusal:
+        reason = str(refusal)
+    except Exception as error:  # Someone else's class may fail in any way, even to be subclassed.
+        reason = f"probing it raised {type(error).__name__}: {error}"
+    return Findings({}, reason=reason, reduces=stand_in is not None and stand_in.reduces)
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    numpy_random = sys.modules.get("numpy.random")
+    python_state = random.getstate()
+    numpy_state = numpy_random and numpy_random.get_state()
+    try:
+        with (
+            torch.inference_mode(False),
+            ambient(Setting(grad=False)),
+            _disable_current_modes(),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        # Tensor operations that draw random numbers never run; these two cannot be stopped.
+        drew = random.getstate() != python_state
+        random.setstate(python_state)
+        if numpy_random and numpy_state:
+            _, key, position, *_ = numpy_random.get_state()
+            drew |= position != numpy_state[2] or bool((key != numpy_state[1]).any())
+            numpy_random.set_state(numpy_state)
+    if drew:
+        raise Refusal("its forward draws random numbers")
+
+
+def _reference_pipeline(operands: Operands, spec: Spec) -> Tensor:
+    return _reference.forward(operands, spec)[0]
+
+
+class _Example(NamedTuple):
+    """One call of the original `forward`."""
+
+    inputs: Sequence[Tensor]  # x, and the gate if any.
+    parameters: dict[str, Tensor]
+    output: Tensor
+    trace: Trace
+
+    def expected(self, formula: Formula, roles: Roles) -> Tensor:
+        weight, bias = (self.parameters[name] if name else None for name in roles)
+        gate = self.inputs[1] if len(self.inputs) > 1 else None
+        return evaluate(_reference_pipeline, formula, self.inputs[0], weight, bias, gate)
+
+
+class _Probe:
+    def __init__(self, stand_in: StandIn) -> None:
+        self._stand_in = stand_in
+        self._samples = samples.Samples(stand_in.subject)
+        self._parameters = {dtype: self._samples.parameters(dtype) for dtype in KERNEL_DTYPES}
+        self._roles: Roles | None = None
+        self._last_match: list[Spec] = []
+        self._roundings: dict[tuple, Spec | None] = {}
+
+    def run(self, shapes: Sequence[tuple[int, ...]]) -> Findings:
+        arguments = named_arguments(self._stand_in.subject.cls.forward)
+        required = sum(argument.default is argument.empty for argument in arguments)
+        if not arguments or required > 2:
+            raise Refusal(
+                f"its forward takes {required} arguments, not an input and perhaps a gate"
+            )
+
+        formulas: dict[Call, Formula] = {}
+        failures: list[Unconfirmed] = []
+        for gated, rank in itertools.product([False, True][required // 2 : len(arguments)], _RANKS):
+            try:
+                for placement in samples.placements(rank, shapes):
+                    try:
+                        formula, constants = self._identify(placement, gated)
+                    except Unconfirmed as failure:
+                        failures.append(failure)
+                        continue
+                    formulas.update(self._for_each_dtype(placement, gated, formula, constants))
+                    break
+            except Refusal:
+                if not (gated and formulas):
+                    raise
+                # The optional argument is no gate. Calls that pass it keep the original forward.
+                formulas = {call: found for call, found in formulas.items() if not call.gate}
+                break
+        if not formulas or self._roles is None:
+            raise min(failures, key=lambda failure: failure.__cause__ is not None)
+        reads, parameters = self._stand_in.reads, dict(self._stand_in.subject.parameters)
+        settings = tuple(read for read in reads.items() if read[0] not in parameters)
+        return Findings(formulas, self._roles, settings, tuple(sorted(reads.keys() & parameters)))
+
+    def _call(
+        self,
+        placement: Placement,
+        inputs: Sequence[Tensor],
+        settings: Sequence[Setting] = (Setting(),),
+        parameter_dtype: torch.dtype = torch.float32,
+    ) -> _Example:
+        """Calls `forward` in each setting, which must make no difference."""
+        parameters = self._parameters[parameter_dtype]
+        (output, trace), *others = (
+            self._stand_in.call(inputs, parameters, placement.shape, setting)
+            for setting in settings
+        )
+        if any(other.steps != trace.steps for _, other in others):
+            raise Unconfirmed("its forward depends on the training, gradient or autocast mode")
+        if has_custom_backward(output):
+            raise Refusal("its forward has a backward of its own")
+        if not trace.reduces:
+            raise Refusal("its forward takes no mean or variance")
+        if output.shape != inputs[0].shape:
+            raise Unconfirmed("its output does not have its input's shape")
+        return _Example(inputs, parameters, output, trace)
+
+    def _inputs(self, x: Tensor, gated: bool) -> list[Tensor]:
+        return [t.requires_grad_() for t in ([x, self._samples.gate(x)] if gated else [x])]
+
+    def _identify(self, placement: Placement, gated: bool) -> tuple[Formula, set[float]]:
+        """The formula in fp32, and the constants in the module's own arithmetic."""
+        group_size = self._group_size(placement, gated)
+        modes = [Setting(*mode) for mode in itertools.product((True, False), repeat=2)]
+        examples = []
+        for width in samples.ANY_WIDTHS[: 1 if placement.shape else None]:
+            x = self._samples.input(placement, placement.batch_shape(), samples.MAGNITUDES, width)
+            examples.append(self._call(placement, self._inputs(x, gated), modes))
+
+        for roles, spec in self._guesses(examples[0], placement.dim):
+            formula = Formula(spec, placement.shape, group_size, "input")
+            if all(_is_close(e.output, e.expected(formula, roles), placement) for e in examples):
+                self._roles, self._last_match = roles, [spec]
+                formula = self._with_layout(formula, roles, placement, examples[0])
+                return formula, examples[0].trace.constants
+        raise Unconfirmed("its output matches no supported formula")
+
+    def _group_size(self, placement: Placement, gated: bool) -> int | None:
+        """One NaN in the input spreads to exactly the elements that share its statistics."""
+        x = self._samples.input(placement, placement.batch_shape(), [1.0])
+        x.view(-1)[0] = math.nan
+        output = self._call(placement, self._inputs(x, gated)).output
+        spread = samples.as_rows(output, placement).isnan()
+        size, width = int(spread.sum()), spread.shape[1]
+        if size >= samples.MIN_WIDTH and spread[0, :size].all():
+            if size == width:
+                return None
+            if width % size == 0 and placement.shape and placement.dim == -1:
+                return size
+        raise Unconfirmed("its statistics are not taken over the last dimensions or over one axis")
+
+    def _guesses(self, example: _Example, dim: int) -> Iterator[tuple[Roles, Spec]]:
+        trace, gated = example.trace, len(example.inputs) > 1
+        used = [name for name, tensor in example.parameters.items() if id(tensor) in trace.used]
+        orders = dict.fromkeys(itertools.permutations([*used, None, None][:2]))
+        all_roles = [self._roles] if self._roles else [Roles(*order) for order in orders]
+        if gated and dim != -1:
+            return
+        yield from ((all_roles[0], spec._replace(dim=dim)) for spec in self._last_match)
+
+        constants = sorted(trace.constants)
+        epsilons = [c for c in constants if c > 0] + [torch.finfo(torch.float32).eps, 0.0]
+        gates = list(itertools.product(("silu", "sigmoid"), (False, True)))[: 4 if gated else 1]
+        centres = (False,) if gated else (False, True)
+        for offset, roles, centre, eps, gate in itertools.product(
+            dict.fromkeys([0.0, 1.0, *constants]), all_roles, centres, epsilons, gates
+        ):
+            if roles.weight or not offset:
+                yield roles, Spec(centre, eps, dim, offset, 0.0, None, torch.float32, None, *gate)
+
+    def _with_layout(
+        self, formula: Formula, roles: Roles, placement: Placement, contiguous: _Example
+    ) -> Formula:
+        examples = [contiguous]
+        with suppress(Unconfirmed):  # A forward that fails on such an input has no layout to keep.
+            examples.append(
+                self._call(placement, [*map(samples.reversed_in_memory, contiguous.inputs)])
+            )
+        for layout in get_args(Layout):
+            candidate = formula._replace(layout=layout)
+            if all(e.expected(candidate, roles).stride() == e.output.stride() for e in examples):
+                return candidate
+        raise Unconfirmed("its output has a memory layout that the kernels do not write")
+
+    def _for_each_dtype(
+        self, placement: Placement, gated: bool, formula: Formula, constants: set[float]
+    ) -> Iterator[tuple[Call, Formula]]:
+        roles = self._roles
+        assert roles is not None
+        width = math.prod(placement.shape or samples.ANY_WIDTHS[:1])
+        rows = max(2, _ROUNDING_ELEMENTS // width)
+        batch_shape = (rows,) + (1,) * (len(placement.batch_shape()) - 1)
+        # Half of the rows are small enough to show eps, unless fp16 could not hold them.
+        magnitudes = [1.0, max(math.sqrt(formula.spec.eps), 1e-4)]
+        fp32 = self._inputs(self._samples.input(placement, batch_shape, magnitudes), gated)
+        versions = [{d: t.to(d).requires_grad_() for d in KERNEL_DTYPES} for t in fp32]
+
+        for autocast, parameter_dtype, *dtypes in itertools.product(
+            (None, "cuda", "cpu"), KERNEL_DTYPES if any(roles) else [torch.float32], *versions
+        ):
+            inputs = [version[dtype] for version, dtype in zip(versions, dtypes, strict=True)]
+            settings = [
+                Setting(True, True, autocast, torch.bfloat16),
+                Setting(False, False, autocast, torch.float16),
+            ]
+            try:
+                example = self._call(placement, inputs, settings, parameter_dtype)
+            except Unconfirmed:
+                continue
+            if example.trace.constants != constants:
+                continue  # Such as an eps that depends on the dtype.
+            computation = (formula, parameter_dtype, *dtypes, *example.trace.steps)
+            if computation not in self._roundings:
+                self._roundings[computation] = _rounding(example, formula, roles, parameter_dtype)
+            if spec := self._roundings[computation]:
+                weight, bias = (parameter_dtype if name else None for name in roles)
+                gate = dtypes[1] if gated else None
+                call = Call(placement.rank, autocast, dtypes[0], weight, bias, gate)
+                yield call, formula._replace(spec=spec)
+
+
+def _is_close(actual: Tensor, expected: Tensor, placement: Placement) -> bool:
+    """Row by row, as the rows' magnitudes differ."""
+    actual, expected = (samples.as_rows(t, placement).double() for t in (actual, expected))
+    return bool(((actual - expected).norm(dim=1) <= _FP32_TOLERANCE * expected.norm(dim=1)).all())
+
+
+def _rounding(
+    example: _Example, formula: Formula, roles: Roles, parameter_dtype: torch.dtype
+) -> Spec | None:
+    """The formula's spec with the rounding order that gives the example's bits, if one does."""
+    actual = example.output.float()
+    best, best_agreement = None, _MIN_AGREEMENT
+    for step_dtype in dict.fromkeys([None, example.inputs[0].dtype, parameter_dtype]):
+        spec = formula.spec._replace(step_dtype=step_dtype, out_dtype=example.output.dtype)
+        expected = example.expected(formula._replace(spec=spec), roles).float()
+        # Far below a 16-bit step, so this is equality but for fp32's own noise.
+        agreement = float(torch.isclose(actual, expected, rtol=4e-6, atol=1e-6).float().mean())
+        if agreement > best_agreement + (0.01 if best else 0.0):
+            best, best_agreement = spec, agreement
+    return best

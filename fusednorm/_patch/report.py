@@ -1,0 +1,62 @@
+"""What `patch` tells its caller."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+
+from .._pipeline import KERNEL_DTYPES
+from .formula import Formula
+from .probe import Findings
+
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True, repr=False)
+class PatchReport:
+    """The outcome of `patch`, by module name. The model itself is named ""."""
+
+    patched: dict[str, str]  # The formula that each module was found to compute.
+    skipped: dict[str, str]  # Why each module that looks like a norm was left alone.
+
+    def __repr__(self) -> str:
+        lines = [f"fusednorm: patched {len(self.patched)}, skipped {len(self.skipped)}"]
+        for verb, outcomes in (("patched", self.patched), ("skipped", self.skipped)):
+            groups = defaultdict(list)
+            for name, outcome in outcomes.items():
+                groups[outcome].append(name or "(the model)")
+            for outcome, names in groups.items():
+                shown = ", ".join(names[:_NAMES_SHOWN])
+                more = ", ..." if len(names) > _NAMES_SHOWN else ""
+                lines += [f"  {verb} {len(names)}: {outcome}", f"    {shown}{more}"]
+        return "\n".join(lines)
+
+
+def describe(findings: Findings) -> str:
+    """One line on the formula, for parameters of the input's dtype and no autocast."""
+    uniform = {
+        call: formula
+        for call, formula in findings.formulas.items()
+        if not call.autocast and {call.x, call.weight, call.bias, call.gate} <= {call.x, None}
+    }
+    call = max(uniform, key=lambda call: (call.gate is not None, call.x == torch.bfloat16))
+    formula = uniform[call]
+    spec = formula.spec
+    parts = [f"{'LayerNorm' if spec.centre else 'RMSNorm'} over {_extent(formula, call.rank)}"]
+    parts.append(f"eps {spec.eps:g}")
+    if spec.weight_offset:
+        parts.append(f"weight + {spec.weight_offset:g}")
+    if call.gate:
+        parts.append(f"{spec.activation} gate {'first' if spec.gate_first else 'after'}")
+    parts.append("rounds stepwise" if spec.step_dtype else "rounds once")
+    confirmed = {other.x for other in uniform}
+    if missing := [str(d).removeprefix("torch.") for d in KERNEL_DTYPES if d not in confirmed]:
+        parts[-1] = f"NOT fused in {' or '.join(missing)}, where it rounds differently"
+    return ", ".join(parts)
+
+
+def _extent(formula: Formula, rank: int) -> str:
+    extent = str(list(formula.shape)) if formula.shape else "any width"
+    if formula.spec.dim != -1:
+        extent += f" in dimension {formula.spec.dim + rank}"
+    return extent + (f" in groups of {formula.group_size}" if formula.group_size else "")
