@@ -1,0 +1,182 @@
+// All PTX, warp intrinsics and architecture guards. The CPU emulator of the tests replaces this one
+// header and compiles the rest of the device code unchanged.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#define FUSEDNORM_DEVICE __device__ __forceinline__
+#define FUSEDNORM_RARE static __device__ __noinline__
+#define FUSEDNORM_KERNEL(threads, blocks) __global__ void __launch_bounds__(threads, blocks)
+#define FUSEDNORM_PARAMS(Type) const __grid_constant__ Type
+
+namespace fusednorm::arch {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+FUSEDNORM_DEVICE char* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<char*>(dynamic_shared);
+}
+
+FUSEDNORM_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <class T>
+FUSEDNORM_DEVICE T* as_global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// Every thread of the warp, or of the block, must call these.
+FUSEDNORM_DEVICE void sync_warp() { __syncwarp(); }
+FUSEDNORM_DEVICE void sync_block() { __syncthreads(); }
+FUSEDNORM_DEVICE bool any_in_warp(bool value) { return __any_sync(kAllLanes, value); }
+
+FUSEDNORM_DEVICE float2 shuffle_xor(float2 value, int mask) {
+  return {__shfl_xor_sync(kAllLanes, value.x, mask), __shfl_xor_sync(kAllLanes, value.y, mask)};
+}
+
+FUSEDNORM_DEVICE uint4 from_previous_lane(uint4 value) {
+  return {__shfl_up_sync(kAllLanes, value.x, 1), __shfl_up_sync(kAllLanes, value.y, 1),
+          __shfl_up_sync(kAllLanes, value.z, 1), __shfl_up_sync(kAllLanes, value.w, 1)};
+}
+
+// Never contracted into a fused multiply-add, so they round as separate eager operations do.
+FUSEDNORM_DEVICE float exact_product(float a, float b) { return __fmul_rn(a, b); }
+
+// Good to a few units in fp32's last place, which is far below any 16-bit format's.
+FUSEDNORM_DEVICE float fast_sigmoid(float x) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.f + power));
+  return result;
+}
+
+FUSEDNORM_DEVICE void prefetch(const void* source) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
+}
+
+// Starts copying one Word from global to shared memory. The calling thread may read it once
+// wait_for_copies has covered its batch. Before sm_80 the copy is immediate.
+template <class Word>
+FUSEDNORM_DEVICE void copy_async(void* target, const void* source) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(Word) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)),
+                 "l"(source)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(target)),
+                 "l"(source), "n"(sizeof(Word))
+                 : "memory");
+  }
+#else
+  *static_cast<Word*>(target) = *as_global(static_cast<const Word*>(source));
+#endif
+}
+
+FUSEDNORM_DEVICE void end_copy_batch() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most the `pending` latest batches of this thread are still in flight.
+FUSEDNORM_DEVICE void wait_for_copies(int pending) {
+#if __CUDA_ARCH__ >= 800
+  if (pending >= 3) {
+    asm volatile("cp.async.wait_group 3;" ::: "memory");
+  } else if (pending == 2) {
+    asm volatile("cp.async.wait_group 2;" ::: "memory");
+  } else if (pending == 1) {
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+  } else {
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
+  }
+#endif
+}
+
+// On sm_90 and newer a kernel may start before the previous one in its stream has finished, so each
+// kernel calls this before it touches global memory. For the same reason no load is marked
+// read-only (ld.global.nc): the compiler could move it above this wait.
+FUSEDNORM_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FUSEDNORM_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Counts bytes that the blocks of a cluster send into this block's shared memory. Unlike a cluster
+// barrier, waiting on it does not also wait for the thread's stores to global memory.
+using Mailbox = uint64_t;
+
+// Every thread of the cluster must call this; `opens` is true in one thread of each block.
+FUSEDNORM_DEVICE void open_mailboxes(Mailbox* mailboxes, int count, bool opens) {
+#if __CUDA_ARCH__ >= 900
+  if (opens) {
+    for (int i = 0; i < count; ++i) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mailboxes + i))
+                   : "memory");
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  __syncthreads();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+#endif
+}
+
+// One thread of the block calls this, once per round.
+FUSEDNORM_DEVICE void expect_mail(Mailbox* mailbox, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(mailbox)),
+      "r"(bytes)
+      : "memory");
+#endif
+}
+
+// Writes `value` to block `rank`, at the address that `slot` has in the calling block.
+FUSEDNORM_DEVICE void send_mail(float2* slot, Mailbox* mailbox, int rank, float2 value) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{\n"
+      ".reg .b32 slot, mailbox;\n"
+      "mapa.shared::cluster.u32 slot, %0, %2;\n"
+      "mapa.shared::cluster.u32 mailbox, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {%3, %4}, "
+      "[mailbox];\n"
+      "}" ::"r"(shared_address(slot)),
+      "r"(shared_address(mailbox)), "r"(rank), "f"(value.x), "f"(value.y)
+      : "memory");
+#endif
+}
+
+// `parity` alternates, from 0, with each round of this mailbox.
+FUSEDNORM_DEVICE void wait_for_mail(Mailbox* mailbox, int parity) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t arrived;
+  do {
+    asm volatile(
+        "{\n"
+        ".reg .pred arrived;\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 arrived, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, arrived;\n"
+        "}"
+        : "=r"(arrived)
+        : "r"(shared_address(mailbox)), "r"(parity)
+        : "memory");
+  } while (!arrived);
+#endif
+}
+
+}  // namespace fusednorm::arch

@@ -1,0 +1,184 @@
+// Vectors: up to 16 bytes as they lie in memory (Bits), or as fp32 numbers (Values).
+#pragma once
+
+#include <type_traits>
+
+#include "device/arch.cuh"
+#include "variants.h"
+
+namespace fusednorm {
+
+using Bits = uint4;
+
+template <int N>
+struct Values {
+  float at[N];
+
+  FUSEDNORM_DEVICE float& operator[](int i) { return at[i]; }
+  FUSEDNORM_DEVICE float operator[](int i) const { return at[i]; }
+};
+
+// The vector whose element i is element(i).
+template <int N, class Element>
+FUSEDNORM_DEVICE Values<N> tabulate(Element element) {
+  Values<N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result[i] = element(i);
+  return result;
+}
+
+template <int N>
+FUSEDNORM_DEVICE Values<N> splat(float value) {
+  return tabulate<N>([&](int) { return value; });
+}
+
+template <int N>
+FUSEDNORM_DEVICE Values<N> operator+(const Values<N>& a, const Values<N>& b) {
+  return tabulate<N>([&](int i) { return a[i] + b[i]; });
+}
+
+template <int N>
+FUSEDNORM_DEVICE Values<N> operator+(const Values<N>& a, float b) {
+  return a + splat<N>(b);
+}
+
+// Rounded to fp32 before any sum that follows; multiply_add is the fused form.
+template <int N>
+FUSEDNORM_DEVICE Values<N> operator*(const Values<N>& a, const Values<N>& b) {
+  return tabulate<N>([&](int i) { return arch::exact_product(a[i], b[i]); });
+}
+
+template <int N>
+FUSEDNORM_DEVICE Values<N> multiply_add(const Values<N>& a, const Values<N>& b,
+                                        const Values<N>& c) {
+  return tabulate<N>([&](int i) { return fmaf(a[i], b[i], c[i]); });
+}
+
+// Zeroes the elements from `count` on.
+template <int N>
+FUSEDNORM_DEVICE Values<N> keep_first(const Values<N>& values, int count) {
+  return tabulate<N>([&](int i) { return i < count ? values[i] : 0.f; });
+}
+
+template <class To, class From>
+FUSEDNORM_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+template <int kBytes>
+using Word = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+// Aligned accesses to the first kBytes of a vector.
+template <int kBytes>
+FUSEDNORM_DEVICE Bits load_bytes(const char* source) {
+  const auto word = *reinterpret_cast<const Word<kBytes>*>(source);
+  if constexpr (kBytes == 16) {
+    return word;
+  } else if constexpr (kBytes == 8) {
+    return {word.x, word.y, 0, 0};
+  } else {
+    return {word, 0, 0, 0};
+  }
+}
+
+template <int kBytes>
+FUSEDNORM_DEVICE void store_bytes(char* target, Bits bits) {
+  auto& word = *reinterpret_cast<Word<kBytes>*>(target);
+  if constexpr (kBytes == 16) {
+    word = bits;
+  } else if constexpr (kBytes == 8) {
+    word = uint2{bits.x, bits.y};
+  } else {
+    word = static_cast<Word<kBytes>>(bits.x);
+  }
+}
+
+// Conversions and aligned accesses for vectors of N elements. Outside the mixed format, `dtype`
+// arguments are ignored in favour of the format, which removes every branch on them.
+template <Format kFormat, int N = vector_size(kFormat)>
+struct Pack {
+  static constexpr int kSize = N;
+  static constexpr Format kStorage = kFormat;
+  using Vector = Values<N>;
+
+  static FUSEDNORM_DEVICE DType resolve(DType dtype) { return kFormat == kMixed ? dtype : kFormat; }
+  static FUSEDNORM_DEVICE bool is_float(DType dtype) { return resolve(dtype) == DType::kFloat32; }
+  static FUSEDNORM_DEVICE int element_bytes(DType dtype) { return size_of(resolve(dtype)); }
+
+  static FUSEDNORM_DEVICE Vector unpack(Bits bits, DType dtype) {
+    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+    if (is_float(dtype)) return tabulate<N>([&](int i) { return bit_cast<float>(words[i % 4]); });
+    if (resolve(dtype) == DType::kBFloat16) {
+      return tabulate<N>([&](int i) {
+        return bit_cast<float>(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+      });
+    }
+    return tabulate<N>([&](int i) {
+      const auto pair = bit_cast<__half2>(words[i / 2]);
+      return i % 2 ? __high2float(pair) : __low2float(pair);
+    });
+  }
+
+  static FUSEDNORM_DEVICE Bits pack(const Vector& values, DType dtype) {
+    uint32_t words[4] = {};
+    if (is_float(dtype)) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) words[i % 4] = bit_cast<uint32_t>(values[i]);
+    } else if (resolve(dtype) == DType::kBFloat16) {
+#pragma unroll
+      for (int i = 0; i < N; i += 2) {
+        words[i / 2] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[i], values[(i + 1) % N]));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; i += 2) {
+        words[i / 2] = bit_cast<uint32_t>(__floats2half2_rn(values[i], values[(i + 1) % N]));
+      }
+    }
+    return {words[0], words[1], words[2], words[3]};
+  }
+
+  static FUSEDNORM_DEVICE Vector round(const Vector& values, DType dtype) {
+    return dtype == DType::kFloat32 ? values : unpack(pack(values, dtype), dtype);
+  }
+
+  // Calls access(bytes), with the size of a vector of `dtype` as a compile-time constant.
+  template <class Access>
+  static FUSEDNORM_DEVICE auto with_bytes(DType dtype, Access access) {
+    if constexpr (kFormat == kMixed) {
+      if (is_float(dtype)) return access(std::integral_constant<int, 4 * N>());
+    }
+    return access(std::integral_constant<int, 2 * N>());
+  }
+
+  static FUSEDNORM_DEVICE Bits load(const char* source, DType dtype) {
+    return with_bytes(dtype, [&](auto bytes) {
+      return load_bytes<decltype(bytes)::value>(arch::as_global(source));
+    });
+  }
+
+  static FUSEDNORM_DEVICE void store(char* target, Bits bits, DType dtype) {
+    with_bytes(dtype, [&](auto bytes) {
+      store_bytes<decltype(bytes)::value>(arch::as_global(target), bits);
+    });
+  }
+
+  static FUSEDNORM_DEVICE void copy_async(Bits* slot, const char* source, DType dtype) {
+    with_bytes(dtype,
+               [&](auto bytes) { arch::copy_async<Word<decltype(bytes)::value>>(slot, source); });
+  }
+};
+
+using Scalar = Pack<kMixed, 1>;
+
+FUSEDNORM_DEVICE float load_element(const Operand& operand, const char* row, int column) {
+  const Bits bits = Scalar::load(row + column * operand.column_stride, operand.dtype);
+  return Scalar::unpack(bits, operand.dtype)[0];
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,90 @@
+// Moving vectors that are misaligned, cut short or strided. A thread keeps the columns it would
+// have if the row were aligned, so a row's bits do not depend on its address; the data still
+// travels in aligned vectors and is shifted into place in registers.
+#pragma once
+
+#include "device/pack.cuh"
+
+namespace fusednorm {
+
+// The first `count` elements, `stride` bytes apart, one at a time; the rest are zero.
+FUSEDNORM_RARE Bits gather(const char* source, int64_t stride, int count, bool is_float) {
+  uint32_t words[4] = {};
+  source = arch::as_global(source);
+  if (is_float) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) words[i] = load_bytes<4>(source + i * stride).x;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < count) words[i / 2] |= load_bytes<2>(source + i * stride).x << (i % 2 * 16);
+    }
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+// How many bytes `address` lies past an aligned vector of `dtype`.
+template <class P>
+FUSEDNORM_DEVICE int misalignment(const char* address, DType dtype) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address)) &
+         (P::kSize * P::element_bytes(dtype) - 1);
+}
+
+// The vector that starts `shift` bytes into two adjacent vectors; `shift` is less than one's size.
+template <class P>
+FUSEDNORM_DEVICE Bits realign(Bits low, Bits high, int shift, DType dtype) {
+  const bool half_full = P::kSize * P::element_bytes(dtype) < kVectorBytes;
+  uint32_t words[] = {
+      low.x,  low.y, half_full ? high.x : low.z, half_full ? high.y : low.w, high.x, high.y,
+      high.z, high.w};
+#pragma unroll
+  for (int i = 0; i < 6; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    words[i] = static_cast<uint32_t>((uint64_t{words[i + 1]} << 32 | words[i]) >> (shift & 2) * 8);
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+// Stores one vector of a contiguous row that has `remaining` columns from this vector on. Lanes
+// pass their last elements to the next lane, which completes an aligned vector with them; only the
+// ends of a run of lanes store single elements. Every lane of the warp must call this.
+template <class P>
+FUSEDNORM_DEVICE void store_ragged(char* target, Bits bits, DType dtype, int remaining,
+                                   bool first_lane, bool last_lane) {
+  constexpr int N = P::kSize;
+  const int size = P::element_bytes(dtype);
+  const int shift = misalignment<P>(target, dtype);
+  const int head = N - (P::is_float(dtype) ? shift / 4 : shift / 2);
+  const Bits previous = arch::from_previous_lane(bits);
+
+  unsigned single = remaining >= N ? (1u << N) - 1 : remaining > 0 ? (1u << remaining) - 1 : 0;
+  const unsigned head_mask = (1u << head) - 1;
+  if (remaining >= head && (shift == 0 || !first_lane)) {
+    const Bits joined = shift ? realign<P>(previous, bits, head * size, dtype) : bits;
+    P::store(target - shift, joined, dtype);
+    single &= ~head_mask;
+  }
+  if (remaining >= N + head && !last_lane) single &= head_mask;
+  if (single == 0) return;
+
+  const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+  target = arch::as_global(target);
+  if (P::is_float(dtype)) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (single >> i & 1) store_bytes<4>(target + 4 * i, {words[i % 4], 0, 0, 0});
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (single >> i & 1) store_bytes<2>(target + 2 * i, {words[i / 2] >> (i % 2 * 16), 0, 0, 0});
+    }
+  }
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,226 @@
+#include "host/plan.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "host/tiles.h"
+
+namespace fusednorm {
+namespace {
+
+bool is_column(Family family) {
+  return family == Family::kColumnForward || family == Family::kColumnBackward;
+}
+
+// The features of the leanest kernels that can serve `needed`.
+unsigned covering_features(Family family, unsigned needed) {
+  for (const Variant& variant : kVariants) {
+    if (variant.family == family && (needed & ~variant.features) == 0) return variant.features;
+  }
+  throw std::invalid_argument("fusednorm: no kernel combines these stages");
+}
+
+bool serves(const Variant& variant, const Problem& problem) {
+  return variant.family == problem.family && variant.features == problem.features;
+}
+
+int most_vectors(const Problem& problem) {
+  int most = 0;
+  for (const Variant& variant : kVariants) {
+    if (serves(variant, problem)) most = std::max(most, variant.vectors);
+  }
+  return most;
+}
+
+int largest_cluster(const DeviceFacts& device) {
+  int size = 1;
+  while (device.clusters && size < kMaxCluster && device.resident_clusters[size + 1] > 0) ++size;
+  return size;
+}
+
+// Rows that one vector holds in the column kernels.
+int rows_per_lane(const Problem& problem) {
+  return problem.features & kRagged ? 1 : vector_size(problem.format);
+}
+
+// Chooses the kernel for a tile and lays out its shared memory. Empty if either is impossible.
+std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts& device) {
+  constexpr int kPair = 2 * sizeof(float);
+  Plan plan{problem.format, -1, tile, {}, 0, 0, 0};
+  const bool hold =
+      tile.stages == 0 && problem.family == Family::kRowForward && !(problem.features & kStreaming);
+  for (int i = 0; i < kVariantCount; ++i) {
+    const Variant& variant = kVariants[i];
+    if (!serves(variant, problem)) continue;
+    if (problem.family == Family::kRowForward
+            ? variant.vectors == (hold ? tile.vectors : 0)
+            : variant.vectors == 0 || variant.vectors == tile.vectors)
+      plan.variant = i;
+  }
+  if (plan.variant < 0) return {};
+
+  const int warps = tile.threads * tile.rows / kWarpSize;
+  SharedLayout& shared = plan.shared;
+  int64_t bytes = is_column(problem.family)
+                      ? (1 + warps) * tile.rows * rows_per_lane(problem) * kPair
+                      : (2 + 2 * warps * tile.cluster) * kPair;
+  bytes = shared.slots_offset = round_up(static_cast<int>(bytes), 128);
+  if (tile.stages > 0) {
+    const int spare = problem.features & kRagged ? std::max(1, kWarpSize / tile.threads) : 0;
+    shared.vector_pitch = (kWarpSize + spare) * kVectorBytes;
+    if (tile.vectors > device.shared_bytes / shared.vector_pitch) return {};
+    plan.stream_bytes = tile.vectors * shared.vector_pitch;
+    shared.stats_offset = problem.streams * plan.stream_bytes;
+    shared.stage_bytes =
+        shared.stats_offset + (problem.family == Family::kRowBackward ? kWarpSize * kPair : 0);
+    bytes += int64_t{warps} * tile.stages * shared.stage_bytes;
+  }
+  if (problem.family == Family::kColumnBackward &&
+      bytes + int64_t{problem.width} * kPair <= device.shared_bytes) {
+    shared.sums_offset = static_cast<int>(bytes);
+    bytes += problem.width * kPair;
+  }
+  if (bytes > device.shared_bytes) return {};
+  shared.bytes = static_cast<int>(bytes);
+  return plan;
+}
+
+int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
+
+// Gives up depth, then rows, then adds blocks to the cluster, until the tile fits in shared memory.
+std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& device) {
+  const int max_cluster = largest_cluster(device);
+  const std::optional<Tile> preferred = preferred_tile(problem, most_vectors(problem), max_cluster);
+  if (!preferred) return {};
+  Tile tile = *preferred;
+  if (problem.family == Family::kRowBackward) {
+    // Few rows are better spread over the device than stacked in a few blocks.
+    const int64_t share =
+        std::min<int64_t>(problem.group_rows, ceil_div(problem.rows, device.multiprocessors));
+    const int unit = fewest_rows(tile);
+    tile.rows = std::min<int64_t>(tile.rows, ceil_div(share, unit) * unit);
+  }
+  for (;;) {
+    if (auto plan = realise(problem, tile, device)) return plan;
+    if (tile.stages > 2 || (is_column(problem.family) && tile.stages > 0)) {
+      --tile.stages;
+    } else if (is_column(problem.family)) {
+      return {};
+    } else if (tile.rows > fewest_rows(tile)) {
+      tile.rows -= fewest_rows(tile);
+    } else if (2 * tile.cluster <= max_cluster && tile.threads > kWarpSize) {
+      tile.cluster *= 2;
+      tile.threads = round_up(tile.threads / 2, kWarpSize);
+    } else if (tile.stages == 2) {
+      tile.stages = 1;
+    } else {
+      return {};
+    }
+  }
+}
+
+Plan stream(Problem problem, const DeviceFacts& device) {
+  problem.features = covering_features(problem.family, problem.features | kStreaming);
+  Tile tile;
+  tile.threads = problem.family == Family::kRowForward ? kMaxForwardThreads : kMaxBackwardThreads;
+  tile.cluster = largest_cluster(device);
+  tile.vectors = static_cast<int>(
+      ceil_div(problem.width, vector_size(problem.format) * tile.threads * tile.cluster));
+  tile.stages = 0;
+  return realise(problem, tile, device).value();
+}
+
+Plan force(const Problem& problem, const Tile& tile, const DeviceFacts& device) {
+  const bool column = is_column(problem.family);
+  const int threads = tile.threads * tile.rows;
+  const int lanes = column ? tile.rows : tile.threads;
+  const bool forward = problem.family == Family::kRowForward;
+  const bool valid =
+      tile.vectors > 0 && tile.rows > 0 && threads > 0 && threads % kWarpSize == 0 &&
+      threads <= (forward ? kMaxForwardThreads : kMaxBackwardThreads) &&
+      (lanes <= kWarpSize ? lanes == power_of_two_above(lanes)
+                          : !column && lanes % kWarpSize == 0) &&
+      (!forward || tile.rows == 1 || tile.threads <= kWarpSize) && tile.cluster >= 1 &&
+      tile.cluster <= (column || tile.threads <= kWarpSize ? 1 : largest_cluster(device)) &&
+      tile.stages >= (column || forward ? 0 : 1) && tile.stages <= (forward ? 1 : 4) &&
+      tile.blocks_per_multiprocessor > 0 &&
+      int64_t{tile.vectors} * tile.threads * tile.cluster *
+              (column ? 1 : vector_size(problem.format)) >=
+          problem.width;
+  const std::optional<Plan> plan = valid ? realise(problem, tile, device) : std::nullopt;
+  if (!plan) throw std::invalid_argument("fusednorm: the forced tile cannot run this call");
+  return *plan;
+}
+
+// How many persistent blocks share each group's tiles, given room for `resident` blocks at once.
+uint32_t choose_slices(int64_t groups, int64_t tiles, int64_t resident) {
+  // A block's start, fold and partial cost about as much as this many tiles.
+  constexpr int kOverheadTiles = 4;
+  constexpr int kMaxWaves = 8;
+  int64_t best = 1, best_cost = INT64_MAX;
+  for (int waves = 1; waves <= (groups > 1 ? kMaxWaves : 1); ++waves) {
+    const int64_t slices = std::clamp<int64_t>(waves * resident / groups, 1, tiles);
+    const int64_t cost =
+        ceil_div(groups * slices, resident) * (ceil_div(tiles, slices) + kOverheadTiles);
+    // Another wave must earn its keep: a few idle multiprocessors cost no bandwidth.
+    if (cost < best_cost - best_cost / 8) best = slices, best_cost = cost;
+  }
+  return static_cast<uint32_t>(best);
+}
+
+void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
+  // Bounds each kind of partial sum when rows are very wide.
+  constexpr int64_t kMaxPartialBytes = 64 << 20;
+  const Tile& tile = plan.tile;
+  const int tile_rows = tile.rows * (is_column(problem.family) ? rows_per_lane(problem) : 1);
+  if (problem.family == Family::kRowForward || problem.family == Family::kColumnForward) {
+    plan.blocks = static_cast<uint32_t>(ceil_div(problem.rows, tile_rows));
+    return;
+  }
+  const int64_t resident =
+      std::clamp<int64_t>(kMaxPartialBytes / (int64_t{problem.width} * sizeof(float)), 1,
+                          device.resident_clusters[tile.cluster] * tile.blocks_per_multiprocessor);
+  const uint32_t groups = problem.rows / problem.group_rows;
+  plan.slices = choose_slices(groups, ceil_div(problem.group_rows, tile_rows), resident);
+  plan.blocks = groups * plan.slices;
+}
+
+}  // namespace
+
+Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optional<Tile>& forced) {
+  Problem problem = asked;
+  problem.features = covering_features(problem.family, problem.features);
+  std::optional<Plan> plan =
+      forced ? force(problem, *forced, device) : fit_on_chip(problem, device);
+  if (!plan) plan = stream(problem, device);
+  size_grid(*plan, problem, device);
+  return *plan;
+}
+
+std::string kernel_name(Format format, int index) {
+  static const char* const families[] = {"row_forward", "row_backward", "column_forward",
+                                         "column_backward"};
+  static const char* const formats[] = {"mixed", "fp16", "bf16"};
+  static const char* const features[] = {"add",    "gate",   "modulate", "centre",
+                                         "branch", "ragged", "streaming"};
+  const Variant& variant = kVariants[index];
+  std::string name = families[static_cast<int>(variant.family)];
+  name = name + "<" + formats[static_cast<int>(format)];
+  for (size_t bit = 0; bit < std::size(features); ++bit) {
+    if (variant.features >> bit & 1) name = name + "," + features[bit];
+  }
+  if (variant.vectors) name += "," + std::to_string(variant.vectors);
+  return name + ">";
+}
+
+std::string describe(const Plan& plan) {
+  const Tile& tile = plan.tile;
+  std::string text = kernel_name(plan.format, plan.variant) + ", tile " +
+                     std::to_string(tile.vectors) + " vectors x " + std::to_string(tile.threads) +
+                     " threads x " + std::to_string(tile.rows) +
+                     (is_column(kVariants[plan.variant].family) ? " lanes" : " rows");
+  if (tile.cluster > 1) text += ", cluster of " + std::to_string(tile.cluster);
+  return text;
+}
+
+}  // namespace fusednorm

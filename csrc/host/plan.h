@@ -1,0 +1,49 @@
+// From a problem and a device's facts to a kernel, a tile and a grid. Pure functions.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "host/runtime.h"
+#include "variants.h"
+
+namespace fusednorm {
+
+struct Problem {
+  Family family;
+  Format format;
+  unsigned features;
+  int width;
+  int streams;  // Full-size inputs, each of which is staged.
+  uint32_t rows;
+  uint32_t group_rows;
+};
+
+struct Plan {
+  Format format;
+  int variant;
+  Tile tile;
+  SharedLayout shared;
+  int stream_bytes;  // Of one stream in one warp's stage.
+  uint32_t blocks;   // Not counting a cluster's ranks.
+  uint32_t slices;   // Backward: blocks per group.
+};
+
+// What decides a row's bits (kernel, vectors, threads, cluster) never depends on the row count.
+// A `forced` tile is for tuning; one that cannot run throws std::invalid_argument.
+Plan make_plan(const Problem& problem, const DeviceFacts& device,
+               const std::optional<Tile>& forced = {});
+
+std::string kernel_name(Format format, int variant);
+std::string describe(const Plan& plan);
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int multiple) { return (a + multiple - 1) / multiple * multiple; }
+constexpr int power_of_two_above(int64_t at_least) {
+  int power = 1;
+  while (power < at_least) power *= 2;
+  return power;
+}
+
+}  // namespace fusednorm

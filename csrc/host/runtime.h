@@ -1,0 +1,41 @@
+// All that the host code needs from CUDA. The tests' emulator has its own implementation.
+#pragma once
+
+#include <string>
+
+namespace fusednorm {
+
+constexpr int kMaxCluster = 8;  // The largest size that every GPU with clusters supports.
+
+struct DeviceFacts {
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block may have.
+  // Both need the kernels to have been compiled for sm_90 or newer, not only to run there.
+  bool clusters = false;
+  bool overlaps_launches = false;
+  // By cluster size: how many clusters fit at once with one block on each multiprocessor.
+  int resident_clusters[kMaxCluster + 1] = {};
+};
+
+struct Launch {
+  const void* kernel;
+  unsigned grid[2];
+  unsigned block[2];
+  int shared_bytes;
+  bool clustered;  // Each column of the grid is one cluster.
+  bool overlaps;   // The kernel may start before the previous one ends.
+};
+
+namespace runtime {
+
+extern const char* const kDeviceType;
+
+// Why the kernels cannot run on a device; empty if they can.
+std::string probe(int device);
+
+// For these two, `device` must be the current device.
+DeviceFacts query_device(int device);
+void launch(int device, const Launch& launch, const void* params);
+
+}  // namespace runtime
+}  // namespace fusednorm

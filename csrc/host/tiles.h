@@ -1,0 +1,17 @@
+// Which tile is fastest: a table of measured widths, and rules for the rest. Whether a tile fits
+// the device is for plan.cpp to settle.
+#pragma once
+
+#include <vector>
+
+#include "host/plan.h"
+
+namespace fusednorm {
+
+// The best tile among clusters of at most `max_cluster` blocks. Backward tiles have at most
+// `max_vectors` vectors per thread, so a row may be too wide for any.
+std::optional<Tile> preferred_tile(const Problem& problem, int max_vectors, int max_cluster);
+
+std::vector<int> tuned_widths();
+
+}  // namespace fusednorm

@@ -1,0 +1,266 @@
+// Normalising a dimension that is not the contiguous one, such as the channels of NCHW. Here a
+// vector holds one column of N adjacent rows. Blocks are (lanes along the rows, threads per row).
+#pragma once
+
+#include "device/column_sums.cuh"
+#include "device/moments.cuh"
+#include "device/reduce.cuh"
+#include "device/stages.cuh"
+
+namespace fusednorm {
+
+// One thread's share of a tile: N rows, and every blockDim.y-th channel of them.
+template <class P>
+class Strip {
+ public:
+  static constexpr int N = P::kSize;
+
+  FUSEDNORM_DEVICE Strip(const KernelParams& p, uint32_t tile, int stage)
+      : p_(p),
+        first_row_((tile * blockDim.x + threadIdx.x) * N),
+        index_(p.shape.locate(exists() ? first_row_ : 0)),
+        slots_(reinterpret_cast<Bits*>(stage_region(p, stage)) + lane_in_warp()) {}
+
+  FUSEDNORM_DEVICE bool exists() const { return first_row_ < p_.shape.rows; }
+  FUSEDNORM_DEVICE char* stats(int row) const {
+    return p_.stats.row(index_) + row * p_.stats.row_strides[kRowDims - 1];
+  }
+
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_channel(Visit visit) const {
+    const int width = exists() ? p_.shape.width : 0;
+#pragma unroll 2
+    for (int v = 0, channel = threadIdx.y; channel < width; ++v, channel += blockDim.y) {
+      visit(Spot{v, channel, width - channel});
+    }
+  }
+
+  FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
+    if constexpr (N > 1) {
+      if (!staged()) return;
+      for_each_channel([&](const Spot& spot) {
+        P::copy_async(slot(operand, spot), address(operand, spot), operand.dtype);
+      });
+    }
+  }
+
+  FUSEDNORM_DEVICE Values<N> read(const Operand& operand, const Spot& spot) const {
+    return P::unpack(
+        staged() ? *slot(operand, spot) : P::load(address(operand, spot), operand.dtype),
+        operand.dtype);
+  }
+
+  FUSEDNORM_DEVICE void write(const Operand& operand, const Spot& spot,
+                              const Values<N>& values) const {
+    P::store(address(operand, spot), P::pack(values, operand.dtype), operand.dtype);
+  }
+
+  // Reads a channel's weight or bias.
+  static FUSEDNORM_DEVICE auto parameters(const Spot& spot) {
+    return [column = spot.column](const Operand& operand) {
+      return splat<N>(load_element(operand, operand.data, column));
+    };
+  }
+
+ private:
+  // Single elements are too small to copy asynchronously, and are reread through the caches.
+  FUSEDNORM_DEVICE bool staged() const { return N > 1 && p_.tile.stages > 0; }
+  FUSEDNORM_DEVICE char* address(const Operand& operand, const Spot& spot) const {
+    return operand.row(index_) + spot.column * operand.column_stride;
+  }
+  FUSEDNORM_DEVICE Bits* slot(const Operand& operand, const Spot& spot) const {
+    return reinterpret_cast<Bits*>(reinterpret_cast<char*>(slots_) + operand.slot) +
+           spot.vector * kWarpSize;
+  }
+
+  const KernelParams& p_;
+  uint32_t first_row_;
+  RowIndex index_;
+  Bits* slots_;
+};
+
+// Sums term(sums, row, x) over the channels of each row. Every thread of the block must call this.
+template <class P, class Term>
+FUSEDNORM_DEVICE void sum_strip(const KernelParams& p, const Strip<P>& strip,
+                                float2 (&sums)[P::kSize], Term term) {
+#pragma unroll
+  for (int i = 0; i < P::kSize; ++i) sums[i] = {0.f, 0.f};
+  strip.for_each_channel([&](const Spot& spot) {
+    const auto x = strip.read(p.x, spot);
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) term(sums[i], i, x[i]);
+  });
+  sum_over_channels(sums);
+}
+
+template <class P>
+FUSEDNORM_KERNEL(kMaxBackwardThreads, 2)
+column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
+  constexpr int N = P::kSize;
+  const Strip<P> strip(p, blockIdx.x, 0);
+  arch::wait_for_previous_kernel();
+  strip.fetch(p.x);
+  arch::end_copy_batch();
+  arch::wait_for_copies(0);
+
+  MomentFinder finders[N];
+  Moments moments[N];
+  bool repeat;
+#pragma unroll 1
+  do {
+    float2 sums[N];
+    if (p.options.centre) {
+      sum_strip(p, strip, sums, [&](float2& sum, int i, float x) { finders[i].add_value(sum, x); });
+#pragma unroll
+      for (int i = 0; i < N; ++i) finders[i].set_rough(sums[i], p);
+    }
+    sum_strip(p, strip, sums, [&](float2& sum, int i, float x) {
+      MomentFinder::add_deviation(sum, finders[i].deviation(x));
+    });
+    repeat = false;
+#pragma unroll
+    for (int i = 0; i < N; ++i) repeat |= finders[i].finish(sums[i], p, moments[i]);
+    // Each warp spans all the lanes, so all warps reach the same answer.
+  } while (arch::any_in_warp(repeat));
+
+  if (p.stats && strip.exists() && threadIdx.y == 0) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) store_moments(strip.stats(i), moments[i], p.options.centre);
+  }
+  strip.for_each_channel([&](const Spot& spot) {
+    const Values<N> x = strip.read(p.x, spot);
+    const Values<N> normed = tabulate<N>([&](int i) { return moments[i].normalise(x[i]); });
+    strip.write(p.out, spot,
+                round_result<P>(apply_affine<P>(normed, p, strip.parameters(spot)), p));
+  });
+}
+
+// A block's running sums for each channel: in shared memory if they fit, else in its partial. Only
+// the first lane of the thread row that owns a channel ever touches its sums.
+class ChannelSums {
+ public:
+  FUSEDNORM_DEVICE explicit ChannelSums(const BackwardParams& p) : p_(p) {}
+
+  FUSEDNORM_DEVICE bool wanted() const {
+    return p_.partials.sums[kNormedSum] || p_.partials.sums[kGradSum];
+  }
+
+  // `sums` holds this lane's share of (kGradSum, kNormedSum). Every lane must call this.
+  FUSEDNORM_DEVICE void add(int channel, float2 sums, bool first_tile) const {
+    sums = sum_lanes(sums, 1, blockDim.x);
+    if (threadIdx.x != 0 || channel >= p_.shape.width) return;
+    if (p_.shared.sums_offset >= 0) {
+      on_chip()[channel] = first_tile ? sums : on_chip()[channel] + sums;
+    } else {
+      add_to_partials(channel, sums, first_tile);
+    }
+  }
+
+  // Every thread of the block must call this.
+  FUSEDNORM_DEVICE void finish() const {
+    // Finalize reads whole vectors, padding included.
+    const int padding = p_.shape.width + thread_in_block();
+    if (padding < p_.partials.pitch) add_to_partials(padding, {0.f, 0.f}, true);
+    if (!wanted() || p_.shared.sums_offset < 0) return;
+    arch::sync_block();
+    for (int c = thread_in_block(); c < p_.shape.width; c += blockDim.x * blockDim.y) {
+      add_to_partials(c, on_chip()[c], true);
+    }
+  }
+
+ private:
+  FUSEDNORM_DEVICE float2* on_chip() const {
+    return reinterpret_cast<float2*>(arch::shared_memory() + p_.shared.sums_offset);
+  }
+
+  FUSEDNORM_DEVICE void add_to_partials(int channel, float2 sums, bool first) const {
+    const auto add = [&](ColumnSum which, float value) {
+      if (!p_.partials.sums[which]) return;
+      float* sum = arch::as_global(block_partial(p_.partials, which) + channel);
+      *sum = first ? value : *sum + value;
+    };
+    add(kGradSum, sums.x);
+    add(kNormedSum, sums.y);
+  }
+
+  const BackwardParams& p_;
+};
+
+template <class P>
+FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip<P>& strip,
+                                           const Moments (&moments)[P::kSize], bool first_tile) {
+  constexpr int N = P::kSize;
+  const ChannelSums channel_sums(p);
+  const auto normed_at = [&](const Spot& spot) {
+    const Values<N> x = strip.read(p.x, spot);
+    return tabulate<N>([&](int i) { return moments[i].normalise(x[i]); });
+  };
+
+  float2 sums[N] = {};
+  // All lanes go round together, for the shuffles in ChannelSums::add.
+#pragma unroll 1
+  for (int v = 0; v < p.tile.vectors; ++v) {
+    const Spot spot{v, static_cast<int>(v * blockDim.y + threadIdx.y), 0};
+    float2 channel{0.f, 0.f};
+    if (strip.exists() && spot.column < p.shape.width) {
+      const Values<N> normed = normed_at(spot);
+      const Values<N> grad_out = strip.read(p.grad_out, spot);
+      const Values<N> grad_normed = grad_out * effective_weight<N>(p, strip.parameters(spot));
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        add_gradient_terms(sums[i], grad_normed[i], normed[i]);
+        add_gradient_terms(channel, grad_out[i], normed[i]);
+      }
+    }
+    if (channel_sums.wanted()) channel_sums.add(spot.column, channel, first_tile);
+  }
+  if (!p.grad_x) return;
+
+  sum_over_channels(sums);
+#pragma unroll
+  for (int i = 0; i < N; ++i) sums[i] = gradient_means(sums[i], p, p.options.centre);
+  strip.for_each_channel([&](const Spot& spot) {
+    const Values<N> normed = normed_at(spot);
+    const Values<N> grad_normed =
+        strip.read(p.grad_out, spot) * effective_weight<N>(p, strip.parameters(spot));
+    strip.write(p.grad_x, spot, tabulate<N>([&](int i) {
+                  return moments[i].input_gradient(grad_normed[i], normed[i], sums[i]);
+                }));
+  });
+}
+
+template <class P>
+FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
+column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
+  constexpr int N = P::kSize;
+  const uint32_t tiles = (p.shape.rows + blockDim.x * N - 1) / (blockDim.x * N);
+  const auto strip_at = [&](int step, int stage) {
+    return Strip<P>(p, blockIdx.x + step * gridDim.x, stage);
+  };
+  const auto load_stats = [&](Moments(&moments)[N], const Strip<P>& strip) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      moments[i] = load_moments(arch::as_global(strip.stats(i)), p.options.centre);
+    }
+  };
+  // Loaded a tile ahead, so that their latency hides behind the previous tile.
+  Moments next[N];
+  arch::wait_for_previous_kernel();
+  run_ring(
+      p.tile.stages, (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x,
+      [&](int step, int stage) {
+        const Strip<P> strip = strip_at(step, stage);
+        strip.fetch(p.x), strip.fetch(p.grad_out);
+      },
+      [&] { load_stats(next, strip_at(0, 0)); },
+      [&](int step, int stage) {
+        Moments moments[N];
+#pragma unroll
+        for (int i = 0; i < N; ++i) moments[i] = next[i];
+        load_stats(next, strip_at(step + 1, 0));
+        column_backward_tile(p, strip_at(step, stage), moments, step == 0);
+      });
+  ChannelSums(p).finish();
+}
+
+}  // namespace fusednorm

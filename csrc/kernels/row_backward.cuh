@@ -1,0 +1,205 @@
+// Backward over rows. Blocks are persistent: each walks its group's tiles round-robin, with threads
+// owning fixed columns, and leaves one partial of the column sums for finalize.
+#pragma once
+
+#include "device/column_sums.cuh"
+#include "device/moments.cuh"
+#include "device/reduce.cuh"
+#include "device/stages.cuh"
+
+namespace fusednorm {
+
+template <class P, unsigned kFeatures, int kVectors>
+class RowBackward {
+  static constexpr int N = P::kSize;
+  using Vector = Values<N>;
+  using ThisRow = Row<P, kFeatures, kVectors>;
+
+ public:
+  FUSEDNORM_DEVICE explicit RowBackward(const BackwardParams& p)
+      : p_(p),
+        reducer_(p.tile),
+        normed_sums_(p, kNormedSum),
+        grad_sums_(p, kGradSum),
+        branch_sums_(p, kBranchSum) {}
+
+  FUSEDNORM_DEVICE void run() {
+    const Partials& partials = p_.partials;
+    const uint32_t group = partials.slices.quotient(blockIdx.x);
+    const uint32_t group_start = group * partials.group_rows;
+    const uint32_t first = (blockIdx.x - group * partials.slices.value) * blockDim.y;
+    const uint32_t stride = partials.slices.value * blockDim.y;
+    const auto row_at = [&](int step, int stage) {
+      const uint32_t row = first + step * stride + threadIdx.y;
+      return ThisRow(p_, group_start + row, row < partials.group_rows, stage);
+    };
+    run_ring(
+        p_.tile.stages, (partials.group_rows - first + stride - 1) / stride,
+        [&](int step, int stage) { fetch(row_at(step, stage)); },
+        [&] { start(ThisRow(p_, group_start, true, 0)); },
+        [&](int step, int stage) { process(row_at(step, stage), step == 0); });
+    normed_sums_.finish();
+    if constexpr (kFeatures & kCentre) grad_sums_.finish();
+    if constexpr (kFeatures & kBranch) branch_sums_.finish();
+  }
+
+ private:
+  FUSEDNORM_DEVICE bool centres() const { return (kFeatures & kCentre) && p_.options.centre; }
+  FUSEDNORM_DEVICE bool gates() const { return (kFeatures & kGate) && p_.gate; }
+  FUSEDNORM_DEVICE bool scales_each_row() const {
+    return (kFeatures & kModulate) && p_.scale.staged();
+  }
+
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_input(Visit visit) const {
+    visit(p_.x), visit(p_.grad_out);
+    if constexpr (kFeatures & kAdd) visit(p_.grad_summed), visit(p_.branch_scale);
+    if constexpr (kFeatures & kBranch) visit(p_.branch);
+    if constexpr (kFeatures & kGate) visit(p_.gate);
+    if constexpr (kFeatures & kModulate) visit(p_.scale);
+  }
+
+  FUSEDNORM_DEVICE void fetch(const ThisRow& row) const {
+    if (ThisRow::kIsStreaming || !row.exists()) return;
+    for_each_input([&](const Operand& operand) { row.fetch(operand); });
+    if (centres()) {
+      arch::copy_async<float2>(row.stats_slot(), row.address(p_.stats));
+    } else {
+      arch::copy_async<float>(row.stats_slot(), row.address(p_.stats));
+    }
+  }
+
+  // What multiplies n in every row of the group: the weight and a shared scale.
+  FUSEDNORM_DEVICE Vector load_gain(const ThisRow& row, const Spot& spot) const {
+    const auto load = [&](const Operand& operand) { return row.load(operand, spot); };
+    const Vector weight = effective_weight<N>(p_, load);
+    if (!p_.scale || p_.scale.staged()) return weight;
+    return weight * (load(p_.scale) + p_.options.scale_offset);
+  }
+
+  FUSEDNORM_DEVICE Vector gain(const ThisRow& row, const Spot& spot) const {
+    if constexpr (kVectors > 0) return gains_[spot.vector];
+    return load_gain(row, spot);
+  }
+
+  FUSEDNORM_DEVICE void start(const ThisRow& row) {
+    if constexpr (kVectors > 0) {
+      row.for_each_vector([&](const Spot& spot) { gains_[spot.vector] = load_gain(row, spot); });
+    }
+    reducer_.connect();
+  }
+
+  // Forward's intermediates at one vector. Both passes rebuild them from the slots, which costs
+  // less than the registers to keep them would.
+  struct Recomputed {
+    Vector x, normed;
+    Vector grad_out;
+    Vector grad_affine;  // The gradient of n * gain.
+    Gate<N> gate;
+  };
+
+  FUSEDNORM_DEVICE Recomputed recompute(const ThisRow& row, const Spot& spot,
+                                        const Moments& moments) const {
+    Recomputed r{};
+    Vector input = r.x = row.read(p_.x, spot);
+    r.grad_affine = r.grad_out = row.read(p_.grad_out, spot);
+    if (gates()) {
+      r.gate = activate<P>(row.read(p_.gate, spot), p_.options.activation);
+      if (p_.options.gate_first) {
+        input = input * r.gate.value;
+      } else {
+        r.grad_affine = r.grad_out * r.gate.value;
+      }
+    }
+    if (scales_each_row()) {
+      r.grad_affine = r.grad_out * (row.read(p_.scale, spot) + p_.options.scale_offset);
+    }
+    r.normed = tabulate<N>([&](int i) { return moments.normalise(input[i]); });
+    return r;
+  }
+
+  FUSEDNORM_DEVICE void process(const ThisRow& row, bool first_row) {
+    for_each_input([&](const Operand& operand) { row.settle(operand); });
+    const void* stats = row.stats_slot();
+    if constexpr (ThisRow::kIsStreaming) stats = row.address(p_.stats);
+    const Moments moments = load_moments(stats, centres());
+
+    float2 sums{0.f, 0.f};
+    row.for_each_vector([&](const Spot& spot) {
+      const Recomputed r = recompute(row, spot, moments);
+      const Vector normed = row.mask(r.normed, spot);
+      const Vector grad_affine = row.mask(r.grad_affine, spot);
+      const Vector grad_normed = grad_affine * gain(row, spot);
+#pragma unroll
+      for (int i = 0; i < N; ++i) add_gradient_terms(sums, grad_normed[i], normed[i]);
+      normed_sums_.add(spot, grad_affine, normed, first_row);
+      if constexpr (kFeatures & kCentre)
+        grad_sums_.add(spot, grad_affine, splat<N>(1.f), first_row);
+    });
+    const float2 means = gradient_means(reducer_.sum(sums), p_, centres());
+
+    row.for_each_vector([&](const Spot& spot) {
+      const Recomputed r = recompute(row, spot, moments);
+      const Vector grad_normed = r.grad_affine * gain(row, spot);
+      Vector grad = tabulate<N>(
+          [&](int i) { return moments.input_gradient(grad_normed[i], r.normed[i], means); });
+      if (gates()) grad = through_gate(row, spot, r, grad);
+      if (scales_each_row()) write_modulation_gradients(row, spot, r);
+      if constexpr (kFeatures & kAdd) grad = through_add(row, spot, grad, first_row);
+      if (p_.grad_x) row.write(p_.grad_x, spot, grad);
+    });
+  }
+
+  FUSEDNORM_DEVICE Vector affine_output(const ThisRow& row, const Spot& spot,
+                                        const Recomputed& r) const {
+    const Vector weighted = r.normed * gain(row, spot);
+    return p_.bias ? weighted + row.load(p_.bias, spot) : weighted;
+  }
+
+  // These take the gradient of what was normalised, and return that of x.
+  FUSEDNORM_DEVICE Vector through_gate(const ThisRow& row, const Spot& spot, const Recomputed& r,
+                                       const Vector& grad) const {
+    const bool first = p_.options.gate_first;
+    if (p_.grad_gate) {
+      const Vector grad_value = first ? grad * r.x : r.grad_out * affine_output(row, spot, r);
+      row.write(p_.grad_gate, spot, grad_value * r.gate.slope);
+    }
+    return first ? grad * r.gate.value : grad;
+  }
+
+  FUSEDNORM_DEVICE Vector through_add(const ThisRow& row, const Spot& spot, Vector grad,
+                                      bool first_row) {
+    if (p_.grad_summed) grad = grad + row.read(p_.grad_summed, spot);
+    if (p_.grad_residual) row.write(p_.grad_residual, spot, grad);
+    if ((kFeatures & kBranch) && p_.branch) {
+      const Vector branch = row.read(p_.branch, spot);
+      if (p_.grad_branch_scale) {
+        row.write(p_.grad_branch_scale, spot, grad * branch);
+      } else {
+        branch_sums_.add(spot, row.mask(grad * branch, spot), splat<N>(1.f), first_row);
+      }
+    }
+    return p_.branch_scale ? grad * row.read_either(p_.branch_scale, spot) : grad;
+  }
+
+  FUSEDNORM_DEVICE void write_modulation_gradients(const ThisRow& row, const Spot& spot,
+                                                   const Recomputed& r) const {
+    if (p_.grad_scale) row.write(p_.grad_scale, spot, r.grad_out * affine_output(row, spot, r));
+    if (p_.grad_shift) row.write(p_.grad_shift, spot, r.grad_out);
+  }
+
+  const BackwardParams& p_;
+  RowReducer reducer_;
+  Vector gains_[kVectors > 0 ? kVectors : 1];
+  ColumnSums<N, kVectors> normed_sums_, grad_sums_, branch_sums_;
+};
+
+template <class P, unsigned kFeatures, int kVectors>
+FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
+row_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
+  arch::wait_for_previous_kernel();
+  if (p.experiment & 2) arch::let_next_kernel_start();
+  RowBackward<P, kFeatures, kVectors>(p).run();
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,182 @@
+// The arguments of the kernels. Shared by host and device code; free of torch and CUDA headers.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define FUSEDNORM_INLINE __host__ __device__ __forceinline__
+#else
+#define FUSEDNORM_INLINE inline
+#endif
+
+namespace fusednorm {
+
+constexpr int kWarpSize = 32;
+constexpr int kVectorBytes = 16;
+constexpr int kRowDims = 3;
+constexpr int64_t kMaxRows = (int64_t{1} << 31) - 1;
+constexpr int64_t kMaxWidth = int64_t{1} << 30;
+
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
+
+FUSEDNORM_INLINE constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// Division by a run-time constant, as a multiply and a shift. Exact for numerators below 2^31.
+struct Divisor {
+  uint32_t value = 1;
+  uint32_t multiplier = 1u << 31;
+  uint32_t shift = 31;
+
+  Divisor() = default;
+  explicit Divisor(uint32_t divisor) : value(divisor) {
+    while ((uint64_t{1} << (shift - 31)) < divisor) ++shift;
+    multiplier = static_cast<uint32_t>(((uint64_t{1} << shift) + divisor - 1) / divisor);
+  }
+  FUSEDNORM_INLINE uint32_t quotient(uint32_t numerator) const {
+    return static_cast<uint32_t>((uint64_t{numerator} * multiplier) >> shift);
+  }
+};
+
+struct RowIndex {
+  uint32_t outer, middle, inner;
+};
+
+// A tensor as the kernels see it: up to three dimensions of rows, each of `width` columns.
+struct Shape {
+  uint32_t rows = 0;
+  int width = 0;
+  float inverse_width = 0.f;
+  Divisor middle, inner;
+
+  FUSEDNORM_INLINE RowIndex locate(uint32_t row) const {
+    const uint32_t above = inner.quotient(row);
+    const uint32_t outer = middle.quotient(above);
+    return {outer, above - outer * middle.value, row - above * inner.value};
+  }
+};
+
+// One tensor of a call. Strides are in bytes, and zero where it is broadcast.
+struct Operand {
+  char* data = nullptr;  // Null when the call has no such operand.
+  char* end = nullptr;   // One past its last byte.
+  int64_t row_strides[kRowDims] = {};
+  int64_t column_stride = 0;
+  DType dtype = DType::kFloat32;
+  int slot = -1;  // Where it is staged in shared memory; negative if it is read where it lies.
+
+  FUSEDNORM_INLINE explicit operator bool() const { return data != nullptr; }
+  FUSEDNORM_INLINE bool staged() const { return slot >= 0; }
+  FUSEDNORM_INLINE char* row(const RowIndex& index) const {
+    return data + index.outer * row_strides[0] + index.middle * row_strides[1] +
+           index.inner * row_strides[2];
+  }
+};
+
+// How a block divides its work. In the column kernels `threads` split the channels and `rows`
+// counts the lanes that lie along adjacent rows.
+struct Tile {
+  int vectors = 0;  // Per thread.
+  int threads = 0;  // Per row in one block: a power of two up to 32, else a multiple of 32.
+  int rows = 1;     // Per block.
+  int cluster = 1;  // Blocks that share a row.
+  int stages = 1;   // Tiles that shared memory holds at once; 0 if operands are reread instead.
+  int blocks_per_multiprocessor = 1;  // Persistent kernels only.
+};
+
+// Dynamic shared memory, in bytes: reduction scratch, then one region of slots per warp.
+struct SharedLayout {
+  int slots_offset = 0;
+  int vector_pitch = 0;  // From a thread's slot for one vector to its slot for the next.
+  int stats_offset = 0;  // Of the row statistics, within a stage.
+  int stage_bytes = 0;   // Per warp.
+  int sums_offset = -1;  // Column backward: the per-channel sums, unless they do not fit.
+  int bytes = 0;
+};
+
+enum class Activation : int32_t { kSilu, kSigmoid };
+
+struct Options {
+  float eps = 0.f;
+  float weight_offset = 0.f;
+  float scale_offset = 0.f;
+  Activation activation = Activation::kSilu;
+  bool centre = false;
+  bool gate_first = false;
+};
+
+// The dtype that each intermediate is rounded to; fp32 leaves it as it is.
+struct Rounding {
+  DType branch = DType::kFloat32;     // x * branch_scale
+  DType normed = DType::kFloat32;     // n
+  DType weighted = DType::kFloat32;   // n * weight
+  DType affine = DType::kFloat32;     // n * weight + bias
+  DType factor = DType::kFloat32;     // 1 + scale
+  DType modulated = DType::kFloat32;  // ... * (1 + scale)
+  DType result = DType::kFloat32;     // Before the conversion to the output's dtype.
+};
+
+struct KernelParams {
+  Shape shape;
+  Tile tile;
+  SharedLayout shared;
+  Options options;
+  int experiment = 0;
+  Operand x, weight, bias, stats, branch_scale, gate, scale;
+};
+
+struct ForwardParams : KernelParams {
+  Rounding rounding;
+  Operand out, residual, summed, shift;
+};
+
+// Sums over rows that backward gathers for each column, with g the gradient of n * weight + bias.
+enum ColumnSum : int {
+  kNormedSum,  // g * n
+  kGradSum,    // g
+  kBranchSum,  // the gradient of summed * the branch
+  kColumnSums
+};
+
+// Each block's column sums, in fp32. Consecutive blocks, `slices` of them, share a group: the rows
+// that have the same weight, scale and branch_scale.
+struct Partials {
+  float* sums[kColumnSums] = {};  // [block][pitch]; null where no gradient needs the sum.
+  int pitch = 0;
+  uint32_t group_rows = 0;
+  Divisor slices;
+};
+
+// `x` is what forward normalised: the sum, if there was a residual. Only operands with a value per
+// row get their gradient here; the others get theirs from finalize.
+struct BackwardParams : KernelParams {
+  Partials partials;
+  Operand grad_out, grad_x, grad_summed, grad_residual, branch, grad_branch_scale, grad_gate,
+      grad_scale, grad_shift;
+};
+
+// One gradient of a broadcast operand: the sum over blocks of sum * (factor + offset), for each of
+// its terms. Blocks are viewed as [outer][kept][inner], with one output row per kept index.
+struct FinalizeJob {
+  struct Term {
+    const float* sums = nullptr;
+    Operand factor;  // 1 when absent.
+    float offset = 0.f;
+  };
+  Operand out;
+  Term terms[2];
+  uint32_t outer = 1, kept = 1;
+  Divisor inner;
+  Divisor column_blocks;
+  int lanes = 1;  // Threads along the columns, a power of two; the rest split the partial sums.
+};
+
+constexpr int kFinalizeThreads = 256;
+constexpr int kFinalizeColumns = 4;  // Per thread.
+
+struct FinalizeParams {
+  Shape shape;
+  Partials partials;
+  FinalizeJob jobs[5];  // weight, bias, scale, shift and branch_scale, at most.
+};
+
+}  // namespace fusednorm

@@ -1,0 +1,93 @@
+// Which kernels are compiled. Each variant exists once per format; the planner takes the first one
+// whose features cover a call.
+#pragma once
+
+#include <iterator>
+
+#include "params.h"
+
+namespace fusednorm {
+
+// The dtype of a kernel's full-size operands. The fp32 kernels also serve every mix of dtypes: they
+// move four elements per vector and read each operand's dtype at run time.
+using Format = DType;
+constexpr Format kMixed = DType::kFloat32;
+
+FUSEDNORM_INLINE constexpr int vector_size(Format format) { return kVectorBytes / size_of(format); }
+
+// What a kernel is able to do. A feature that is compiled in is still switched at run time.
+enum Feature : unsigned {
+  kAdd = 1 << 0,        // residual and branch_scale
+  kGate = 1 << 1,       // gate, before or after
+  kModulate = 1 << 2,   // Forward: scale and shift. Backward: only those with a value per row.
+  kCentre = 1 << 3,     // Backward: a mean, or a need for kGradSum.
+  kBranch = 1 << 4,     // Backward: a gradient for branch_scale.
+  kRagged = 1 << 5,     // Operands that do not move in whole aligned vectors.
+  kStreaming = 1 << 6,  // Rows too wide to stay on chip, which are read again for each pass.
+};
+constexpr unsigned kForwardStages = kAdd | kGate | kModulate;
+constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
+
+enum class Family { kRowForward, kRowBackward, kColumnForward, kColumnBackward };
+
+struct Variant {
+  Family family;
+  unsigned features;
+  int vectors;  // Per thread; 0 if chosen at run time.
+};
+
+constexpr int kMaxForwardThreads = 1024;
+// Leaves each thread 128 registers, which its column sums need.
+constexpr int kMaxBackwardThreads = 512;
+
+inline constexpr Variant kVariants[] = {
+    {Family::kRowForward, 0, 0},
+    {Family::kRowForward, 0, 1},
+    {Family::kRowForward, 0, 2},
+    {Family::kRowForward, 0, 3},
+    {Family::kRowForward, 0, 4},
+    {Family::kRowForward, kAdd, 0},
+    {Family::kRowForward, kGate, 0},
+    {Family::kRowForward, kModulate, 0},
+    {Family::kRowForward, kAdd | kModulate, 0},
+    {Family::kRowForward, kRagged, 0},
+    {Family::kRowForward, kRagged | kForwardStages, 0},
+    {Family::kRowForward, kRagged | kForwardStages | kStreaming, 0},
+
+    {Family::kRowBackward, 0, 1},
+    {Family::kRowBackward, 0, 2},
+    {Family::kRowBackward, 0, 3},
+    {Family::kRowBackward, 0, 4},
+    {Family::kRowBackward, kCentre, 1},
+    {Family::kRowBackward, kCentre, 2},
+    {Family::kRowBackward, kCentre, 3},
+    {Family::kRowBackward, kCentre, 4},
+    {Family::kRowBackward, kAdd | kCentre, 1},
+    {Family::kRowBackward, kAdd | kCentre, 2},
+    {Family::kRowBackward, kAdd | kCentre, 3},
+    {Family::kRowBackward, kGate, 1},
+    {Family::kRowBackward, kGate, 2},
+    {Family::kRowBackward, kGate, 3},
+    {Family::kRowBackward, kBackwardStages & ~kGate, 1},
+    {Family::kRowBackward, kBackwardStages & ~kGate, 2},
+    {Family::kRowBackward, kRagged | kCentre, 1},
+    {Family::kRowBackward, kRagged | kCentre, 2},
+    {Family::kRowBackward, kRagged | kCentre, 3},
+    {Family::kRowBackward, kRagged | kBackwardStages, 1},
+    {Family::kRowBackward, kRagged | kBackwardStages, 2},
+    {Family::kRowBackward, kRagged | kBackwardStages | kStreaming, 0},
+
+    {Family::kColumnForward, 0, 0},
+    {Family::kColumnForward, kRagged, 0},
+    {Family::kColumnBackward, kCentre, 0},
+    {Family::kColumnBackward, kRagged | kCentre, 0},
+};
+constexpr int kVariantCount = static_cast<int>(std::size(kVariants));
+
+// The entry point of kVariants[variant] in one format. Each format is its own translation unit.
+const void* float16_kernel(int variant);
+const void* bfloat16_kernel(int variant);
+const void* mixed_kernel(int variant);
+const void* finalize_kernel();
+
+}  // namespace fusednorm

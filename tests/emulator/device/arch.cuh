@@ -1,0 +1,102 @@
+// Stands in for csrc/device/arch.cuh, which documents each function, when g++ compiles the kernels.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "scheduler.h"
+
+#define FUSEDNORM_DEVICE inline
+#define FUSEDNORM_RARE inline
+#define FUSEDNORM_KERNEL(threads, blocks) void
+#define FUSEDNORM_PARAMS(Type) const Type&
+
+#define threadIdx emulator::place.thread
+#define blockIdx emulator::place.block
+#define blockDim emulator::place.block_dim
+#define gridDim emulator::place.grid_dim
+
+namespace fusednorm {
+
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline float rsqrtf(float x) { return static_cast<float>(1.0 / std::sqrt(double{x})); }
+
+namespace arch {
+
+using emulator::end_copy_batch;
+using emulator::sync_block;
+using emulator::wait_for_copies;
+
+inline char* shared_memory() { return emulator::place.shared; }
+
+template <class T>
+T* as_global(T* pointer) {
+  return pointer;
+}
+
+inline void sync_warp() { emulator::exchange({}); }
+
+inline bool any_in_warp(bool value) {
+  const uint4* votes = emulator::exchange({value, 0, 0, 0});
+  for (int lane = 0; lane < 32; ++lane) value |= votes[lane].x;
+  return value;
+}
+
+inline float2 shuffle_xor(float2 value, int mask) {
+  uint4 bits{};
+  std::memcpy(&bits, &value, sizeof(value));
+  std::memcpy(&value, emulator::exchange(bits) + (emulator::lane() ^ mask), sizeof(value));
+  return value;
+}
+
+inline uint4 from_previous_lane(uint4 value) {
+  return emulator::exchange(value)[emulator::lane() > 0 ? emulator::lane() - 1 : 0];
+}
+
+inline float exact_product(float a, float b) { return a * b; }
+inline float fast_sigmoid(float x) { return 1.f / (1.f + std::exp(-x)); }
+inline void prefetch(const void*) {}
+
+template <class Word>
+void copy_async(void* target, const void* source) {
+  emulator::copy_later(target, source, sizeof(Word));
+}
+
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+
+struct Mailbox {
+  static constexpr uint32_t kParity = 1, kExpecting = 2;
+  uint32_t state;
+  int32_t missing_bytes;
+
+  void count(int bytes) {
+    missing_bytes += bytes;
+    if ((state & kExpecting) && missing_bytes == 0) state ^= kParity | kExpecting;
+  }
+};
+
+inline void open_mailboxes(Mailbox* mailboxes, int count, bool opens) {
+  if (opens) std::memset(mailboxes, 0, count * sizeof(Mailbox));
+  emulator::sync_cluster();
+}
+
+inline void expect_mail(Mailbox* mailbox, int bytes) {
+  mailbox->state |= Mailbox::kExpecting;
+  mailbox->count(bytes);
+}
+
+inline void send_mail(float2* slot, Mailbox* mailbox, int rank, float2 value) {
+  *static_cast<float2*>(emulator::in_block(slot, rank)) = value;
+  static_cast<Mailbox*>(emulator::in_block(mailbox, rank))->count(-int{sizeof(value)});
+}
+
+inline void wait_for_mail(Mailbox* mailbox, int parity) {
+  emulator::wait_while(mailbox->state, Mailbox::kParity, parity);
+}
+
+}  // namespace arch
+}  // namespace fusednorm
