@@ -21,9 +21,10 @@ def exercise(extension):
     """Returns the names of the kernels launched."""
     device, launched = extension.device_type, set()
     for i, fusion in enumerate(EVERY_STAGE):
-        for j, family in enumerate(families.families_of(fusion)):
-            families.prepare(extension, fusion, family)
-            call = families.Case(fusion, family, "cpu").call(DTYPES[(i + j) % len(DTYPES)])
+        for j, family in enumerate(families.families_of(fusion, combined=True)):
+            case = families.Case(fusion, family, "cpu")
+            case.plan(extension)
+            call = case.call(DTYPES[(i + j) % len(DTYPES)])
             upstream = random_upstream(call)
             moved = call.mapped(lambda t: t.to(device)).requiring_grad()
             with kernels_must_run() as names:

@@ -58,7 +58,7 @@ def test_the_sum_is_rounded_to_residual_dtype_and_then_normalised(
     check(make_call(fusion, (2, 6, 264), dtype, device, **options))
 
 
-@pytest.mark.parametrize("spelling", ["C", "1", "11C", "B11", "B1C", "BLC", "BL1", "LC", "1L1"])
+@pytest.mark.parametrize("spelling", ["C", "1", "11C", "B11", "B1C", "BLC", "BL1", "1LC", "1L1"])
 @in_every_family("add_layer")
 def test_branch_scale_broadcasts(case, spelling):
     check(case.call(FP32, operands={"branch_scale": spelling}))

@@ -1,40 +1,82 @@
 """Every compiled kernel runs and is right."""
 
+import pytest
 
-from tests.support.calls import CHANNEL, DTYPES, FUSIONS, make_call
+from tests.support.calls import BF16, FP16, FP32, make_call
 from tests.support.compare import check, random_upstream, run
-from tests.support.devices import LESSER_GPUS, plan_for
-from tests.support.layouts import LAYOUTS
+from tests.support.devices import KIB, has_clusters, plan_for
+from tests.support.families import in_every_family
 
+FORMATS = {"fp16": FP16, "bf16": BF16, "mixed": FP32}
+STAGES = ("layer", "rms", "add_layer", "ada_sample", "add_ada", "gate_first")
 # The planner is free to choose any tile, so the kernels are found by trying widths.
-WIDTHS = (8, 24, 64, 96, 192, 384, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384)
+WIDTHS = (
+    8,
+    16,
+    24,
+    32,
+    64,
+    96,
+    192,
+    384,
+    768,
+    1024,
+    1536,
+    2048,
+    3072,
+    4096,
+    6144,
+    8192,
+    12288,
+    16384,
+)
 
 
 def candidates(extension):
-    """Yields (fusion, width, change to the call), having set the plan that goes with it."""
+    """Yields (fusion, shape), having set the plan that goes with it."""
+    plan_for(extension, shared_bytes=5 * KIB, clusters=False)
+    yield "layer", (2, 2, 8203)
     plan_for(extension)
+    yield "channel_layer", (2, 72, 24)
+    yield "channel_layer", (2, 35, 24)
     for width in WIDTHS:
-        for fusion in FUSIONS:
-            if fusion not in CHANNEL or width == WIDTHS[0]:
-                yield fusion, width, lambda t: t
-                yield fusion, width, LAYOUTS["misaligned"]
-    plan_for(extension, **LESSER_GPUS["sm_75"])
-    yield "layer", 40000, lambda t: t
+        for fusion in STAGES:
+            yield fusion, (1, 2, width)
+            yield fusion, (1, 2, width - 1)
 
 
-def test_every_compiled_kernel_is_launched_and_checked(extension, device):
-    checked = set()
-    for fusion, width, lay_out in candidates(extension):
-        for dtype in DTYPES:
-
-            def call_with(shape, fusion=fusion, dtype=dtype, lay_out=lay_out):
-                return make_call(fusion, shape, dtype, device).mapped(lay_out, ["x"])
-
-            trial = call_with((1, 8 if fusion in CHANNEL else 2, width))
-            outcome = run(trial, random_upstream(trial))
-            if not checked.issuperset(outcome.forward + outcome.backward):
-                outcome = check(call_with((2, 8 * max(1024 // width, 1), width)))
-                checked.update(outcome.forward + outcome.backward)
+def test_every_kernel_is_of_a_known_format(extension):
     names = extension.kernel_names()
     assert len(names) == len(set(names))
-    assert checked == set(names)
+    assert [name for name in names if not any(f"<{f}" in name for f in FORMATS)] == ["finalize"]
+
+
+@pytest.mark.parametrize("kernel_format", FORMATS)
+def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel_format):
+    unchecked = {name for name in extension.kernel_names() if f"<{kernel_format}" in name}
+    unchecked.add("finalize")
+    for fusion, (batch, length, width) in candidates(extension):
+        trial = make_call(fusion, (batch, length, width), FORMATS[kernel_format], device)
+        outcome = run(trial, random_upstream(trial))
+        if unchecked.intersection(outcome.forward + outcome.backward):
+            # Now with enough rows to fill several tiles.
+            shape = (batch + 2 + 2**13 // (length * width), length, width)
+            outcome = check(make_call(fusion, shape, FORMATS[kernel_format], device))
+            unchecked.difference_update(outcome.forward + outcome.backward)
+        if not unchecked:
+            break
+    assert not unchecked, "no call reaches these kernels"
+
+
+@in_every_family("layer", "add_ada", "gate_first", "channel_layer", combined=True)
+def test_each_familys_problem_reaches_that_family(case, extension):
+    if "cluster" in case.family and not has_clusters(extension):
+        pytest.skip("this GPU or build has no thread-block clusters")
+    call = case.call(BF16)
+    outcome = run(call, random_upstream(call))
+    for name in (outcome.forward[0], outcome.backward[0]):
+        assert ("column" in name) == ("column" in case.family)
+        assert ("streaming" in name) == ("streaming" in case.family)
+        assert "streaming" in name or ("ragged" in name) == ("ragged" in case.family)
+    plan = extension.explain(call.x, call.options.get("dim", 2) - 3, True)
+    assert ("cluster" in plan) == ("cluster" in case.family)

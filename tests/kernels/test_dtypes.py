@@ -11,7 +11,7 @@ from tests.support.launches import kernels_must_run
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@in_every_family()
+@in_every_family(combined=True)
 def test_training_and_inference_match_the_formula(case, dtype):
     check(case.call(dtype, rounding="once"))
     check(case.call(dtype, rounding="stepwise"), wanted=())

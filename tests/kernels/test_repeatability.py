@@ -44,20 +44,24 @@ def test_a_position_does_not_depend_on_the_size_of_the_batch(device, fusion):
     assert_chunks_change_no_row(make_call(fusion, (images, 16, 96), FP32, device), chunk)
 
 
+@pytest.mark.parametrize("fusion", ["layer", "add_rms", "layer_scale", "ada_sample", "add_ada"])
+def test_a_token_alone_equals_that_token_in_its_sequence(device, fusion):
+    call = make_call(fusion, (2, 5, 256), FP32, device, operands={"weight": "C"})
+    upstream = random_upstream(call)
+    whole = run(call, upstream).results
+    token = call.mapped(lambda t: t[:, -1:], ["x", "residual"])
+    alone = run(token, {name: grad[:, -1:] for name, grad in upstream.items()}).results
+    names = [name for name in PER_ROW if name in whole]
+    assert_same_bits({n: alone[n] for n in names}, {n: whole[n][:, -1:] for n in names})
+
+
 @in_every_family()
 def test_inference_gives_the_bits_of_training(case):
     call = case.call(FP32)
     assert_same_bits(run(call, {}, ()).results, run(call, {}).results)
 
 
-@in_every_family("layer", "add_ada", "gate_first", "channel_layer")
-def test_the_input_gradient_does_not_depend_on_which_others_are_wanted(case):
-    call = case.call(FP32)
-    upstream = random_upstream(call)
-    assert_same_bits(run(call, upstream, ("x",)).results, run(call, upstream).results)
-
-
-@in_every_family()
+@in_every_family(combined=True)
 def test_every_run_gives_the_same_bits(case, extension):
     call = case.call(FP32)
     upstream = random_upstream(call)

@@ -10,7 +10,6 @@ import torch
 from tests.support import oracle
 from tests.support.calls import BF16, FP32, FUSIONS, make_call
 from tests.support.compare import check, random_upstream, run
-from tests.support.devices import plan_for
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run, recorded_launches
 from tests.support.memory import bytes_beyond, pytorch_activity
@@ -29,14 +28,15 @@ def test_one_launch_forward_and_at_most_two_backward(case):
     call = case.call(BF16)
     outcome = run(call, random_upstream(call))
     assert len(outcome.forward) == 1
-    extra = ("branch_scale" in call.tensors) + (case.family == "streaming")
-    assert len(outcome.backward) <= 2 + extra, outcome.backward
+    assert len(outcome.backward) <= 2
 
 
 @pytest.mark.parametrize("others", [BF16, FP32])
 @in_every_family()
 def test_pytorch_neither_copies_casts_nor_fills(case, others):
-    call = case.call(others, out_dtype=others).mapped(lambda x: x.to(BF16), ["x"]).requiring_grad()
+    call = case.call(others, out_dtype=others).mapped(lambda x: x.to(BF16), ["x"])
+    # PyTorch finishes the gradient of a one-column branch_scale, which a DropPath mask never needs.
+    call = call.requiring_grad([name for name, t in call.tensors.items() if t.shape[-1] > 1])
     upstream = random_upstream(call)
     with kernels_must_run(), pytorch_activity(case.device) as activity:
         oracle.gradients(call(), upstream, call.tensors)
@@ -71,7 +71,7 @@ def test_backward_saves_the_operands_and_at_most_8_bytes_a_row(case):
 
 @in_every_family()
 def test_scratch_does_not_grow_with_the_rows(case, extension):
-    plan_for(extension, multiprocessors=1, clusters=case.family != "streaming")
+    case.plan(extension, multiprocessors=1)
     _, _, width = case.shape
     scratch = []
     for multiple in (1, 2):
@@ -88,7 +88,7 @@ def _resident_bytes():
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory use from /proc")
-@pytest.mark.parametrize("fusion", ["layer", "add_ada"])
+@pytest.mark.parametrize("fusion", ["rms", "add_ada"])
 def test_ten_thousand_steps_leak_nothing(extension, device, fusion):
     call = make_call(fusion, (1, 2, 8), FP32, device).requiring_grad()
     upstream = random_upstream(call)

@@ -33,7 +33,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
 
 
 def test_the_compute_sanitizer_driver_reaches_every_family(extension):
-    launched = sanitize.exercise(extension)
-    assert {sanitize.family_of(name) for name in launched} == {
-        sanitize.family_of(name) for name in extension.kernel_names()
-    }
+    def families(names):
+        return {(name.split("<")[0], "ragged" in name, "streaming" in name) for name in names}
+
+    assert families(sanitize.exercise(extension)) == families(extension.kernel_names())

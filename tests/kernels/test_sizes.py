@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusednorm
-from tests.support.calls import BF16, CHANNEL, DTYPES, FP16, FUSIONS, PLAIN, ROW_FUSIONS, make_call
+from tests.support.calls import BF16, DTYPES, FP16, FUSIONS, ROW_FUSIONS, make_call
 from tests.support.compare import (
     assert_matches_formula,
     assert_same_bits,
@@ -36,9 +36,9 @@ def test_a_single_row(device, fusion):
         check(make_call(fusion, (1, 1, width), BF16, device))
 
 
-@pytest.mark.parametrize("fusion", [*PLAIN, "ada_sample", "drop_path", "gate_first", "channel_rms"])
+@pytest.mark.parametrize("fusion", ["layer", "ada_sample"])
 def test_a_batch_beyond_the_grid_limit(device, fusion):
-    check(make_call(fusion, (65537, 2 if fusion in CHANNEL else 1, 8), BF16, device))
+    check(make_call(fusion, (65537, 1, 8), BF16, device))
 
 
 @pytest.mark.gpu

@@ -21,15 +21,13 @@ LESSER_GPUS = {
 
 def plan_for(extension, multiprocessors=4, shared_bytes=_MOST_SHARED_BYTES, clusters=True):
     """Plans for a GPU so small that few rows wrap every persistent loop, and no abler than ours."""
-    if extension.device_type == "cuda":
-        real = torch.cuda.get_device_properties()
-        shared_bytes = min(shared_bytes, real.shared_memory_per_block_optin)
-        clusters = clusters and has_clusters(extension)
     extension.pretend_device(multiprocessors, shared_bytes, clusters)
 
 
 def has_clusters(extension):
-    return extension.device_type == "cpu" or torch.cuda.get_device_capability()[0] >= 9
+    """Whether the GPU, the build and the current plan all allow thread-block clusters."""
+    wide_row = torch.empty(1, 2**20, device=extension.device_type)
+    return "cluster" in extension.explain(wide_row, -1, True)
 
 
 @contextlib.contextmanager

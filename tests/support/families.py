@@ -5,17 +5,29 @@ import dataclasses
 import pytest
 
 from tests.support.calls import CHANNEL, FUSIONS, make_call
-from tests.support.devices import plan_for
+from tests.support.devices import KIB, plan_for
 
-# (batch, length, width). No row count fills its last tile, and no width fills its last warp.
-ROW_SHAPES = {
-    "narrow": (3, 86, 40),
-    "row": (2, 9, 1544),
-    "ragged": (2, 9, 769),
-    "cluster": (2, 2, 20488),
-    "streaming": (2, 2, 20488),
+# Each family's (batch, length, width), and the GPU to plan for. Little shared memory sends modest
+# widths across clusters or to the streaming kernels. No shape fills its last tile.
+ROW_FAMILIES = {
+    "narrow": ((3, 86, 40), {}),
+    "row": ((2, 9, 1544), {}),
+    "ragged": ((2, 9, 769), {}),
+    "cluster": ((2, 2, 16392), {"shared_bytes": 32 * KIB}),
+    "streaming": ((2, 2, 8203), {"shared_bytes": 5 * KIB, "clusters": False}),
 }
-COLUMN_SHAPES = {"column": (2, 72, 97), "ragged_column": (3, 35, 96), "tall_column": (2, 8, 2056)}
+COLUMN_FAMILIES = {
+    "column": ((2, 72, 97), {}),
+    "ragged_column": ((3, 35, 96), {}),
+    "tall_column": ((2, 8, 4104), {"shared_bytes": 32 * KIB}),
+}
+# These share their code with the families above, and are slow to emulate.
+COMBINED_FAMILIES = {
+    "narrow_ragged": ((3, 86, 21), {}),
+    "ragged_cluster": ((2, 2, 16391), {"shared_bytes": 32 * KIB}),
+    "streaming_cluster": ((2, 2, 20001), {"shared_bytes": 5 * KIB}),
+}
+FAMILIES = ROW_FAMILIES | COLUMN_FAMILIES | COMBINED_FAMILIES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,22 +38,22 @@ class Case:
 
     @property
     def shape(self):
-        return (ROW_SHAPES | COLUMN_SHAPES)[self.family]
+        return FAMILIES[self.family][0]
+
+    def plan(self, extension, **changes):
+        plan_for(extension, **FAMILIES[self.family][1] | changes)
 
     def call(self, dtype, shape=None, **options):
         return make_call(self.fusion, shape or self.shape, dtype, self.device, **options)
 
 
-def families_of(fusion):
-    return list(COLUMN_SHAPES if fusion in CHANNEL else ROW_SHAPES)
+def families_of(fusion, combined=False):
+    if fusion in CHANNEL:
+        return list(COLUMN_FAMILIES)
+    return list(ROW_FAMILIES | COMBINED_FAMILIES if combined else ROW_FAMILIES)
 
 
-def prepare(extension, fusion, family):
-    plan_for(extension, clusters=family != "streaming")
-    return Case(fusion, family, extension.device_type)
-
-
-def in_every_family(*fusions):
+def in_every_family(*fusions, combined=False):
     """Parametrises the `case` fixture over the families of these fusions, or of all."""
-    pairs = [(fusion, family) for fusion in fusions or FUSIONS for family in families_of(fusion)]
+    pairs = [(f, family) for f in fusions or FUSIONS for family in families_of(f, combined)]
     return pytest.mark.parametrize("case", pairs, indirect=True, ids="-".join)
