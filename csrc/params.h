@@ -85,6 +85,7 @@ struct Tile {
 
 // Dynamic shared memory, in bytes: reduction scratch, then one region of slots per warp.
 struct SharedLayout {
+  int row_shares = 0;  // Partial sums of one row: a pair from each of its warps, in every block.
   int slots_offset = 0;
   int vector_pitch = 0;  // From a thread's slot for one vector to its slot for the next.
   int stats_offset = 0;  // Of the row statistics, within a stage.

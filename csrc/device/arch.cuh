@@ -31,6 +31,23 @@ FUSEDNORM_DEVICE T* as_global(T* pointer) {
   return pointer;
 }
 
+// These hide how a value was computed. Otherwise the compiler saves a register by computing it
+// again at every use, which for an address costs more than the arithmetic on the data.
+FUSEDNORM_DEVICE int keep(int value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+FUSEDNORM_DEVICE char* keep_global(char* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+FUSEDNORM_DEVICE char* keep_shared(char* pointer) {
+  return static_cast<char*>(
+      __cvta_shared_to_generic(static_cast<uint32_t>(keep(shared_address(pointer)))));
+}
+
 // Every thread of the warp, or of the block, must call these.
 FUSEDNORM_DEVICE void sync_warp() { __syncwarp(); }
 FUSEDNORM_DEVICE void sync_block() { __syncthreads(); }

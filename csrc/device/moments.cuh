@@ -26,50 +26,58 @@ FUSEDNORM_DEVICE float2 gradient_means(float2 sums, const KernelParams& p, bool 
   return {centre ? sums.x * p.shape.inverse_width : 0.f, sums.y * p.shape.inverse_width};
 }
 
-// The statistics take two passes. The first finds a rough mean; the second sums deviations from it
-// and their squares. That keeps the variance of a row whose mean dwarfs its spread, and measures
-// the first pass's rounding error. RMSNorm is the second pass alone, about zero.
-//
-// Both passes see the row times `zoom`, a power of two. It is 1 unless the squares left fp32's
-// range, in which case the passes are repeated once.
+// A pass over the row sums d = x * zoom - pivot and its square. The first, with a zoom of 1 and a
+// pivot of 0, settles nearly every row. Another follows only where that one would be inaccurate:
+// about the mean, if the mean is large enough to cancel digits of the variance; or with a power of
+// two as the zoom, if the squares left fp32's range.
 struct MomentFinder {
-  float zoom = 1.f;
-  float rough = 0.f;
+  // Enough for one zoom and for the pivot to reach the nearest fp32 number to the mean.
+  static constexpr int kMaxRetries = 4;
 
-  FUSEDNORM_DEVICE void add_value(float2& sums, float x) const { sums.x = fmaf(x, zoom, sums.x); }
-  FUSEDNORM_DEVICE void set_rough(float2 sums, const KernelParams& p) {
-    rough = arch::exact_product(sums.x, p.shape.inverse_width);
-  }
-  FUSEDNORM_DEVICE float deviation(float x) const { return fmaf(x, zoom, -rough); }
-  static FUSEDNORM_DEVICE void add_deviation(float2& sums, float deviation) {
+  float zoom = 1.f;
+  float pivot = 0.f;
+
+  FUSEDNORM_DEVICE float deviation(float x) const { return fmaf(x, zoom, -pivot); }
+  static FUSEDNORM_DEVICE void add(float2& sums, float deviation) {
     sums = {sums.x + deviation, fmaf(deviation, deviation, sums.y)};
   }
 
-  // Returns whether the passes should be repeated, with the zoom that it has set.
-  FUSEDNORM_DEVICE bool finish(float2 sums, const KernelParams& p, Moments& moments) {
+  // Sets `moments` from a pass's sums, and returns whether another pass would do better. Once it
+  // has returned false, further passes change nothing.
+  FUSEDNORM_DEVICE bool refine(float2 sums, const KernelParams& p, Moments& moments) {
     const float eps = p.options.eps;
-    const float error = p.options.centre ? sums.x * p.shape.inverse_width : 0.f;
-    const float spread = fmaf(-error, error, sums.y * p.shape.inverse_width);
-    const float variance = spread < 0.f ? 0.f : spread;  // Keeps a NaN.
-    const float mean = rough + error;
-    if (zoom != 1.f) {
+    const float square = arch::exact_product(sums.y, p.shape.inverse_width);
+    const float offset =
+        p.options.centre ? arch::exact_product(sums.x, p.shape.inverse_width) : 0.f;
+    const float difference = fmaf(-offset, offset, square);
+    const float variance = difference < 0.f ? 0.f : difference;  // Keeps a NaN.
+    const float mean = pivot + offset;
+    const bool zoomed = zoom != 1.f;
+    if (zoomed) {
       // Zoomed out, eps may underflow, and it is all that a constant row has.
-      const float rstd =
-          variance == 0.f ? rsqrtf(eps) : rsqrtf(variance + eps * zoom * zoom) * zoom;
-      moments = {mean * (zoom > 1.f ? 1.f / kZoomIn : 1.f / kZoomOut), rstd};
-      return false;
+      moments = {mean * (zoom > 1.f ? 1.f / kZoomIn : 1.f / kZoomOut),
+                 variance == 0.f ? rsqrtf(eps) : rsqrtf(variance + eps * zoom * zoom) * zoom};
+    } else {
+      moments = {mean, rsqrtf(variance + eps)};
     }
-    moments = {mean, rsqrtf(variance + eps)};
-    if (!(fabsf(spread) < 0x1p126f)) {
-      zoom = kZoomOut;
-    } else if (variance + eps < 0x1p-100f && fabsf(mean) < 1.f) {
-      zoom = kZoomIn;
+
+    const bool overflows = !zoomed & !(square < 0x1p126f);
+    const bool cancels = (2.f * offset * offset > variance) & (mean != pivot);
+    const bool underflows = !zoomed & (variance + eps < 0x1p-100f) & (fabsf(mean) < 1.f);
+    if (!(overflows | cancels | underflows)) return false;
+    if (overflows) {
+      zoom = kZoomOut, pivot = 0.f;
+    } else if (cancels) {
+      pivot = mean;
+    } else {
+      zoom = kZoomIn, pivot = mean * kZoomIn;
     }
-    return zoom != 1.f;
+    return true;
   }
 
-  static constexpr float kZoomOut = 0x1p-82f;  // The largest row's squares then sum to below 2^124.
-  static constexpr float kZoomIn = 0x1p64f;  // The smallest normal number's square is then normal.
+ private:
+  static constexpr float kZoomOut = 0x1p-82f;  // The widest row's squares then sum to below 2^124.
+  static constexpr float kZoomIn = 0x1p64f;    // The least normal number's square is then normal.
 };
 
 FUSEDNORM_DEVICE void store_moments(char* target, const Moments& moments, bool centre) {

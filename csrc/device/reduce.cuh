@@ -8,13 +8,13 @@ namespace fusednorm {
 
 FUSEDNORM_DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
-// Sums over the lanes that differ only in their bits from `low` to below `high`, both powers of two
-// or `high` at least the warp size. Every lane of the warp must call this.
-FUSEDNORM_DEVICE float2 sum_lanes(float2 value, int low, int high) {
+// Sums over each aligned run of `lanes` lanes: a power of two, or else the whole warp. Every lane
+// of the warp must call this.
+FUSEDNORM_DEVICE float2 sum_lanes(float2 value, int lanes) {
 #pragma unroll
   for (int mask = 1; mask < kWarpSize; mask *= 2) {
-    if (mask >= high) break;
-    if (mask >= low) value = value + arch::shuffle_xor(value, mask);
+    if (mask >= lanes) break;
+    value = value + arch::shuffle_xor(value, mask);
   }
   return value;
 }
@@ -22,30 +22,35 @@ FUSEDNORM_DEVICE float2 sum_lanes(float2 value, int low, int high) {
 // Sums over the threads of a row. Every thread of the cluster must make the same calls.
 class RowReducer {
  public:
-  FUSEDNORM_DEVICE explicit RowReducer(const Tile& tile) : tile_(tile) {}
+  FUSEDNORM_DEVICE explicit RowReducer(const KernelParams& p) : p_(p) {
+    const int warps = static_cast<unsigned>(p.tile.threads) / kWarpSize;
+    char* shares = arch::shared_memory() + 2 * sizeof(arch::Mailbox) +
+                   threadIdx.y * p.shared.row_shares * sizeof(float2);
+    own_ =
+        arch::keep_shared(shares + (blockIdx.y * warps + threadIdx.x / kWarpSize) * sizeof(float2));
+    shares_ = arch::keep_shared(shares);
+  }
 
   // Before the first sum; best called while loads are in flight.
   FUSEDNORM_DEVICE void connect() const {
-    if (tile_.cluster > 1) arch::open_mailboxes(mailboxes(), 2, thread_in_block() == 0);
+    if (p_.tile.cluster > 1) arch::open_mailboxes(mailboxes(), 2, thread_in_block() == 0);
   }
 
   FUSEDNORM_DEVICE float2 sum(float2 value) {
-    value = sum_lanes(value, 1, tile_.threads);
-    if (tile_.threads <= kWarpSize) return value;
+    if (p_.tile.threads <= kWarpSize) return sum_lanes(value, p_.tile.threads);
+    value = sum_lanes(value, kWarpSize);
 
     // Rounds alternate between two buffers. A warp can only reach the round after next once every
     // warp has sent its share of the next, and so has finished reading this one.
     const int buffer = round_ & 1;
-    const int warps = static_cast<unsigned>(tile_.threads) / kWarpSize;
-    const int count = warps * tile_.cluster;
-    float2* shares =
-        reinterpret_cast<float2*>(mailboxes() + 2) + (buffer * tile_.rows + threadIdx.y) * count;
-    float2* own = shares + blockIdx.y * warps + threadIdx.x / kWarpSize;
+    const int count = p_.shared.row_shares;
+    const int buffer_shares = p_.tile.rows * count;
+    float2* own = reinterpret_cast<float2*>(own_) + buffer * buffer_shares;
     const int lane = threadIdx.x % kWarpSize;
-    if (tile_.cluster > 1) {
+    if (p_.tile.cluster > 1) {
       arch::Mailbox* mailbox = mailboxes() + buffer;
-      if (thread_in_block() == 0) arch::expect_mail(mailbox, tile_.rows * count * sizeof(float2));
-      if (lane < tile_.cluster) arch::send_mail(own, mailbox, lane, value);
+      if (thread_in_block() == 0) arch::expect_mail(mailbox, buffer_shares * sizeof(float2));
+      if (lane < p_.tile.cluster) arch::send_mail(own, mailbox, lane, value);
       arch::wait_for_mail(mailbox, round_ >> 1 & 1);
     } else {
       if (lane == 0) *own = value;
@@ -53,11 +58,17 @@ class RowReducer {
     }
     ++round_;
 
-    // Groups of four lanes each add up all the shares.
+    const float2* shares = reinterpret_cast<const float2*>(shares_) + buffer * buffer_shares;
+    if (count <= 4) {
+      value = shares[0] + shares[1];
+      if (count > 2) value = value + shares[2];
+      return count > 3 ? value + shares[3] : value;
+    }
+    // Each run of eight lanes adds up all the shares.
     value = {0.f, 0.f};
 #pragma unroll 1
-    for (int i = lane % 4; i < count; i += 4) value = value + shares[i];
-    return sum_lanes(value, 1, 4);
+    for (int i = lane % 8; i < count; i += 8) value = value + shares[i];
+    return sum_lanes(value, 8);
   }
 
  private:
@@ -65,7 +76,9 @@ class RowReducer {
     return reinterpret_cast<arch::Mailbox*>(arch::shared_memory());
   }
 
-  const Tile& tile_;
+  const KernelParams& p_;
+  char* shares_;
+  char* own_;
   unsigned round_ = 0;
 };
 

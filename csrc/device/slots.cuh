@@ -12,10 +12,11 @@ FUSEDNORM_DEVICE int warp_in_block() {
   return static_cast<unsigned>(thread_in_block()) / kWarpSize;
 }
 
-// The calling warp's region for one stage of the ring.
-FUSEDNORM_DEVICE char* stage_region(const KernelParams& p, int stage) {
-  return arch::shared_memory() + p.shared.slots_offset +
-         (warp_in_block() * p.tile.stages + stage) * p.shared.stage_bytes;
+// The calling thread's first slot, which is number `position` in its warp's region.
+FUSEDNORM_DEVICE char* first_slot(const KernelParams& p, int position) {
+  return arch::keep_shared(arch::shared_memory() + p.shared.slots_offset +
+                           warp_in_block() * p.tile.stages * p.shared.stage_bytes +
+                           position * kVectorBytes);
 }
 
 // Runs process(step, stage) for steps 0 to `steps` - 1, each after the copies that

@@ -1,5 +1,5 @@
-// The elementwise stages around the normalisation. `read(operand)` gives an operand's values at the
-// vector in hand.
+// The elementwise stages around the normalisation. An operand that may be absent is passed as a
+// function that reads its values, which is called only if it is present.
 #pragma once
 
 #include "device/pack.cuh"
@@ -8,8 +8,8 @@ namespace fusednorm {
 
 template <class P, class Read>
 FUSEDNORM_DEVICE typename P::Vector add_residual(typename P::Vector x, typename P::Vector residual,
-                                                 const ForwardParams& p, Read read) {
-  if (p.branch_scale) x = P::round(x * read(p.branch_scale), p.rounding.branch);
+                                                 const ForwardParams& p, Read branch_scale) {
+  if (p.branch_scale) x = P::round(x * branch_scale(), p.rounding.branch);
   return residual + x;
 }
 
@@ -34,25 +34,25 @@ FUSEDNORM_DEVICE Gate<P::kSize> activate(const typename P::Vector& gate, Activat
 
 // weight + weight_offset, or ones.
 template <int N, class Read>
-FUSEDNORM_DEVICE Values<N> effective_weight(const KernelParams& p, Read read) {
-  return p.weight ? read(p.weight) + p.options.weight_offset : splat<N>(1.f);
+FUSEDNORM_DEVICE Values<N> effective_weight(const KernelParams& p, Read weight) {
+  return p.weight ? weight() + p.options.weight_offset : splat<N>(1.f);
 }
 
-template <class P, class Read>
+template <class P, class ReadWeight, class ReadBias>
 FUSEDNORM_DEVICE typename P::Vector apply_affine(typename P::Vector y, const ForwardParams& p,
-                                                 Read read) {
+                                                 ReadWeight weight, ReadBias bias) {
   y = P::round(y, p.rounding.normed);
-  if (p.weight) y = P::round(y * effective_weight<P::kSize>(p, read), p.rounding.weighted);
-  if (p.bias) y = y + read(p.bias);
+  if (p.weight) y = P::round(y * effective_weight<P::kSize>(p, weight), p.rounding.weighted);
+  if (p.bias) y = y + bias();
   return y;
 }
 
-template <class P, class Read>
+template <class P, class ReadScale, class ReadShift>
 FUSEDNORM_DEVICE typename P::Vector modulate(typename P::Vector y, const ForwardParams& p,
-                                             Read read) {
-  const auto factor = P::round(read(p.scale) + p.options.scale_offset, p.rounding.factor);
-  y = P::round(y * factor, p.rounding.modulated);
-  return p.shift ? y + read(p.shift) : y;
+                                             ReadScale scale, ReadShift shift) {
+  const auto factor = P::round(scale() + p.options.scale_offset, p.rounding.factor);
+  y = P::round(P::round(y, p.rounding.affine) * factor, p.rounding.modulated);
+  return p.shift ? y + shift() : y;
 }
 
 // In a 16-bit format the store itself is this rounding.

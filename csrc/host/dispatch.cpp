@@ -141,6 +141,10 @@ void launch(const Plan& plan, const void* params, int device) {
   runtime::launch(device, launch, params);
 }
 
+bool varies_by_row(const Operand& operand) {
+  return operand.row_strides[0] || operand.row_strides[1] || operand.row_strides[2];
+}
+
 // Views the groups as [outer][kept][inner], where `job.out` varies along the kept dimensions.
 void split_blocks(FinalizeJob& job, const Shape& shape, const Partials& partials) {
   const uint32_t sizes[] = {shape.rows / shape.middle.value / shape.inner.value, shape.middle.value,
@@ -164,7 +168,9 @@ void split_blocks(FinalizeJob& job, const Shape& shape, const Partials& partials
 Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
   Problem problem{};
   problem.family = contiguous_rows ? Family::kRowForward : Family::kColumnForward;
-  problem.features = (p.residual ? kAdd : 0u) | (p.gate ? kGate : 0u) | (p.scale ? kModulate : 0u);
+  problem.features = (p.residual ? kAdd : 0u) |
+                     (p.gate || varies_by_row(p.weight) || varies_by_row(p.bias) ? kGate : 0u) |
+                     (p.scale ? kModulate : 0u);
   problem.group_rows = p.shape.rows;
   const Rounding& r = p.rounding;
   const Plan plan = plan_call(

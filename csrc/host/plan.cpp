@@ -64,6 +64,7 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
   int64_t bytes = is_column(problem.family)
                       ? (1 + warps) * tile.rows * rows_per_lane(problem) * kPair
                       : (2 + 2 * warps * tile.cluster) * kPair;
+  shared.row_shares = tile.threads / kWarpSize * tile.cluster;
   bytes = shared.slots_offset = round_up(static_cast<int>(bytes), 128);
   if (tile.stages > 0) {
     const int spare = problem.features & kRagged ? std::max(1, kWarpSize / tile.threads) : 0;
@@ -72,7 +73,7 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
     plan.stream_bytes = tile.vectors * shared.vector_pitch;
     shared.stats_offset = problem.streams * plan.stream_bytes;
     shared.stage_bytes =
-        shared.stats_offset + (problem.family == Family::kRowBackward ? kWarpSize * kPair : 0);
+        shared.stats_offset + (problem.family == Family::kRowBackward ? shared.vector_pitch : 0);
     bytes += int64_t{warps} * tile.stages * shared.stage_bytes;
   }
   if (problem.family == Family::kColumnBackward &&
@@ -108,7 +109,7 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
       return {};
     } else if (tile.rows > fewest_rows(tile)) {
       tile.rows -= fewest_rows(tile);
-    } else if (2 * tile.cluster <= max_cluster && tile.threads > kWarpSize) {
+    } else if (2 * tile.cluster <= max_cluster && tile.threads > 2 * kWarpSize) {
       tile.cluster *= 2;
       tile.threads = round_up(tile.threads / 2, kWarpSize);
     } else if (tile.stages == 2) {

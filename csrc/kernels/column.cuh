@@ -19,7 +19,7 @@ class Strip {
       : p_(p),
         first_row_((tile * blockDim.x + threadIdx.x) * N),
         index_(p.shape.locate(exists() ? first_row_ : 0)),
-        slots_(reinterpret_cast<Bits*>(stage_region(p, stage)) + lane_in_warp()) {}
+        slots_(first_slot(p, lane_in_warp()) + stage * p.shared.stage_bytes) {}
 
   FUSEDNORM_DEVICE bool exists() const { return first_row_ < p_.shape.rows; }
   FUSEDNORM_DEVICE char* stats(int row) const {
@@ -35,66 +35,87 @@ class Strip {
     }
   }
 
+  // To be made before a loop over the channels, not in it.
+  FUSEDNORM_DEVICE Cursor cursor(const Operand& operand) const {
+    return {operand, arch::keep_global(operand.row(index_))};
+  }
+
   FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
     if constexpr (N > 1) {
       if (!staged()) return;
+      const Cursor from = cursor(operand);
       for_each_channel([&](const Spot& spot) {
-        P::copy_async(slot(operand, spot), address(operand, spot), operand.dtype);
+        P::copy_async(slot(operand, spot), address(from, spot), operand.dtype);
       });
     }
   }
 
-  FUSEDNORM_DEVICE Values<N> read(const Operand& operand, const Spot& spot) const {
-    return P::unpack(
-        staged() ? *slot(operand, spot) : P::load(address(operand, spot), operand.dtype),
-        operand.dtype);
+  FUSEDNORM_DEVICE Values<N> read(const Cursor& from, const Spot& spot) const {
+    const DType dtype = from.operand.dtype;
+    return P::unpack(staged() ? *slot(from.operand, spot) : P::load(address(from, spot), dtype),
+                     dtype);
   }
 
-  FUSEDNORM_DEVICE void write(const Operand& operand, const Spot& spot,
-                              const Values<N>& values) const {
-    P::store(address(operand, spot), P::pack(values, operand.dtype), operand.dtype);
+  FUSEDNORM_DEVICE void write(const Cursor& to, const Spot& spot, const Values<N>& values) const {
+    P::store(address(to, spot), P::pack(values, to.operand.dtype), to.operand.dtype);
   }
 
-  // Reads a channel's weight or bias.
-  static FUSEDNORM_DEVICE auto parameters(const Spot& spot) {
-    return [column = spot.column](const Operand& operand) {
-      return splat<N>(load_element(operand, operand.data, column));
-    };
+  // A function that reads a channel's weight or bias.
+  static FUSEDNORM_DEVICE auto parameter(const Operand& operand, const Spot& spot) {
+    return [&] { return splat<N>(load_element(operand, operand.data, spot.column)); };
   }
 
  private:
   // Single elements are too small to copy asynchronously, and are reread through the caches.
   FUSEDNORM_DEVICE bool staged() const { return N > 1 && p_.tile.stages > 0; }
-  FUSEDNORM_DEVICE char* address(const Operand& operand, const Spot& spot) const {
-    return operand.row(index_) + spot.column * operand.column_stride;
+  static FUSEDNORM_DEVICE char* address(const Cursor& cursor, const Spot& spot) {
+    return cursor.start + static_cast<unsigned>(spot.column) * cursor.operand.column_stride;
   }
   FUSEDNORM_DEVICE Bits* slot(const Operand& operand, const Spot& spot) const {
-    return reinterpret_cast<Bits*>(reinterpret_cast<char*>(slots_) + operand.slot) +
-           spot.vector * kWarpSize;
+    return reinterpret_cast<Bits*>(slots_ + operand.slot) + spot.vector * kWarpSize;
   }
 
   const KernelParams& p_;
   uint32_t first_row_;
   RowIndex index_;
-  Bits* slots_;
+  char* slots_;
 };
 
-// Sums term(sums, row, x) over the channels of each row. Every thread of the block must call this.
-template <class P, class Term>
-FUSEDNORM_DEVICE void sum_strip(const KernelParams& p, const Strip<P>& strip,
-                                float2 (&sums)[P::kSize], Term term) {
+template <int N>
+FUSEDNORM_DEVICE Values<N> normalise(const Values<N>& x, const Moments (&moments)[N]) {
+  return tabulate<N>([&](int i) { return moments[i].normalise(x[i]); });
+}
+
+// Every thread of the block must call this.
+template <class P>
+FUSEDNORM_DEVICE void column_moments(const KernelParams& p, const Strip<P>& strip, const Cursor& x,
+                                     Moments (&moments)[P::kSize]) {
+  constexpr int N = P::kSize;
+  MomentFinder finders[N];
+  unsigned retry = (1u << N) - 1;  // A bit for each row.
+  const auto pass = [&](auto deviation) {
+    float2 sums[N] = {};
+    strip.for_each_channel([&](const Spot& spot) {
+      const Values<N> values = strip.read(x, spot);
 #pragma unroll
-  for (int i = 0; i < P::kSize; ++i) sums[i] = {0.f, 0.f};
-  strip.for_each_channel([&](const Spot& spot) {
-    const auto x = strip.read(p.x, spot);
+      for (int i = 0; i < N; ++i) MomentFinder::add(sums[i], deviation(i, values[i]));
+    });
+    sum_over_channels(sums);
 #pragma unroll
-    for (int i = 0; i < P::kSize; ++i) term(sums[i], i, x[i]);
-  });
-  sum_over_channels(sums);
+    for (int i = 0; i < N; ++i) {
+      if ((retry >> i & 1) && !finders[i].refine(sums[i], p, moments[i])) retry &= ~(1u << i);
+    }
+  };
+  pass([](int, float value) { return value; });
+  // Each warp spans all the lanes, so the vote is the same in all of them.
+#pragma unroll 1
+  for (int i = 0; i < MomentFinder::kMaxRetries && arch::any_in_warp(retry); ++i) {
+    pass([&](int row, float value) { return finders[row].deviation(value); });
+  }
 }
 
 template <class P>
-FUSEDNORM_KERNEL(kMaxBackwardThreads, 2)
+FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
 column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   constexpr int N = P::kSize;
   const Strip<P> strip(p, blockIdx.x, 0);
@@ -103,35 +124,19 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   arch::end_copy_batch();
   arch::wait_for_copies(0);
 
-  MomentFinder finders[N];
+  const Cursor x = strip.cursor(p.x);
   Moments moments[N];
-  bool repeat;
-#pragma unroll 1
-  do {
-    float2 sums[N];
-    if (p.options.centre) {
-      sum_strip(p, strip, sums, [&](float2& sum, int i, float x) { finders[i].add_value(sum, x); });
-#pragma unroll
-      for (int i = 0; i < N; ++i) finders[i].set_rough(sums[i], p);
-    }
-    sum_strip(p, strip, sums, [&](float2& sum, int i, float x) {
-      MomentFinder::add_deviation(sum, finders[i].deviation(x));
-    });
-    repeat = false;
-#pragma unroll
-    for (int i = 0; i < N; ++i) repeat |= finders[i].finish(sums[i], p, moments[i]);
-    // Each warp spans all the lanes, so all warps reach the same answer.
-  } while (arch::any_in_warp(repeat));
-
+  column_moments(p, strip, x, moments);
   if (p.stats && strip.exists() && threadIdx.y == 0) {
 #pragma unroll
     for (int i = 0; i < N; ++i) store_moments(strip.stats(i), moments[i], p.options.centre);
   }
+  const Cursor out = strip.cursor(p.out);
   strip.for_each_channel([&](const Spot& spot) {
-    const Values<N> x = strip.read(p.x, spot);
-    const Values<N> normed = tabulate<N>([&](int i) { return moments[i].normalise(x[i]); });
-    strip.write(p.out, spot,
-                round_result<P>(apply_affine<P>(normed, p, strip.parameters(spot)), p));
+    const Values<N> y =
+        apply_affine<P>(normalise(strip.read(x, spot), moments), p, strip.parameter(p.weight, spot),
+                        strip.parameter(p.bias, spot));
+    strip.write(out, spot, round_result<P>(y, p));
   });
 }
 
@@ -147,7 +152,7 @@ class ChannelSums {
 
   // `sums` holds this lane's share of (kGradSum, kNormedSum). Every lane must call this.
   FUSEDNORM_DEVICE void add(int channel, float2 sums, bool first_tile) const {
-    sums = sum_lanes(sums, 1, blockDim.x);
+    sums = sum_lanes(sums, blockDim.x);
     if (threadIdx.x != 0 || channel >= p_.shape.width) return;
     if (p_.shared.sums_offset >= 0) {
       on_chip()[channel] = first_tile ? sums : on_chip()[channel] + sums;
@@ -191,10 +196,7 @@ FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip<
                                            const Moments (&moments)[P::kSize], bool first_tile) {
   constexpr int N = P::kSize;
   const ChannelSums channel_sums(p);
-  const auto normed_at = [&](const Spot& spot) {
-    const Values<N> x = strip.read(p.x, spot);
-    return tabulate<N>([&](int i) { return moments[i].normalise(x[i]); });
-  };
+  const Cursor x = strip.cursor(p.x), upstream = strip.cursor(p.grad_out);
 
   float2 sums[N] = {};
   // All lanes go round together, for the shuffles in ChannelSums::add.
@@ -203,9 +205,10 @@ FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip<
     const Spot spot{v, static_cast<int>(v * blockDim.y + threadIdx.y), 0};
     float2 channel{0.f, 0.f};
     if (strip.exists() && spot.column < p.shape.width) {
-      const Values<N> normed = normed_at(spot);
-      const Values<N> grad_out = strip.read(p.grad_out, spot);
-      const Values<N> grad_normed = grad_out * effective_weight<N>(p, strip.parameters(spot));
+      const Values<N> normed = normalise(strip.read(x, spot), moments);
+      const Values<N> grad_out = strip.read(upstream, spot);
+      const Values<N> grad_normed =
+          grad_out * effective_weight<N>(p, strip.parameter(p.weight, spot));
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         add_gradient_terms(sums[i], grad_normed[i], normed[i]);
@@ -219,11 +222,12 @@ FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip<
   sum_over_channels(sums);
 #pragma unroll
   for (int i = 0; i < N; ++i) sums[i] = gradient_means(sums[i], p, p.options.centre);
+  const Cursor grad_x = strip.cursor(p.grad_x);
   strip.for_each_channel([&](const Spot& spot) {
-    const Values<N> normed = normed_at(spot);
+    const Values<N> normed = normalise(strip.read(x, spot), moments);
     const Values<N> grad_normed =
-        strip.read(p.grad_out, spot) * effective_weight<N>(p, strip.parameters(spot));
-    strip.write(p.grad_x, spot, tabulate<N>([&](int i) {
+        strip.read(upstream, spot) * effective_weight<N>(p, strip.parameter(p.weight, spot));
+    strip.write(grad_x, spot, tabulate<N>([&](int i) {
                   return moments[i].input_gradient(grad_normed[i], normed[i], sums[i]);
                 }));
   });

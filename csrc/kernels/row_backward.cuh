@@ -18,7 +18,7 @@ class RowBackward {
  public:
   FUSEDNORM_DEVICE explicit RowBackward(const BackwardParams& p)
       : p_(p),
-        reducer_(p.tile),
+        reducer_(p),
         normed_sums_(p, kNormedSum),
         grad_sums_(p, kGradSum),
         branch_sums_(p, kBranchSum) {}
@@ -29,14 +29,15 @@ class RowBackward {
     const uint32_t group_start = group * partials.group_rows;
     const uint32_t first = (blockIdx.x - group * partials.slices.value) * blockDim.y;
     const uint32_t stride = partials.slices.value * blockDim.y;
+    const typename ThisRow::Seat seat(p_);
     const auto row_at = [&](int step, int stage) {
       const uint32_t row = first + step * stride + threadIdx.y;
-      return ThisRow(p_, group_start + row, row < partials.group_rows, stage);
+      return ThisRow(p_, seat, group_start + row, row < partials.group_rows, stage);
     };
     run_ring(
         p_.tile.stages, (partials.group_rows - first + stride - 1) / stride,
         [&](int step, int stage) { fetch(row_at(step, stage)); },
-        [&] { start(ThisRow(p_, group_start, true, 0)); },
+        [&] { start(ThisRow(p_, seat, group_start, true, 0)); },
         [&](int step, int stage) { process(row_at(step, stage), step == 0); });
     normed_sums_.finish();
     if constexpr (kFeatures & kCentre) grad_sums_.finish();
@@ -53,10 +54,13 @@ class RowBackward {
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_input(Visit visit) const {
     visit(p_.x), visit(p_.grad_out);
-    if constexpr (kFeatures & kAdd) visit(p_.grad_summed), visit(p_.branch_scale);
-    if constexpr (kFeatures & kBranch) visit(p_.branch);
-    if constexpr (kFeatures & kGate) visit(p_.gate);
-    if constexpr (kFeatures & kModulate) visit(p_.scale);
+    const auto if_staged = [&](const Operand& operand) {
+      if (operand.staged()) visit(operand);
+    };
+    if constexpr (kFeatures & kAdd) if_staged(p_.grad_summed), if_staged(p_.branch_scale);
+    if constexpr (kFeatures & kBranch) if_staged(p_.branch);
+    if constexpr (kFeatures & kGate) if_staged(p_.gate);
+    if constexpr (kFeatures & kModulate) if_staged(p_.scale);
   }
 
   FUSEDNORM_DEVICE void fetch(const ThisRow& row) const {
@@ -71,8 +75,8 @@ class RowBackward {
 
   // What multiplies n in every row of the group: the weight and a shared scale.
   FUSEDNORM_DEVICE Vector load_gain(const ThisRow& row, const Spot& spot) const {
-    const auto load = [&](const Operand& operand) { return row.load(operand, spot); };
-    const Vector weight = effective_weight<N>(p_, load);
+    const auto load = [&](const Operand& operand) { return row.load(row.cursor(operand), spot); };
+    const Vector weight = effective_weight<N>(p_, [&] { return load(p_.weight); });
     if (!p_.scale || p_.scale.staged()) return weight;
     return weight * (load(p_.scale) + p_.options.scale_offset);
   }
@@ -138,31 +142,32 @@ class RowBackward {
     });
     const float2 means = gradient_means(reducer_.sum(sums), p_, centres());
 
+    const Cursor grad_x = row.cursor(p_.grad_x), grad_gate = row.cursor(p_.grad_gate);
     row.for_each_vector([&](const Spot& spot) {
       const Recomputed r = recompute(row, spot, moments);
       const Vector grad_normed = r.grad_affine * gain(row, spot);
       Vector grad = tabulate<N>(
           [&](int i) { return moments.input_gradient(grad_normed[i], r.normed[i], means); });
-      if (gates()) grad = through_gate(row, spot, r, grad);
+      if (gates()) grad = through_gate(row, spot, r, grad, grad_gate);
       if (scales_each_row()) write_modulation_gradients(row, spot, r);
       if constexpr (kFeatures & kAdd) grad = through_add(row, spot, grad, first_row);
-      if (p_.grad_x) row.write(p_.grad_x, spot, grad);
+      if (p_.grad_x) row.write(grad_x, spot, grad);
     });
   }
 
   FUSEDNORM_DEVICE Vector affine_output(const ThisRow& row, const Spot& spot,
                                         const Recomputed& r) const {
     const Vector weighted = r.normed * gain(row, spot);
-    return p_.bias ? weighted + row.load(p_.bias, spot) : weighted;
+    return p_.bias ? weighted + row.load(row.cursor(p_.bias), spot) : weighted;
   }
 
   // These take the gradient of what was normalised, and return that of x.
   FUSEDNORM_DEVICE Vector through_gate(const ThisRow& row, const Spot& spot, const Recomputed& r,
-                                       const Vector& grad) const {
+                                       const Vector& grad, const Cursor& grad_gate) const {
     const bool first = p_.options.gate_first;
     if (p_.grad_gate) {
       const Vector grad_value = first ? grad * r.x : r.grad_out * affine_output(row, spot, r);
-      row.write(p_.grad_gate, spot, grad_value * r.gate.slope);
+      row.write(grad_gate, spot, grad_value * r.gate.slope);
     }
     return first ? grad * r.gate.value : grad;
   }
@@ -170,22 +175,23 @@ class RowBackward {
   FUSEDNORM_DEVICE Vector through_add(const ThisRow& row, const Spot& spot, Vector grad,
                                       bool first_row) {
     if (p_.grad_summed) grad = grad + row.read(p_.grad_summed, spot);
-    if (p_.grad_residual) row.write(p_.grad_residual, spot, grad);
+    if (p_.grad_residual) row.write(row.cursor(p_.grad_residual), spot, grad);
     if ((kFeatures & kBranch) && p_.branch) {
       const Vector branch = row.read(p_.branch, spot);
       if (p_.grad_branch_scale) {
-        row.write(p_.grad_branch_scale, spot, grad * branch);
+        row.write(row.cursor(p_.grad_branch_scale), spot, grad * branch);
       } else {
         branch_sums_.add(spot, row.mask(grad * branch, spot), splat<N>(1.f), first_row);
       }
     }
-    return p_.branch_scale ? grad * row.read_either(p_.branch_scale, spot) : grad;
+    return p_.branch_scale ? grad * row.read_either(row.cursor(p_.branch_scale), spot) : grad;
   }
 
   FUSEDNORM_DEVICE void write_modulation_gradients(const ThisRow& row, const Spot& spot,
                                                    const Recomputed& r) const {
-    if (p_.grad_scale) row.write(p_.grad_scale, spot, r.grad_out * affine_output(row, spot, r));
-    if (p_.grad_shift) row.write(p_.grad_shift, spot, r.grad_out);
+    if (p_.grad_scale)
+      row.write(row.cursor(p_.grad_scale), spot, r.grad_out * affine_output(row, spot, r));
+    if (p_.grad_shift) row.write(row.cursor(p_.grad_shift), spot, r.grad_out);
   }
 
   const BackwardParams& p_;

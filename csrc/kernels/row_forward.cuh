@@ -12,30 +12,25 @@ namespace fusednorm {
 template <class Row, class Input>
 FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, RowReducer& reducer,
                                      Input input) {
-  MomentFinder finder;
-  Moments moments;
-  bool repeat;
-#pragma unroll 1
-  do {
-    if (p.options.centre) {
-      float2 sums{0.f, 0.f};
-      row.for_each_vector([&](const Spot& spot) {
-        const auto x = row.mask(input(spot), spot);
-#pragma unroll
-        for (int i = 0; i < Row::N; ++i) finder.add_value(sums, x[i]);
-      });
-      finder.set_rough(reducer.sum(sums), p);
-    }
+  const auto sum_pass = [&](auto deviation) {
     float2 sums{0.f, 0.f};
     row.for_each_vector([&](const Spot& spot) {
       const auto x = input(spot);
-      const auto deviations =
-          row.mask(tabulate<Row::N>([&](int i) { return finder.deviation(x[i]); }), spot);
+      const auto d = row.mask(tabulate<Row::N>([&](int i) { return deviation(x[i]); }), spot);
 #pragma unroll
-      for (int i = 0; i < Row::N; ++i) finder.add_deviation(sums, deviations[i]);
+      for (int i = 0; i < Row::N; ++i) MomentFinder::add(sums, d[i]);
     });
-    repeat = finder.finish(reducer.sum(sums), p, moments);
-  } while (arch::any_in_warp(repeat));
+    return reducer.sum(sums);
+  };
+  MomentFinder finder;
+  Moments moments;
+  bool retry = finder.refine(sum_pass([](float x) { return x; }), p, moments);
+  // The vote is the same in every warp that meets at a barrier, because those share one row.
+#pragma unroll 1
+  for (int i = 0; i < MomentFinder::kMaxRetries && arch::any_in_warp(retry); ++i) {
+    const float2 sums = sum_pass([&](float x) { return finder.deviation(x); });
+    if (retry) retry = finder.refine(sums, p, moments);
+  }
   return moments;
 }
 
@@ -44,15 +39,19 @@ FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
 row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   constexpr int N = P::kSize;
   const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
-  const Row<P, kFeatures, kVectors> row(p, index, index < p.shape.rows, 0);
+  using ThisRow = Row<P, kFeatures, kVectors>;
+  const ThisRow row(p, typename ThisRow::Seat(p), index, index < p.shape.rows, 0);
   const bool adds = (kFeatures & kAdd) && p.residual;
   const bool gates = (kFeatures & kGate) && p.gate;
   const bool modulates = (kFeatures & kModulate) && p.scale;
   const auto for_each_input = [&](auto visit) {
     visit(p.x);
-    if (adds) visit(p.residual), visit(p.branch_scale);
+    const auto if_staged = [&](const Operand& operand) {
+      if (operand.staged()) visit(operand);
+    };
+    if (adds) visit(p.residual), if_staged(p.branch_scale);
     if (gates) visit(p.gate);
-    if (modulates) visit(p.scale), visit(p.shift);
+    if (modulates) if_staged(p.scale), if_staged(p.shift);
   };
 
   if (p.experiment & 8) arch::let_next_kernel_start();
@@ -60,7 +59,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   if (p.experiment & 2) arch::let_next_kernel_start();
   Bits held[kVectors + 1];
   if constexpr (kVectors > 0) {
-    const char* start = row.address(p.x);
+    const char* start = row.cursor(p.x).start;
     row.for_each_vector([&](const Spot& spot) {
       held[spot.vector] = P::load(start + spot.column * P::element_bytes(p.x.dtype), p.x.dtype);
     });
@@ -74,16 +73,17 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
       if (p.bias) arch::prefetch(p.bias.data + spot.column * p.bias.column_stride);
     });
   }
-  RowReducer reducer(p.tile);
+  RowReducer reducer(p);
   reducer.connect();
   if constexpr (kVectors == 0) arch::wait_for_copies(0);
   for_each_input([&](const Operand& operand) { row.settle(operand); });
 
   if (adds) {
+    const Cursor branch_scale = row.cursor(p.branch_scale), summed = row.cursor(p.summed);
     row.for_each_vector([&](const Spot& spot) {
-      const auto read = [&](const Operand& operand) { return row.read_either(operand, spot); };
-      row.write_and_keep(p.summed, spot,
-                         add_residual<P>(row.read(p.x, spot), row.read(p.residual, spot), p, read));
+      row.write_and_keep(summed, spot,
+                         add_residual<P>(row.read(p.x, spot), row.read(p.residual, spot), p,
+                                         [&] { return row.read_either(branch_scale, spot); }));
     });
     if constexpr (row.kIsStreaming) arch::sync_warp();
   }
@@ -107,16 +107,24 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     store_moments(row.address(p.stats), moments, p.options.centre);
   }
 
+  // Parameters that differ from row to row, as in a grouped norm, count as part of the gate stage.
+  const auto parameter = [&](const Operand& operand) {
+    return kFeatures & kGate ? row.cursor(operand) : Cursor{operand, operand.data};
+  };
+  const Cursor weight = parameter(p.weight), bias = parameter(p.bias);
+  const Cursor scale = row.cursor(p.scale), shift = row.cursor(p.shift), out = row.cursor(p.out);
   row.for_each_vector([&](const Spot& spot) {
     const Values<N> x = input(spot);
     Values<N> y = tabulate<N>([&](int i) { return moments.normalise(x[i]); });
-    y = apply_affine<P>(y, p, [&](const Operand& operand) { return row.load(operand, spot); });
+    y = apply_affine<P>(
+        y, p, [&] { return row.load(weight, spot); }, [&] { return row.load(bias, spot); });
     if (modulates) {
-      y = modulate<P>(P::round(y, p.rounding.affine), p,
-                      [&](const Operand& operand) { return row.read_either(operand, spot); });
+      y = modulate<P>(
+          y, p, [&] { return row.read_either(scale, spot); },
+          [&] { return row.read_either(shift, spot); });
     }
     if (gates && !p.options.gate_first) y = P::round(y, p.rounding.affine) * gate(spot);
-    row.write(p.out, spot, round_result<P>(y, p));
+    row.write(out, spot, round_result<P>(y, p));
   });
 }
 

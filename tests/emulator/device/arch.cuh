@@ -37,6 +37,10 @@ T* as_global(T* pointer) {
   return pointer;
 }
 
+inline int keep(int value) { return value; }
+inline char* keep_global(char* pointer) { return pointer; }
+inline char* keep_shared(char* pointer) { return pointer; }
+
 inline void sync_warp() { emulator::exchange({}); }
 
 inline bool any_in_warp(bool value) {
