@@ -241,7 +241,7 @@ def gated(
     if group_size is None or group_size == width:
         return _route.run(operands, spec, in_place)[0]
     groups = (width // group_size, group_size)
-    operands = Operands(*[_grouped(tensor, groups) for tensor in operands])
+    operands = Operands(*[grouped(tensor, groups) for tensor in operands])
     return _route.run(operands, spec, in_place)[0].flatten(-2)
 
 
@@ -260,7 +260,7 @@ def merged(tensor: Any, count: int) -> Any:
     return _subclasses.whole(tensor, -count).flatten(-count)
 
 
-def _grouped(tensor: Any, groups: tuple[int, int]) -> Any:
+def grouped(tensor: Any, groups: tuple[int, int]) -> Any:
     return None if tensor is None else _subclasses.whole(tensor, -1).unflatten(-1, groups)
 
 

@@ -6,12 +6,16 @@ Both operators return lists, so that a new stage can add outputs.
 
 from __future__ import annotations
 
+import functools
+import importlib
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import _extension, _reference
 from ._pipeline import KERNEL_DTYPES, Backward, Operands, Spec, split_arguments
@@ -120,7 +124,7 @@ class Norm(torch.autograd.Function):
                 return None
             return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
-        columns = list(zip(operands, dims, full_size, strict=True))
+        columns: list[Any] = list(zip(operands, dims, full_size, strict=True))
         if all(full or dim is None for _, dim, full in columns):
             # The samples share their parameters, so the batch is just more rows.
             batch = [leading(tensor, dim) if full else tensor for tensor, dim, full in columns]
@@ -174,7 +178,23 @@ def _norm_real(*arguments: Any) -> list[Tensor]:
 
 
 def _norm_fake(*arguments: Any) -> list[Tensor]:
+    if torch._guards.TracingContext.try_get() is not None:
+        _register_rewrites()
     return _norm_outputs(*split_arguments(arguments))
+
+
+@functools.cache
+def _register_rewrites() -> None:
+    """Waits for the first compilation, because importing Inductor takes seconds."""
+    try:
+        with _disable_current_modes():
+            importlib.import_module("._inductor", __package__)
+    except ImportError as error:
+        warnings.warn(
+            f"fusednorm cannot fuse neighbouring adds under this torch's Inductor: {error}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _norm_outputs(operands: Operands, spec: Spec) -> list[Tensor]:

@@ -174,16 +174,16 @@ def _slope(gate: Tensor, activation: str) -> Tensor:
 
 
 def _native(x: Tensor, weight: Tensor | None, bias: Tensor | None, spec: Spec) -> Tensor:
-    width = [int(x.shape[-1])] if torch.jit.is_tracing() else x.shape[-1:]
     if spec.centre:
-        return F.layer_norm(x, width, weight, bias, spec.eps)
-    return F.rms_norm(x, width, weight, spec.eps)
+        return F.layer_norm(x, x.shape[-1:], weight, bias, spec.eps)
+    return F.rms_norm(x, x.shape[-1:], weight, spec.eps)
 
 
 def _native_serves(spec: Spec) -> bool:
     # Torch's ops would lose x's layout along another dimension. Their forward-mode rules treat
-    # the statistics as constants, which makes second derivatives wrong.
-    return spec.dim == -1 and forward_ad._current_level < 0
+    # the statistics as constants, which makes second derivatives wrong. The ONNX exporter built on
+    # torch.jit.trace has no rms_norm.
+    return spec.dim == -1 and forward_ad._current_level < 0 and not torch.jit.is_tracing()
 
 
 def _is_torchs_own(operands: Operands, spec: Spec) -> bool:

@@ -15,7 +15,7 @@ from ._pipeline import Operands, Spec
 # Under torch.jit.trace, comparing sizes warns. Ours are argument checks, as in torch's own modules.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fusednorm\.")
 
-# benchmarks/compiled_models.py measures both sides of these.
+# benchmarks/compiled_models.py has models on both sides of these.
 _COMPILED_MIN_ELEMENTS = 2**22
 _COMPILED_MIN_WIDTH = 512
 
@@ -65,7 +65,7 @@ def leave_to_compiler(x: Tensor, dim: int = -1) -> bool:
     return not (is_large and statically_known_true(x.shape[dim] >= _COMPILED_MIN_WIDTH))
 
 
-def _uses_kernels(device_type: str, index: int | None) -> bool:
+def _uses_kernels(device_type: str, index: int) -> bool:
     if device_type == "cuda" and not torch.cuda.is_available():
         # Fake tensors, traced here for a machine that has a GPU.
         served = not _extension._disabled()

@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import _calls, _checks
 from .._pipeline import Operands, Spec
 
 # How the output lies in memory, which later `view` calls and convolutions depend on.
-#   "input": dimensions ordered as the input's, as after elementwise operations;
 #   "rows": the normalised dimension innermost, as after `F.layer_norm` between two permutes;
+#   "input": dimensions ordered as the input's, as after elementwise operations;
 #   "contiguous": contiguous, although the normalised dimension is not the last.
-Layout = Literal["input", "rows", "contiguous"]
+Layout = Literal["rows", "input", "contiguous"]
 Pipeline = Callable[[Operands, Spec], Tensor]
 
 
@@ -36,7 +35,7 @@ def operands_for(
     if formula.group_size is None:
         return operands
     groups = (x.shape[-1] // formula.group_size, formula.group_size)
-    return Operands(*[_calls._grouped(tensor, groups) for tensor in operands])
+    return Operands(*[_calls.grouped(tensor, groups) for tensor in operands])
 
 
 def evaluate(
@@ -46,8 +45,8 @@ def evaluate(
     weight: Tensor | None,
     bias: Tensor | None,
     gate: Tensor | None,
-) -> Tensor:
-    """The formula's value, laid out as the original `forward` lays it out."""
+) -> Tensor | None:
+    """The formula's value, laid out as the original's, or None if the kernels cannot write that."""
     spec = formula.spec
     if spec.dim != -1 and formula.layout == "contiguous":
         x = x.contiguous()
@@ -58,34 +57,38 @@ def evaluate(
         rows = x.movedim(spec.dim, -1).contiguous()
         return pipeline(Operands(rows, *operands[1:]), _along(spec, -1)).movedim(-1, spec.dim)
 
-    order = None if formula.layout != "input" or x.is_contiguous() else _memory_order(x)
     is_reshaped = len(formula.shape) > 1 or formula.group_size is not None
-    if order is not None and gate is None and not is_reshaped:
-        dim = order.index(x.dim() - 1) - x.dim()
-        out = pipeline(Operands(x.permute(order), *operands[1:]), _along(spec, dim))
-        return out.permute([order.index(dim) for dim in range(x.dim())])
-
-    out = pipeline(operands, spec)
-    if is_reshaped:
-        out = out.view(x.shape)
-    return out if order is None else torch.empty_like(x, dtype=out.dtype).copy_(out)
+    order = _memory_order(x) if formula.layout == "input" else None
+    if order is None:
+        if gate is not None and formula.layout == "input" and _memory_order(gate):
+            return None
+        out = pipeline(operands, spec)
+        return out.view(x.shape) if is_reshaped else out
+    if gate is not None or is_reshaped:
+        return None
+    dim = order.index(x.dim() - 1) - x.dim()
+    out = pipeline(Operands(x.permute(order), *operands[1:]), _along(spec, dim))
+    return out.permute([order.index(dim) for dim in range(x.dim())])
 
 
 def _memory_order(x: Tensor) -> list[int] | None:
     """The dimensions from outermost to innermost, or None if that is the order they have."""
+    if x.is_contiguous():
+        return None
     strides, sizes = x.stride(), x.shape
-    # The others say nothing about the order, and keep their places.
-    telling = [dim for dim in range(len(sizes)) if sizes[dim] != 1 and strides[dim] != 0]
     order = list(range(len(sizes)))
-    for dim in telling:
-        # Counting, because Dynamo cannot sort by symbolic strides.
-        outer = [d for d in telling if strides[d] > strides[dim] or _ties(strides, d, dim)]
-        order[telling[len(outer)]] = dim
-    return None if order == list(range(len(sizes))) else order
-
-
-def _ties(strides: tuple[int, ...], dim: int, later: int) -> bool:
-    return dim < later and strides[dim] == strides[later]
+    # The others say nothing about the order, and keep their places.
+    places = [dim for dim in order if sizes[dim] != 1 and strides[dim] != 0]
+    is_moved = False
+    # An insertion sort, because Dynamo cannot call sorted() on symbolic strides.
+    for end in range(1, len(places)):
+        for index in range(end, 0, -1):
+            outer, inner = places[index - 1], places[index]
+            if strides[order[outer]] >= strides[order[inner]]:
+                break
+            order[outer], order[inner] = order[inner], order[outer]
+            is_moved = True
+    return order if is_moved else None
 
 
 def _along(spec: Spec, dim: int) -> Spec:

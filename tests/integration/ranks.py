@@ -1,0 +1,173 @@
+"""One rank of the distributed tests: `python -m tests.integration.ranks BACKEND RANK SIZE FILE`.
+
+Each check compares with the same computation on one device.
+"""
+
+import copy
+import datetime
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.testing import assert_close
+
+import fusednorm
+from fusednorm import _extension
+from tests.integration.calls import as_function, differentiate, small_call
+from tests.support import compare
+from tests.support.calls import FUSIONS
+from tests.support.launches import kernels_must_run
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = fusednorm.LayerNorm(16)
+        self.linear = nn.Linear(16, 16)
+        self.rms = fusednorm.RMSNorm(16, weight_offset=1.0)
+        self.gated = fusednorm.GatedRMSNorm(16, group_size=8)
+        self.ada = fusednorm.AdaLayerNorm(16, elementwise_affine=True)
+
+    def forward(self, x):
+        normed, summed = self.rms(self.linear(self.layer(x)), x)
+        return self.ada(self.gated(normed, summed), summed, x)
+
+
+def randomised(module, device):
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    return module.to(device)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_same_gradients(parallel, single):
+    for got, expected in zip(parallel.parameters(), single.parameters(), strict=True):
+        assert_close(whole(got.grad), expected.grad)
+
+
+def assert_data_parallel(parallel, single, mesh):
+    x, upstream = torch.randn(2, mesh.size(), 3, 5, 16, device=mesh.device_type)
+    with kernels_must_run():
+        (parallel(x[dist.get_rank()]) * upstream[dist.get_rank()]).mean().backward()
+    (single(x.flatten(0, 1)) * upstream.flatten(0, 1)).mean().backward()
+    assert_same_gradients(parallel, single)
+
+
+def check_ddp(mesh):
+    single = randomised(Model(), mesh.device_type)
+    assert_data_parallel(nn.parallel.DistributedDataParallel(copy.deepcopy(single)), single, mesh)
+
+
+def check_fsdp2_from_meta(mesh):
+    with torch.device("meta"):
+        model = Model()
+    for module in (*model.children(), model):
+        fully_shard(module, mesh=mesh)
+    model.to_empty(device=mesh.device_type)
+    for module in model.children():
+        module.reset_parameters()
+    assert torch.equal(whole(model.layer.weight).cpu(), torch.ones(16))
+    assert torch.equal(whole(model.rms.weight).cpu(), torch.zeros(16))
+    single = randomised(Model(), mesh.device_type)
+    state = single.state_dict()
+    model.load_state_dict(
+        {name: distribute_tensor(state[name], mesh, [Shard(0)]) for name in state}
+    )
+    assert_data_parallel(model, single, mesh)
+
+
+def check_sequence_parallel(mesh):
+    for kind, compiled in ((fusednorm.LayerNorm, False), (fusednorm.RMSNorm, True)):
+        single = randomised(kind(16), mesh.device_type)
+        parallel = parallelize_module(copy.deepcopy(single), mesh, SequenceParallel())
+        if compiled:
+            parallel.compile(backend="aot_eager", fullgraph=True)
+        x, upstream = torch.randn(2, 3, 8, 16, device=mesh.device_type)
+        sharded = distribute_tensor(x, mesh, [Shard(1)]).requires_grad_()
+        with kernels_must_run():
+            out = parallel(sharded)
+        assert out.placements == (Shard(1),)
+        with kernels_must_run():
+            out.backward(distribute_tensor(upstream, mesh, [Shard(1)]))
+        expected = single(x.requires_grad_())
+        expected.backward(upstream)
+        assert_close((whole(out), whole(sharded.grad)), (expected, x.grad))
+        assert_same_gradients(parallel, single)
+
+
+def assert_sharding_changes_nothing(call, mesh, placement):
+    def distributed(*tensors):
+        return tuple(whole(out) for out in as_function(call)(*map(distribute, tensors)))
+
+    def distribute(tensor):
+        replica = DTensor.from_local(tensor, mesh, [Replicate()])
+        if tensor.shape != call.x.shape:
+            return replica.redistribute(placements=[Shard(tensor.dim() - 1)])
+        if placement.is_partial():
+            return DTensor.from_local(tensor / mesh.size(), mesh, [Partial()]) * 1
+        return replica.redistribute(placements=[placement])
+
+    upstream = compare.random_upstream(call)
+    with kernels_must_run():
+        if placement.is_partial():
+            results = dict(zip(upstream, distributed(*call.tensors.values()), strict=True))
+        else:
+            results = differentiate(distributed, call, upstream)
+    compare.assert_matches_formula(call, upstream, results)
+
+
+def check_every_fusion_under_every_sharding(mesh):
+    # Neither the batch nor the length divides evenly between two ranks.
+    calls = [small_call(fusion, mesh.device_type, shape=(3, 9, 24)) for fusion in FUSIONS]
+    calls.append(small_call("gate_first", mesh.device_type, shape=(3, 9, 24), group_size=8))
+    two_dims = {"operands": {"weight": "LC", "bias": "LC"}, "normalized_shape": (9, 24)}
+    calls.append(small_call("layer", mesh.device_type, shape=(3, 9, 24), **two_dims))
+    for call in calls:
+        for placement in (Shard(0), Shard(1), Shard(2), Replicate(), Partial()):
+            assert_sharding_changes_nothing(call, mesh, placement)
+
+
+def check_mixing_plain_tensors_is_refused(mesh):
+    x = distribute_tensor(torch.ones(4, 8, device=mesh.device_type), mesh, [Shard(0)])
+    with pytest.raises(RuntimeError, match="weight is a plain tensor"):
+        fusednorm.rms_norm(x, 8, torch.ones(8, device=mesh.device_type))
+
+
+def main(backend, rank, size, rendezvous):
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+        extension = _extension.get(torch.device("cuda", rank))
+    else:
+        from tests import emulator
+
+        extension = emulator.load()
+        _extension.install(extension)
+    extension.record_launches(True)
+    timeout = datetime.timedelta(minutes=3)
+    dist.init_process_group(backend, f"file://{rendezvous}", timeout, size, rank)
+    mesh = init_device_mesh(extension.device_type, (size,))
+    for name, check in list(globals().items()):
+        if name.startswith("check_"):
+            torch.manual_seed(0)
+            check(mesh)
+            print("passed", name, flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

@@ -1,0 +1,159 @@
+"""The registered operators, which compiled and exported programs hold."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import fusednorm
+from tests.integration.calls import (
+    as_function,
+    assert_runs_kernels_rightly,
+    differentiate,
+    every_fusion,
+    small_call,
+    tensors_of,
+)
+from tests.support import compare
+from tests.support.calls import BF16
+from tests.support.launches import kernels_must_run, recorded_launches
+
+NORM, BACKWARD = torch.ops.fusednorm.norm.default, torch.ops.fusednorm.norm_backward.default
+
+
+class OurCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fusednorm":
+            self.arguments[op] = args
+        return op(*args, **(kwargs or {}))
+
+
+def operator_calls(call):
+    with OurCalls() as mode:
+        differentiate(as_function(call), call, compare.random_upstream(call))
+    return mode.arguments
+
+
+def leaves(arguments, requires_grad):
+    return tuple(
+        a.detach().requires_grad_(requires_grad) if isinstance(a, torch.Tensor) else a
+        for a in arguments
+    )
+
+
+def test_schemas_only_ever_gain_trailing_arguments():
+    released = {
+        NORM: "fusednorm::norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, "
+        "Tensor? branch_scale, Tensor? gate, Tensor? scale, Tensor? shift, bool centre, float eps, "
+        "int dim, float weight_offset, float scale_offset, ScalarType? step_dtype, "
+        "ScalarType out_dtype, ScalarType? summed_dtype, str activation, bool gate_first) "
+        "-> Tensor[]",
+        BACKWARD: "fusednorm::norm_backward(Tensor grad_out, Tensor? grad_summed, Tensor saved, "
+        "Tensor stats, Tensor? weight, Tensor? bias, Tensor? branch, Tensor? branch_scale, "
+        "Tensor? gate, Tensor? scale, bool centre, float eps, int dim, float weight_offset, "
+        "float scale_offset, str activation, bool gate_first, ScalarType? grad_x, "
+        "ScalarType? grad_weight, ScalarType? grad_bias, ScalarType? grad_residual, "
+        "ScalarType? grad_branch_scale, ScalarType? grad_gate, ScalarType? grad_scale, "
+        "ScalarType? grad_shift) -> Tensor[]",
+    }
+    for op, schema in released.items():
+        assert op._schema.is_backward_compatible_with(torch._C.parse_schema(schema))
+
+
+@every_fusion
+def test_opcheck(device, fusion):
+    call = small_call(fusion, device, BF16)
+    transposed = call.mapped(lambda t: t.mT.contiguous().mT, ["x"])
+    arguments = operator_calls(transposed)
+    with kernels_must_run():
+        torch.library.opcheck(NORM, leaves(arguments[NORM], True))
+        torch.library.opcheck(BACKWARD, leaves(arguments[BACKWARD], False))
+
+
+def test_backward_outputs_never_alias(device):
+    arguments = list(operator_calls(small_call("add_rms", device))[BACKWARD])
+    arguments[-5] = arguments[-8]  # Asks for the residual's gradient beside x's.
+    grad_x, _, grad_residual = BACKWARD(*leaves(arguments, False))
+    assert torch.equal(grad_x, grad_residual)
+    assert grad_x.data_ptr() != grad_residual.data_ptr()
+
+
+@every_fusion
+def test_dispatch_modes_see_the_operator_and_the_kernels_run(device, fusion):
+    call = small_call(fusion, device, BF16)
+    with OurCalls() as mode:
+        assert_runs_kernels_rightly(as_function(call), call)
+    assert set(mode.arguments) == {NORM, BACKWARD}
+
+
+def test_a_mode_entered_only_for_backward_still_runs_the_kernels(device):
+    call = small_call("add_layer", device).requiring_grad()
+    loss = sum(output.square().sum() for output in call().values())
+    with OurCalls() as mode, kernels_must_run():
+        loss.backward()
+    assert set(mode.arguments) == {BACKWARD}
+
+
+def test_flop_counter_and_function_modes_work(device):
+    call = small_call("layer", device)
+    for mode in (FlopCounterMode(display=False), torch.device(device)):
+        with mode:
+            assert_runs_kernels_rightly(as_function(call), call)
+
+
+@every_fusion
+def test_fake_tensors_launch_nothing_and_predict_the_layout(device, fusion):
+    call = small_call(fusion, device, BF16).mapped(lambda t: t.mT.contiguous().mT, ["x"])
+    with FakeTensorMode() as mode, recorded_launches() as launches:
+        fakes = as_function(call)(*map(mode.from_tensor, tensors_of(call)))
+    assert not launches
+    for fake, real in zip(fakes, call().values(), strict=True):
+        assert (fake.shape, fake.dtype, fake.stride()) == (real.shape, real.dtype, real.stride())
+
+
+@pytest.mark.filterwarnings("error")
+def test_fake_cuda_tensors_need_no_gpu():
+    with FakeTensorMode(), OurCalls() as mode:
+        out = fusednorm.rms_norm(torch.empty(4, 8, device="cuda"), 8)
+    assert out.is_cuda
+    assert NORM in mode.arguments
+
+
+def test_wrapper_subclasses_reach_the_kernels(device):
+    first, second = (torch.randn(3, 16, device=device) for _ in range(2))
+    with kernels_must_run():
+        out = fusednorm.layer_norm(TwoTensor(first, second), 16)
+    assert torch.equal(out.a, fusednorm.layer_norm(first, 16))
+    assert torch.equal(out.b, fusednorm.layer_norm(second, 16))
+
+
+def test_plain_subclasses_keep_their_type(device):
+    class Image(torch.Tensor):
+        pass
+
+    x = torch.randn(3, 16, device=device)
+    with kernels_must_run():
+        out = fusednorm.layer_norm(x.as_subclass(Image), 16)
+    assert type(out) is Image
+    assert torch.equal(out, fusednorm.layer_norm(x, 16))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+def test_nested_tensors_are_normalised_part_by_part(device, layout):
+    parts = [torch.randn(length, 16, device=device, requires_grad=True) for length in (3, 5)]
+    weight = torch.randn(16, device=device)
+    nested = torch.nested.as_nested_tensor(parts, layout=layout)
+    with kernels_must_run():
+        out = fusednorm.layer_norm(nested, (16,), weight)
+    got = (out + nested).unbind()
+    expected = [fusednorm.layer_norm(part, (16,), weight) + part for part in parts]
+    torch.testing.assert_close(list(got), expected, rtol=0, atol=0)
+    grads = [torch.autograd.grad(torch.cat(list(o)).square().sum(), parts) for o in (got, expected)]
+    torch.testing.assert_close(*grads)
