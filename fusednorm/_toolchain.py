@@ -72,7 +72,7 @@ def stamp_path(binary: Path) -> Path:
 
 
 def cuda_home() -> Path | None:
-    """The CUDA toolkit's root, or None if there is no nvcc.
+    """The CUDA toolkit's root, or None if no nvcc runs.
 
     The nvcc on PATH may be a wrapper script far from its toolkit, so nvcc is asked where it lives.
     """
@@ -81,8 +81,8 @@ def cuda_home() -> Path | None:
     for candidate in (*candidates, "nvcc", "/usr/local/cuda/bin/nvcc"):
         if nvcc := shutil.which(candidate):
             steps = _output(os.path.realpath(nvcc), "--dryrun", "-E", "-x", "cu", os.devnull)
-            here = re.search(r"^#\$ _HERE_=(.+)$", steps, re.MULTILINE)
-            return Path(here[1] if here else nvcc).parent
+            if here := re.search(r"^#\$ _HERE_=(.+)$", steps, re.MULTILINE):
+                return Path(here[1]).parent
     return None
 
 

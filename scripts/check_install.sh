@@ -24,7 +24,7 @@ if compgen -G "${PIP_FIND_LINKS:-/nonexistent}/setuptools-*.whl" >/dev/null; the
   export PIP_FIND_LINKS PIP_NO_INDEX=1
 fi
 
-# copy FOLDER NAME...: times are kept, so that a second build in FOLDER is incremental.
+# copy FOLDER NAME...: times are kept, so that unchanged sources are not compiled again.
 copy() {
   mkdir -p "$1"
   (cd "$1" && rm -rf "${@:2}")
@@ -41,6 +41,8 @@ as_user() (
 build() {
   local folder=$scratch/$1 skip=0 expected=prebuilt
   if [ "$1" = jit ]; then skip=1 expected=JIT; fi
+  # Times alone cannot be trusted to show a change: the checkout may come from another machine.
+  diff -rq "$root/csrc" "$folder/source/csrc" >/dev/null 2>&1 || rm -rf "$folder/source"
   copy "$folder/source" csrc fusednorm setup.py pyproject.toml MANIFEST.in README.md
   copy "$folder/run" tests benchmarks examples scripts docs pyproject.toml README.md
   rm -rf "$folder/site"

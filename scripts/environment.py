@@ -63,6 +63,8 @@ def prepare(wanted: list[str]) -> str:
     if not link.exists():
         print(f"Making a virtual environment in {home}", file=sys.stderr)
         venv.create(home, clear=True, symlinks=True, with_pip=True)
+        if installed("setuptools", [own]):  # Python 3.11's old one would hide the borrowed one.
+            subprocess.run([python, "-m", "pip", "uninstall", "-qy", "setuptools"], check=True)
         link.write_text("".join(f"import site; site.addsitedir({path!r})\n" for path in borrowed))
 
     folders = [own, *borrowed]

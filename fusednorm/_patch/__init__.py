@@ -79,7 +79,7 @@ def _obstacle(module: nn.Module) -> str | None:
         return "it is one of fusednorm's own modules"
     if home.startswith("torch.") and not isinstance(module, nn.LayerNorm | nn.RMSNorm):
         return "it is neither a LayerNorm nor an RMSNorm"
-    if any(map(nn.parameter.is_lazy, module._parameters.values())):
+    if any(map(nn.parameter.is_lazy, module.parameters())):
         return "its parameters have no shape yet"
     if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
         return "it has its own way of being pickled"

@@ -10,8 +10,8 @@ import math
 import random
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -78,28 +78,44 @@ def probe(subject: Subject) -> Findings:
 
 @contextmanager
 def _isolated() -> Iterator[None]:
-    numpy_random = sys.modules.get("numpy.random")
-    python_state = random.getstate()
-    numpy_state = numpy_random and numpy_random.get_state()
+    """Suspends the caller's modes, and keeps a compiled `forward` from compiling for the probe."""
+    may_compile = "torch._dynamo" in sys.modules
+    with (
+        torch.inference_mode(False),
+        ambient(Setting(grad=False)),
+        _disable_current_modes(),
+        torch.compiler.set_stance("force_eager") if may_compile else nullcontext(),
+        warnings.catch_warnings(),
+        _drawing_nothing(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextmanager
+def _drawing_nothing() -> Iterator[None]:
+    """The trace stops torch's random operations, but not Python's, NumPy's or TorchScript's."""
+    generators: list[tuple[Callable, Callable]] = [
+        (random.getstate, random.setstate),
+        (torch.get_rng_state, torch.set_rng_state),
+    ]
+    if numpy_random := sys.modules.get("numpy.random"):
+        generators.append((numpy_random.get_state, numpy_random.set_state))
+    before = [get_state() for get_state, _ in generators]
     try:
-        with (
-            torch.inference_mode(False),
-            ambient(Setting(grad=False)),
-            _disable_current_modes(),
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore")
-            yield
+        yield
     finally:
-        # Tensor operations that draw random numbers never run; these two cannot be stopped.
-        drew = random.getstate() != python_state
-        random.setstate(python_state)
-        if numpy_random and numpy_state:
-            _, key, position, *_ = numpy_random.get_state()
-            drew |= position != numpy_state[2] or bool((key != numpy_state[1]).any())
-            numpy_random.set_state(numpy_state)
-    if drew:
+        after = [get_state() for get_state, _ in generators]
+        for (_, set_state), state in zip(generators, before, strict=True):
+            set_state(state)
+    if _comparable(before) != _comparable(after):
         raise Refusal("its forward draws random numbers")
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, tuple | list):
+        return [_comparable(part) for part in state]
+    return state.tolist() if hasattr(state, "tolist") else state
 
 
 def _reference_pipeline(operands: Operands, spec: Spec) -> Tensor:
@@ -114,7 +130,8 @@ class _Example(NamedTuple):
     output: Tensor
     trace: Trace
 
-    def expected(self, formula: Formula, roles: Roles) -> Tensor:
+    def expected(self, formula: Formula, roles: Roles) -> Any:
+        """A tensor, unless the inputs are not contiguous and the call would not be fused."""
         weight, bias = (self.parameters[name] if name else None for name in roles)
         gate = self.inputs[1] if len(self.inputs) > 1 else None
         return evaluate(_reference_pipeline, formula, self.inputs[0], weight, bias, gate)
@@ -190,7 +207,7 @@ class _Probe:
     def _identify(self, placement: Placement, gated: bool) -> tuple[Formula, set[float]]:
         """The formula in fp32, and the constants in the module's own arithmetic."""
         group_size = self._group_size(placement, gated)
-        modes = [Setting(*mode) for mode in itertools.product((True, False), repeat=2)]
+        modes = [Setting(training, grad) for training in (True, False) for grad in (True, False)]
         examples = []
         for width in samples.ANY_WIDTHS[: 1 if placement.shape else None]:
             x = self._samples.input(placement, placement.batch_shape(), samples.MAGNITUDES, width)
@@ -247,7 +264,8 @@ class _Probe:
             )
         for layout in get_args(Layout):
             candidate = formula._replace(layout=layout)
-            if all(e.expected(candidate, roles).stride() == e.output.stride() for e in examples):
+            pairs = [(e.expected(candidate, roles), e.output) for e in examples]
+            if all(ours is None or ours.stride() == theirs.stride() for ours, theirs in pairs):
                 return candidate
         raise Unconfirmed("its output has a memory layout that the kernels do not write")
 
@@ -264,8 +282,9 @@ class _Probe:
         fp32 = self._inputs(self._samples.input(placement, batch_shape, magnitudes), gated)
         versions = [{d: t.to(d).requires_grad_() for d in KERNEL_DTYPES} for t in fp32]
 
-        for autocast, parameter_dtype, *dtypes in itertools.product(
-            (None, "cuda", "cpu"), KERNEL_DTYPES if any(roles) else [torch.float32], *versions
+        parameter_dtypes = KERNEL_DTYPES if any(roles) else [torch.float32]
+        for autocast, parameter_dtype, dtypes in itertools.product(
+            (None, "cuda", "cpu"), parameter_dtypes, itertools.product(*versions)
         ):
             inputs = [version[dtype] for version, dtype in zip(versions, dtypes, strict=True)]
             settings = [

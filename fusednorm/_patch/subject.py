@@ -62,6 +62,12 @@ def named_arguments(forward: Callable) -> list[inspect.Parameter]:
     return [a for a in declared if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
 
 
+def subclass(base: Any, members: dict[str, Any]) -> type[nn.Module]:
+    """A subclass that goes by its base's name."""
+    names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(base)(base.__name__, (base,), names | members)
+
+
 class StandIn:
     """Calls the subject's `forward` on an object that holds the probe's parameters."""
 
@@ -71,13 +77,12 @@ class StandIn:
         self.reduces = False
         self._values: dict[str, Any] = {}
         self._trace = Trace((), (), True)
-        base = subject.cls
         members = {
             "__getattribute__": lambda module, name: self._read(module, name),
             "__getattr__": lambda module, name: self._not_found(name),
             "__setattr__": lambda module, name, value: self._write(name),
         }
-        self._module: nn.Module = object.__new__(type(base)(base.__name__, (base,), members))
+        self._module: nn.Module = object.__new__(subclass(subject.cls, members))
 
     def call(
         self,

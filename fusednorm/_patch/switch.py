@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-from .. import _route
+from .. import _extension, _route
 from .._pipeline import Operands, Spec
-from ..functional import layer_norm, rms_norm
 from .formula import Formula, evaluate
-from .probe import Findings, probe
-from .subject import MISSING, Subject, named_arguments
+from .probe import Call, Findings, probe
+from .subject import MISSING, Subject, named_arguments, subclass
 
 ORIGINAL = "_fusednorm_original"  # In a patched class's own namespace: the class it stands for.
 _classes: dict[tuple, type[nn.Module]] = {}
@@ -87,15 +86,12 @@ def patched_class(original: type[nn.Module], findings: Findings) -> type[nn.Modu
 
     members = {
         ORIGINAL: original,
-        "__module__": original.__module__,
-        "__qualname__": original.__qualname__,
-        "__doc__": original.__doc__,
         "__reduce_ex__": __reduce_ex__,
         "__setstate__": __setstate__,
         "__prepare_scriptable__": __prepare_scriptable__,
         "forward": _fused_forward(original, findings),
     }
-    _classes[key] = type(original)(original.__name__, (original,), members)
+    _classes[key] = subclass(original, members)
     return _classes[key]
 
 
@@ -107,9 +103,7 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     gate_may_be_none = len(arguments) == 2 and arguments[1].default is None
     weight_name, bias_name = findings.roles
     settings, absent = findings.settings, findings.absent
-    routes = {
-        tuple(call): _route_for(call.x, call.gate, f) for call, f in findings.formulas.items()
-    }
+    routes = {tuple(call): _route_for(call, found) for call, found in findings.formulas.items()}
 
     def fused(module: nn.Module, x: Any, gate: Any) -> Tensor | None:
         """The hot path: every line costs host time on every call."""
@@ -118,8 +112,7 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         for name, value in settings:
             if getattr(module, name, MISSING) != value:
                 return None
-        # Module.__getattr__ takes as long as the rest of this function.
-        parameters = module._parameters
+        parameters = module._parameters  # Module.__getattr__ is slow.
         for name in absent:
             if parameters.get(name) is not None:
                 return None
@@ -144,23 +137,20 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         ))  # fmt: skip
         if route is None:
             return None
-        formula, dim, width, rounding = route
+        formula, dim, width, plain = route
         if width and sizes[dim] != width:
             return None
-        if is_compiling() and _route.leave_to_compiler(x, dim):
-            return None
+        if plain and not is_dynamo_compiling() and (extension := _extension.loaded):
+            eps, centre, offset, rounding, out_dtype, any_strides = plain
+            if any_strides or x.is_contiguous():
+                out = extension.plain(
+                    x, sizes[-1], weight, bias, eps, centre, offset, rounding, out_dtype, False
+                )
+                if out is not None:
+                    return out
 
-        if rounding and x.is_contiguous() and (weight is None or weight.ndim == 1):
-            centre, eps, _, offset, _, _, out_dtype, _, _, _ = formula.spec
-            if centre:
-                return layer_norm(
-                    x, sizes[-1], weight, bias, eps,
-                    weight_offset=offset, rounding=rounding, out_dtype=out_dtype,
-                )  # fmt: skip
-            return rms_norm(
-                x, sizes[-1], weight, eps, bias=bias,
-                weight_offset=offset, rounding=rounding, out_dtype=out_dtype,
-            )  # fmt: skip
+        if _route.leave_to_compiler(x, dim):
+            return None
         if len(formula.shape) > 1 and sizes[-len(formula.shape) :] != formula.shape:
             return None
         if gate is not None and (gate.shape != sizes or gate.device != x.device):
@@ -184,12 +174,15 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     return forward
 
 
-def _route_for(dtype: torch.dtype, gate: torch.dtype | None, formula: Formula) -> tuple:
-    """(formula, dim, width or 0, rounding). `rounding` is set if the public functions serve."""
-    spec = formula.spec
-    is_plain = spec.dim == -1 and len(formula.shape) <= 1 and not formula.group_size and not gate
-    rounding = {None: "once", dtype: "stepwise"}.get(spec.step_dtype) if is_plain else None
-    return formula, spec.dim, formula.shape[-1] if formula.shape else 0, rounding
+def _route_for(call: Call, formula: Formula) -> tuple:
+    """(formula, dim, width or 0, the options of the extension's fast path if that serves)."""
+    spec, plain = formula.spec, None
+    rounding = {None: "once", call.x: "stepwise"}.get(spec.step_dtype)
+    is_reshaped = len(formula.shape) > 1 or formula.group_size
+    if rounding and spec.dim == -1 and not is_reshaped and not call.gate:
+        any_strides = formula.layout != "input"
+        plain = (spec.eps, spec.centre, spec.weight_offset, rounding, spec.out_dtype, any_strides)
+    return formula, spec.dim, formula.shape[-1] if formula.shape else 0, plain
 
 
 def _bind(names: list[str], gate_may_be_none: bool, args: tuple, kwargs: dict) -> tuple | None:

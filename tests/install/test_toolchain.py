@@ -25,6 +25,17 @@ def test_the_toolkit_is_found_behind_a_wrapper_script(monkeypatch, tmp_path):
         assert str(real) == builder.CUDA_HOME
 
 
+def test_an_nvcc_that_does_not_run_is_passed_over(monkeypatch, tmp_path):
+    real = _toolchain.cuda_home()
+    broken = tmp_path / "bin" / "nvcc"
+    broken.parent.mkdir()
+    broken.write_text("#!/bin/sh\nexit 1\n")
+    broken.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("CUDA_PATH", str(real))
+    assert _toolchain.cuda_home() == real
+
+
 def test_a_build_leaves_the_environment_as_it_was(monkeypatch):
     monkeypatch.delenv("CUDA_HOME", raising=False)
     before = dict(os.environ)

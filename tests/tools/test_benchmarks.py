@@ -27,7 +27,7 @@ SMALL = [
     "ada:2x3x5x64",
     "addada:2x3x5x64",
     "token:2x5x64",
-    "chan:2x16x3x4x5",
+    "chan:2x16x3x4x5:fp16",
 ]
 ENVIRONMENT = {"card": "Card", "versions": {"torch": "2"}, "command": "command"}
 
