@@ -184,9 +184,12 @@ def scaling_sections(results: Results) -> list[str]:
 SECTIONS = {"compare": compare_sections, "widths": widths_sections, "scaling": scaling_sections}
 
 
-def render(results: Results) -> str:
-    environment = results["environment"]
+def provenance(environment: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in environment["versions"].items())
+    return f"{environment['card']}; {versions}; `{environment['command']}`."
+
+
+def render(results: Results) -> str:
     failures = [
         f"- {label(name)} on `{case}`: {entry['failure']}"
         for table in ("gpu", "host")
@@ -196,7 +199,7 @@ def render(results: Results) -> str:
     ]
     return "\n\n".join(
         [
-            f"{environment['card']}; {versions}; `{environment['command']}`.",
+            provenance(results["environment"]),
             *SECTIONS[results["benchmark"]](results),
             *results["notes"],
             *(["Failures:", "\n".join(failures)] if failures else []),

@@ -30,20 +30,25 @@ from .warm_up import warm_up
 Results = dict[str, Any]
 
 
-def make_parser(benchmark: str, about: str, default_contenders: str) -> argparse.ArgumentParser:
+def base_parser(benchmark: str, about: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"python -m benchmarks.{benchmark}",
         description=about,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(benchmark=benchmark)
+    parser.add_argument("--out", type=Path, default=f"results/{benchmark}.json", help="%(default)s")
+    return parser
+
+
+def make_parser(benchmark: str, about: str, default_contenders: str) -> argparse.ArgumentParser:
+    parser = base_parser(benchmark, about)
     parser.add_argument(
         "--impls",
         type=contender_names,
         default=default_contenders,
         help=f"some of {','.join(CONTENDERS)} (default: %(default)s)",
     )
-    parser.add_argument("--out", type=Path, default=f"results/{benchmark}.json", help="%(default)s")
     parser.add_argument("--resume", action="store_true", help="measure only what --out lacks")
     return parser
 
@@ -61,18 +66,23 @@ def case_argument(text: str) -> Case:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def require_kernels() -> None:
+    if not fusednorm.is_available():
+        sys.exit("fusednorm's kernels cannot run here; `python -m fusednorm` says why.")
+
+
 def run(
     arguments: argparse.Namespace, cases: Sequence[Case], host_cases: Sequence[Case] = ()
 ) -> Results:
     timing.start()
-    if "ours" in arguments.impls and not fusednorm.is_available():
-        sys.exit("fusednorm's kernels cannot run here; `python -m fusednorm` says why.")
+    if "ours" in arguments.impls:
+        require_kernels()
     names = [name for name in arguments.impls if CONTENDERS[name].is_installed()]
     if arguments.resume and arguments.out.exists():
         results = json.loads(arguments.out.read_text())
     else:
         results = {"benchmark": arguments.benchmark, "gpu": {}, "host": {}}
-        results["environment"] = environment(names)
+        results["environment"] = environment([CONTENDERS[name].package for name in names])
         results["notes"] = [
             f"{CONTENDERS[name].label} was skipped: {CONTENDERS[name].package} is not installed."
             for name in arguments.impls
@@ -84,19 +94,19 @@ def run(
     return results
 
 
-def environment(names: Sequence[str]) -> dict[str, Any]:
+def environment(packages: Sequence[str]) -> dict[str, Any]:
     versions = {
         "fusednorm": fusednorm.__version__,
         "torch": str(torch.__version__),
         "Python": platform.python_version(),
     }
-    for package in (CONTENDERS[name].package for name in names):
+    for package in packages:
         found = next(iter(metadata.distributions(name=package)), None)
         versions.setdefault(package, found.version if found else "unknown")
-    if "cudnn" in names:
+    if CONTENDERS["cudnn"].package in packages:
         versions["cuDNN"] = str(torch.backends.cudnn.version())
     return {
-        "card": torch.cuda.get_device_name(),
+        "card": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
         "versions": versions,
         "date": datetime.date.today().isoformat(),
         "command": shlex.join(["python", *sys.orig_argv[1:]]),
@@ -122,8 +132,7 @@ def measure_all(
         try:
             row[name] = measure()
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            row[name] = {"failure": f"{type(error).__name__}: {first_line[:200]}"}
+            row[name] = {"failure": describe(error)}
         save()
         if row[name] and "failure" in row[name] and not device_works(device):
             print(f"{name} broke the CUDA context; going on in a new process", flush=True)
@@ -142,6 +151,11 @@ def measure_all(
             if name not in row:
                 record(row, name, step)
         print(f"[{number}/{len(jobs)}] {case}  {progress(row)}", flush=True)
+
+
+def describe(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
 
 
 def device_works(device: str) -> bool:

@@ -15,7 +15,7 @@ from ._pipeline import Operands, Spec
 # Under torch.jit.trace, comparing sizes warns. Ours are argument checks, as in torch's own modules.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fusednorm\.")
 
-# benchmarks/compiled_models.py has models on both sides of these.
+# benchmarks/models has models on both sides of these.
 _COMPILED_MIN_ELEMENTS = 2**22
 _COMPILED_MIN_WIDTH = 512
 

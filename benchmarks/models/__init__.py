@@ -1,0 +1,1 @@
+"""Whole models, stock and on our kernels: `python -m benchmarks.models`."""

@@ -1,0 +1,75 @@
+"""The whole-model benchmark at toy sizes. No test here depends on a measured time."""
+
+import pytest
+import torch
+
+pytest.importorskip("benchmarks.models", reason="these tests were copied away from benchmarks/")
+
+from benchmarks.models import __main__ as command
+from benchmarks.models import table, trial
+from benchmarks.models.worker import Failure, Worker
+from benchmarks.models.zoo import MODELS
+from tests.support.launches import kernels_must_run
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model_agrees_with_stock_on_the_kernels(device, name):
+    pytest.importorskip(MODELS[name].needs)
+    with kernels_must_run():
+        assert trial.Trial(name, "ours", tiny=True).check("eager") < trial.ALLOWED_ERROR
+
+
+def test_a_wrong_model_is_not_timed(monkeypatch):
+    def spoil(model):
+        model.transition[0].forward = lambda x: (
+            3 * torch.nn.LayerNorm.forward(model.transition[0], x)
+        )
+
+    monkeypatch.setattr(trial, "swap_in_liger", spoil)
+    with pytest.raises(ArithmeticError, match="wrong result"):
+        trial.Trial("evoformer", "liger", tiny=True).check("eager")
+
+
+def test_a_worker_reports_an_error_and_then_its_own_death():
+    worker = Worker("no such model", "stock", True)
+    worker.ask("start")
+    with pytest.raises(Failure, match="KeyError: 'no such model'"):
+        worker.answer(600)
+    worker.stop()
+    worker.ask("start")
+    with pytest.raises(Failure, match="the process died"):
+        worker.answer(600)
+
+
+class Scripted:
+    """A worker whose steps take the given milliseconds in each mode, and fail in any other."""
+
+    def __init__(self, **milliseconds):
+        self.milliseconds, self.asked = milliseconds, []
+
+    def ask(self, method, mode="eager", seconds=None):
+        self.asked.append((method, mode))
+
+    def answer(self, patience):
+        method, mode = self.asked.pop(0)
+        if mode not in self.milliseconds:
+            raise Failure("no plan")
+        return (
+            [self.milliseconds[mode]] if method == "time" else {"peak_bytes": 2**30, "launches": 7}
+        )
+
+
+def test_one_failure_loses_only_its_entry_and_a_loss_is_named():
+    workers = {
+        "stock": Scripted(eager=10, compiled=5),
+        "liger": Scripted(eager=9),
+        "ours": Scripted(eager=8, compiled=6),
+    }
+    results = command.plan([])
+    row = results["models"]["wan"] = {name: {mode: {} for mode in trial.MODES} for name in workers}
+    command.race(row, workers, seconds=0)
+    text = table.render(results)
+    assert "| 10.00 ms, 1.00 GiB | 9.00 ms, 1.00 GiB | 8.00 ms, 1.00 GiB | 0.800 | 7 |" in text
+    assert "| 5.00 ms, 1.00 GiB | fails | 6.00 ms, 1.00 GiB | 1.200 | 7 |" in text
+    assert "slower than stock compiled: wan." in text
+    assert "- Liger on `wan`, compiled: no plan" in text
