@@ -14,6 +14,8 @@ namespace fusednorm {
 constexpr int kWarpSize = 32;
 constexpr int kVectorBytes = 16;
 constexpr int kRowDims = 3;
+constexpr int kMaxStages = 4;
+constexpr int kBlockScratchBytes = 96;
 constexpr int64_t kMaxRows = (int64_t{1} << 31) - 1;
 constexpr int64_t kMaxWidth = int64_t{1} << 30;
 
@@ -83,15 +85,22 @@ struct Tile {
   int blocks_per_multiprocessor = 1;  // Persistent kernels only.
 };
 
-// Dynamic shared memory, in bytes: reduction scratch, then one region of slots per warp.
+// Dynamic shared memory, in bytes: block scratch, reduction shares, then one region of slots per warp.
 struct SharedLayout {
   int row_shares = 0;  // Partial sums of one row: a pair from each of its warps, in every block.
+  int sinks_offset = 0;  // Row forward: a word for each thread, to warm L1 with.
   int slots_offset = 0;
-  int vector_pitch = 0;  // From a thread's slot for one vector to its slot for the next.
   int stats_offset = 0;  // Of the row statistics, within a stage.
   int stage_bytes = 0;   // Per warp.
   int sums_offset = -1;  // Column backward: the per-channel sums, unless they do not fit.
   int bytes = 0;
+};
+
+// How a persistent block that runs ahead of the others is held back.
+struct Pace {
+  float cycles = 0.f;         // To idle for each step of lead; 0 if blocks run freely.
+  float slack = 0.f;          // Steps of lead that do not count.
+  bool synchronises = false;  // Whether steps need a barrier added to keep the warps together.
 };
 
 enum class Activation : int32_t { kSilu, kSigmoid };
@@ -120,6 +129,7 @@ struct KernelParams {
   Shape shape;
   Tile tile;
   SharedLayout shared;
+  Pace pace;
   Options options;
   int experiment = 0;
   Operand x, weight, bias, stats, branch_scale, gate, scale;
@@ -127,6 +137,7 @@ struct KernelParams {
 
 struct ForwardParams : KernelParams {
   Rounding rounding;
+  uint32_t cold_blocks = 0;  // The first wave, which does not find the weight and bias in L1.
   Operand out, residual, summed, shift;
 };
 

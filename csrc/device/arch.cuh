@@ -9,6 +9,7 @@
 
 #define FUSEDNORM_DEVICE __device__ __forceinline__
 #define FUSEDNORM_RARE static __device__ __noinline__
+#define FUSEDNORM_GLOBAL static __device__
 #define FUSEDNORM_KERNEL(threads, blocks) __global__ void __launch_bounds__(threads, blocks)
 #define FUSEDNORM_PARAMS(Type) const __grid_constant__ Type
 
@@ -36,6 +37,12 @@ FUSEDNORM_DEVICE T* as_global(T* pointer) {
 FUSEDNORM_DEVICE int keep(int value) {
   asm("" : "+r"(value));
   return value;
+}
+
+// Stops the compiler from keeping what an earlier pass unpacked, in twice the registers.
+FUSEDNORM_DEVICE uint4 keep_packed(uint4& bits) {
+  asm volatile("" : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w));
+  return bits;
 }
 
 FUSEDNORM_DEVICE char* keep_global(char* pointer) {
@@ -73,8 +80,17 @@ FUSEDNORM_DEVICE float fast_sigmoid(float x) {
   return result;
 }
 
-FUSEDNORM_DEVICE void prefetch(const void* source) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
+FUSEDNORM_DEVICE float fast_quotient(float a, float b) { return __fdividef(a, b); }
+
+FUSEDNORM_DEVICE void add_relaxed(uint32_t* counter, uint32_t amount) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(__cvta_generic_to_global(counter)),
+               "r"(amount));
+}
+
+FUSEDNORM_DEVICE void idle(int cycles) {
+  const uint32_t began = clock();
+  while (static_cast<int>(static_cast<uint32_t>(clock()) - began) < cycles) {
+  }
 }
 
 // Starts copying one Word from global to shared memory. The calling thread may read it once
@@ -93,6 +109,14 @@ FUSEDNORM_DEVICE void copy_async(void* target, const void* source) {
   }
 #else
   *static_cast<Word*>(target) = *as_global(static_cast<const Word*>(source));
+#endif
+}
+
+// Brings a word's sector into L1, as a copy to `sink` that nothing reads. The prefetch instruction
+// would go to L2 even on a hit, where every block would queue for the same lines.
+FUSEDNORM_DEVICE void touch([[maybe_unused]] void* sink, [[maybe_unused]] const void* source) {
+#if __CUDA_ARCH__ >= 800
+  copy_async<uint32_t>(sink, source);
 #endif
 }
 
@@ -122,13 +146,7 @@ FUSEDNORM_DEVICE void wait_for_copies(int pending) {
 // read-only (ld.global.nc): the compiler could move it above this wait.
 FUSEDNORM_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-FUSEDNORM_DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -29,7 +29,7 @@ class ColumnSums {
     for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
       for (int i = 0; i < N; i += 4) {
-        all[threadIdx.y * quads + ((v * blockDim.x + threadIdx.x) * N + i) / 4] = {
+        all[threadIdx.y * quads + ((first_vector(kVectors) + v * run_lanes()) * N + i) / 4] = {
             sums_[v][i], sums_[v][i + 1], sums_[v][i + 2], sums_[v][i + 3]};
       }
     }

@@ -147,6 +147,16 @@ struct Pack {
     return dtype == DType::kFloat32 ? values : unpack(pack(values, dtype), dtype);
   }
 
+  // Arithmetic in a 16-bit format itself, two elements at a time.
+  template <class Operation>
+  static FUSEDNORM_DEVICE Bits pairwise(Operation operation, Bits a, Bits b) {
+    using Pair = std::conditional_t<kFormat == DType::kFloat16, __half2, __nv_bfloat162>;
+    const auto word = [&](uint32_t first, uint32_t second) {
+      return bit_cast<uint32_t>(operation(bit_cast<Pair>(first), bit_cast<Pair>(second)));
+    };
+    return {word(a.x, b.x), word(a.y, b.y), word(a.z, b.z), word(a.w, b.w)};
+  }
+
   // Calls access(bytes), with the size of a vector of `dtype` as a compile-time constant.
   template <class Access>
   static FUSEDNORM_DEVICE auto with_bytes(DType dtype, Access access) {

@@ -50,6 +50,31 @@ FUSEDNORM_DEVICE Bits realign(Bits low, Bits high, int shift, DType dtype) {
   return {words[0], words[1], words[2], words[3]};
 }
 
+// Stores `count` elements that lie in consecutive `slots`, shared between `lanes` lanes: in aligned
+// vectors, with single elements at the two ends.
+template <class P>
+FUSEDNORM_DEVICE void store_stretch(char* target, const Bits* slots, int count, DType dtype,
+                                    int lane, int lanes) {
+  constexpr int N = P::kSize;
+  const int size = P::element_bytes(dtype);
+  const int head_bytes = -misalignment<P>(target, dtype) & (N * size - 1);
+  const int head = P::is_float(dtype) ? head_bytes / 4 : head_bytes / 2;
+  const int vectors = count > head ? static_cast<unsigned>(count - head) / N : 0;
+#pragma unroll 1
+  for (int v = lane; v < vectors; v += lanes) {
+    P::store(target + head_bytes + v * N * size,
+             realign<P>(slots[v], slots[v + 1], head_bytes, dtype), dtype);
+  }
+  using Element = Pack<P::kStorage, 1>;
+#pragma unroll 1
+  for (int single = lane; single < count - vectors * N; single += lanes) {
+    const unsigned i = single < head ? single : single + vectors * N;
+    const char* source = reinterpret_cast<const char*>(slots + i / N) + i % N * size;
+    Element::store(target + i * size,
+                   P::is_float(dtype) ? load_bytes<4>(source) : load_bytes<2>(source), dtype);
+  }
+}
+
 // Stores one vector of a contiguous row that has `remaining` columns from this vector on. Lanes
 // pass their last elements to the next lane, which completes an aligned vector with them; only the
 // ends of a run of lanes store single elements. Every lane of the warp must call this.

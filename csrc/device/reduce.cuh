@@ -24,7 +24,7 @@ class RowReducer {
  public:
   FUSEDNORM_DEVICE explicit RowReducer(const KernelParams& p) : p_(p) {
     const int warps = static_cast<unsigned>(p.tile.threads) / kWarpSize;
-    char* shares = arch::shared_memory() + 2 * sizeof(arch::Mailbox) +
+    char* shares = arch::shared_memory() + kBlockScratchBytes +
                    threadIdx.y * p.shared.row_shares * sizeof(float2);
     own_ =
         arch::keep_shared(shares + (blockIdx.y * warps + threadIdx.x / kWarpSize) * sizeof(float2));
@@ -72,9 +72,7 @@ class RowReducer {
   }
 
  private:
-  static FUSEDNORM_DEVICE arch::Mailbox* mailboxes() {
-    return reinterpret_cast<arch::Mailbox*>(arch::shared_memory());
-  }
+  static FUSEDNORM_DEVICE arch::Mailbox* mailboxes() { return block_scratch().mailboxes; }
 
   const KernelParams& p_;
   char* shares_;
@@ -83,13 +81,14 @@ class RowReducer {
 };
 
 // For the column kernels, whose blocks are (lanes, threads per row) with N rows in each lane: sums
-// each row's pair over threadIdx.y. Every thread of the block must call this.
-template <int N>
-FUSEDNORM_DEVICE void sum_over_channels(float2 (&sums)[N]) {
+// each row's pair over threadIdx.y, and replaces it with conclude(sum), which for row i runs only
+// in the thread whose threadIdx.y is i. Every thread of the block must call this.
+template <int N, class Conclude>
+FUSEDNORM_DEVICE void sum_over_channels(float2 (&sums)[N], Conclude conclude) {
   const int lanes = blockDim.x;
   const int threads = lanes * blockDim.y;
   const int count = lanes * N;
-  float2* totals = reinterpret_cast<float2*>(arch::shared_memory());
+  float2* totals = reinterpret_cast<float2*>(arch::shared_memory() + kBlockScratchBytes);
   float2* shares = totals + count;
 #pragma unroll
   for (int mask = 1; mask < kWarpSize; mask *= 2) {
@@ -102,11 +101,12 @@ FUSEDNORM_DEVICE void sum_over_channels(float2 (&sums)[N]) {
     for (int i = 0; i < N; ++i) shares[warp_in_block() * count + i * lanes + threadIdx.x] = sums[i];
   }
   arch::sync_block();
-#pragma unroll 1
-  for (int i = thread_in_block(); i < count; i += threads) {
+  if (threadIdx.y < N) {
+    const int i = thread_in_block();
     float2 total{0.f, 0.f};
+#pragma unroll 4
     for (int warp = 0; warp < threads / kWarpSize; ++warp) total = total + shares[warp * count + i];
-    totals[i] = total;
+    totals[i] = conclude(total);
   }
   arch::sync_block();
 #pragma unroll

@@ -19,6 +19,14 @@ struct Cursor {
   char* start;
 };
 
+// A run is the lanes of one warp that share a row. It owns one stretch of the row, whose vectors it
+// deals out lane by lane.
+FUSEDNORM_DEVICE int run_lanes() { return blockDim.x < kWarpSize ? blockDim.x : kWarpSize; }
+FUSEDNORM_DEVICE int lane_in_run() { return threadIdx.x % kWarpSize; }
+FUSEDNORM_DEVICE int first_vector(int vectors_per_thread) {
+  return (threadIdx.x - lane_in_run()) * vectors_per_thread + lane_in_run();
+}
+
 // Blocks are (threads per row, rows); blockIdx.y is the block's rank in its cluster.
 template <class P, unsigned kFeatures, int kVectors>
 class Row {
@@ -34,11 +42,15 @@ class Row {
     int first_column;
 
     FUSEDNORM_DEVICE explicit Seat(const KernelParams& p) {
-      // In a ragged row each run is followed by a spare slot, for what spills past its last vector.
-      const int lane = lane_in_warp();
-      const bool short_runs = kIsRagged && blockDim.x < kWarpSize;
-      slots = first_slot(p, lane + (short_runs ? lane >> (__ffs(blockDim.x) - 1) : 0));
-      first_column = arch::keep((blockIdx.y * vectors(p) * blockDim.x + threadIdx.x) * N);
+      // In a ragged row each run's slots are in the order of its stretch, and one more follows them
+      // for what spills past its last vector.
+      const int run = blockDim.x < kWarpSize ? lane_in_warp() >> (__ffs(blockDim.x) - 1) : 0;
+      slots = first_slot(p, kIsRagged && !kIsStreaming
+                                ? run * (vectors(p) * blockDim.x + 1) + lane_in_run()
+                                : lane_in_warp());
+      // A streamed row's stretches would lie too far apart, so its warps take turns instead.
+      const int first = first_vector(kIsStreaming ? 1 : vectors(p));
+      first_column = arch::keep((blockIdx.y * vectors(p) * blockDim.x + first) * N);
     }
   };
 
@@ -63,7 +75,7 @@ class Row {
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_vector(Visit visit) const {
     const int first = first_column_;
-    const int step = blockDim.x * N;
+    const int step = (kIsStreaming ? blockDim.x : run_lanes()) * N;
     if constexpr (kVectors > 0) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
@@ -94,13 +106,14 @@ class Row {
       if (!moves_in_vectors(operand, start)) return;
       const int shift = misalignment<P>(start, operand.dtype);
       const int spill = P::is_float(operand.dtype) ? shift / 4 : shift / 2;
-      for_each_vector([&](const Spot& spot) {
-        const char* source = start - shift + int64_t{spot.column} * size;
-        if (spot.remaining + spill > 0) P::copy_async(slot(operand, spot), source, operand.dtype);
-        if (last_lane() && spill > 0 && spot.remaining + spill > N) {
-          P::copy_async(slot(operand, spot) + 1, source + N * size, operand.dtype);
-        }
-      });
+      const auto copy = [&](Bits* target, int column) {
+        if (column >= width_ + spill) return;
+        P::copy_async(target, start - shift + byte_offset(column, size), operand.dtype);
+      };
+      for_each_vector([&](const Spot& spot) { copy(slot(operand, spot), spot.column); });
+      if (lane_in_run() == 0 && spill > 0) {
+        copy(slot(operand, {vectors(p_), 0, 0}), first_column_ + stretch_columns());
+      }
     } else {
       for_each_vector([&](const Spot& spot) {
         P::copy_async(slot(operand, spot), start + byte_offset(spot.column, size), operand.dtype);
@@ -113,16 +126,18 @@ class Row {
   FUSEDNORM_DEVICE void settle(const Operand& operand) const {
     if constexpr (kIsRagged && !kIsStreaming) {
       char* start = cursor(operand).start;
-      const bool fetched = moves_in_vectors(operand, start);
       const int shift = misalignment<P>(start, operand.dtype);
       arch::sync_warp();
       for_each_vector([&](const Spot& spot) {
         Bits* own = slot(operand, spot);
-        Bits bits = realign<P>(own[0], own[1], shift, operand.dtype);
-        if (!fetched)
-          bits = gather_at({operand, start}, spot.column, spot.remaining, operand.dtype);
+        const Bits bits = realign<P>(own[0], own[1], shift, operand.dtype);
         arch::sync_warp();
         *own = bits;
+      });
+      if (moves_in_vectors(operand, start)) return;
+      for_each_vector([&](const Spot& spot) {
+        *slot(operand, spot) =
+            gather_at({operand, start}, spot.column, spot.remaining, operand.dtype);
       });
     }
   }
@@ -136,6 +151,25 @@ class Row {
   // An operand that may be either full-size or broadcast over rows.
   FUSEDNORM_DEVICE Vector read_either(const Cursor& from, const Spot& spot) const {
     return !kIsStreaming && from.operand.staged() ? read(from.operand, spot) : load(from, spot);
+  }
+
+  // As read_either, for an operand of the format's own dtype in a row that is not ragged.
+  FUSEDNORM_DEVICE Bits read_packed(const Cursor& from, const Spot& spot) const {
+    return from.operand.staged() ? *slot(from.operand, spot) : load_packed(from, spot);
+  }
+
+  FUSEDNORM_DEVICE Bits load_packed(const Cursor& from, const Spot& spot) const {
+    const DType dtype = from.operand.dtype;
+    return P::load(from.start + byte_offset(spot.column, P::element_bytes(dtype)), dtype);
+  }
+
+  // Gets a broadcast operand on its way to L1, so that its misses overlap the row's own.
+  FUSEDNORM_DEVICE void warm(const Cursor& from) const {
+    if (kIsRagged || !from.operand || from.operand.staged()) return;
+    const int size = size_of(from.operand.dtype);
+    char* sink = arch::shared_memory() + p_.shared.sinks_offset + thread_in_block() * sizeof(float);
+    for_each_vector(
+        [&](const Spot& spot) { arch::touch(sink, from.start + byte_offset(spot.column, size)); });
   }
 
   // Straight from global memory. The operand may be fp32 whatever the format.
@@ -156,7 +190,8 @@ class Row {
     const Bits bits = P::pack(values, dtype);
     char* target = to.start + byte_offset(spot.column, P::element_bytes(dtype));
     if constexpr (kIsRagged) {
-      store_ragged<P>(target, bits, dtype, spot.remaining, first_lane(), last_lane());
+      store_ragged<P>(target, bits, dtype, spot.remaining, lane_in_run() == 0,
+ lane_in_run() == run_lanes() - 1);
     } else {
       P::store(target, bits, dtype);
     }
@@ -170,6 +205,30 @@ class Row {
     if constexpr (!kIsStreaming) *slot(to.operand, spot) = bits;
   }
 
+  // Writes the kernel's main output, once x at this spot is no longer needed. A ragged row collects
+  // it in x's slots, from where finish_result moves it with far fewer single elements than write.
+  FUSEDNORM_DEVICE void write_result(const Cursor& to, const Spot& spot,
+                                     const Vector& values) const {
+    if constexpr (kIsRagged && !kIsStreaming) {
+      *slot(p_.x, spot) = P::pack(values, to.operand.dtype);
+    } else {
+      write(to, spot, values);
+    }
+  }
+
+  // Every lane of the warp must call this.
+  FUSEDNORM_DEVICE void finish_result(const Cursor& to) const {
+    if constexpr (kIsRagged && !kIsStreaming) {
+      const DType dtype = to.operand.dtype;
+      const int first = first_column_ - lane_in_run() * N;
+      const int count = width_ - first < stretch_columns() ? width_ - first : stretch_columns();
+      arch::sync_warp();
+      store_stretch<P>(to.start + byte_offset(first, P::element_bytes(dtype)),
+                       slot(p_.x, {}) - lane_in_run(), count, dtype, lane_in_run(), run_lanes());
+      arch::sync_warp();
+    }
+  }
+
   // Where this thread stages the row's mean and rstd.
   FUSEDNORM_DEVICE void* stats_slot() const { return slots_ + p_.shared.stats_offset; }
 
@@ -178,11 +237,7 @@ class Row {
     return kVectors ? kVectors : p.tile.vectors;
   }
 
-  // A run is the lanes of one warp that share a row; they hold adjacent vectors.
-  static FUSEDNORM_DEVICE bool first_lane() { return threadIdx.x % kWarpSize == 0; }
-  static FUSEDNORM_DEVICE bool last_lane() {
-    return threadIdx.x % kWarpSize == kWarpSize - 1 || threadIdx.x == blockDim.x - 1;
-  }
+  FUSEDNORM_DEVICE int stretch_columns() const { return vectors(p_) * run_lanes() * N; }
 
   // Unsigned, so that it is one multiply-add.
   static FUSEDNORM_DEVICE int64_t byte_offset(int column, int size) {
@@ -191,7 +246,7 @@ class Row {
   }
 
   FUSEDNORM_DEVICE Bits* slot(const Operand& operand, const Spot& spot) const {
-    const int pitch = kIsRagged ? p_.shared.vector_pitch : kWarpSize * kVectorBytes;
+    const int pitch = (kIsRagged ? run_lanes() : kWarpSize) * kVectorBytes;
     return reinterpret_cast<Bits*>(slots_ + operand.slot + spot.vector * pitch);
   }
 
@@ -217,7 +272,7 @@ class Row {
     const char* source = from.start + byte_offset(spot.column, size) + skip * size;
     const int count = spot.remaining - skip;
     const bool whole = !kIsRagged || (count >= As::kSize && from.operand.column_stride == size &&
-                                      misalignment<As>(source, dtype) == 0);
+                                      misalignment<As>(from.start, dtype) == 0);
     return As::unpack(
         whole ? As::load(source, dtype) : gather_at(from, spot.column + skip, count, dtype), dtype);
   }

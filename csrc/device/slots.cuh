@@ -19,23 +19,16 @@ FUSEDNORM_DEVICE char* first_slot(const KernelParams& p, int position) {
                            position * kVectorBytes);
 }
 
-// Runs process(step, stage) for steps 0 to `steps` - 1, each after the copies that
-// fetch(step, stage) started for it have landed, while those of the next steps are in flight.
-// start() runs once, behind the first copies.
-template <class Fetch, class Start, class Process>
-FUSEDNORM_DEVICE void run_ring(int stages, int steps, Fetch fetch, Start start, Process process) {
-  const int ahead = stages > 0 ? stages - 1 : 0;
-  int stage = 0;
-#pragma unroll 1
-  for (int step = -ahead; step < steps; ++step) {
-    if (step < steps - ahead) fetch(step + ahead, stage);
-    arch::end_copy_batch();
-    stage = stage == ahead ? 0 : stage + 1;
-    if (step < 0) continue;
-    if (step == 0) start();
-    arch::wait_for_copies(ahead);
-    process(step, stage);
-  }
+// The start of shared memory.
+struct BlockScratch {
+  arch::Mailbox mailboxes[2];
+  uint4 readings[kMaxStages];
+  uint32_t first_reading;
+};
+static_assert(sizeof(BlockScratch) == kBlockScratchBytes);
+
+FUSEDNORM_DEVICE BlockScratch& block_scratch() {
+  return *reinterpret_cast<BlockScratch*>(arch::shared_memory());
 }
 
 }  // namespace fusednorm

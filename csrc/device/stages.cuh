@@ -55,6 +55,25 @@ FUSEDNORM_DEVICE typename P::Vector modulate(typename P::Vector y, const Forward
   return p.shift ? y + shift() : y;
 }
 
+// Whether modulate rounds every step to the format's own 16-bit dtype, and reads nothing wider.
+template <class P>
+FUSEDNORM_DEVICE bool modulates_in_pairs(const ForwardParams& p) {
+  return p.rounding.modulated == P::kStorage && (!p.shift || p.shift.dtype == P::kStorage);
+}
+
+// The same bits as modulate gives then, in a fifth of the instructions.
+template <class P, class ReadScale, class ReadShift>
+FUSEDNORM_DEVICE typename P::Vector modulate_pairs(const typename P::Vector& y,
+                                                   const ForwardParams& p, ReadScale scale,
+                                                   ReadShift shift) {
+  const auto sum = [](auto a, auto b) { return __hadd2_rn(a, b); };
+  const auto product = [](auto a, auto b) { return __hmul2_rn(a, b); };
+  const Bits offset = P::pack(splat<P::kSize>(p.options.scale_offset), P::kStorage);
+  Bits bits = P::pairwise(product, P::pack(y, P::kStorage), P::pairwise(sum, scale(), offset));
+  if (p.shift) bits = P::pairwise(sum, bits, shift());
+  return P::unpack(bits, P::kStorage);
+}
+
 // In a 16-bit format the store itself is this rounding.
 template <class P>
 FUSEDNORM_DEVICE typename P::Vector round_result(const typename P::Vector& y,

@@ -116,6 +116,9 @@ Plan plan_call(Problem problem, KernelParams& p, Operands inputs, Operands outpu
   p.tile = plan.tile;
   p.shared = plan.shared;
   p.experiment = probe_state.experiment;
+  p.pace.cycles = plan.pace.cycles * (p.experiment >> 8 & 255) / 100;
+  p.pace.slack = ((p.experiment >> 16 & 255) - 10) / 10.f + (p.experiment >> 24) * 100 / plan.pace.cycles;
+  p.pace.synchronises = p.pace.cycles > 0 && plan.tile.threads <= kWarpSize && problem.family == Family::kRowBackward;
   int stream = 0;
   for (Operand* input : inputs) {
     if (input->staged()) input->slot = stream++ * plan.stream_bytes;
@@ -178,6 +181,7 @@ Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
       {&p.x, &p.residual, &p.branch_scale, &p.gate, &p.scale, &p.shift, &p.weight, &p.bias},
       {&p.out, &p.summed},
       {r.branch, r.normed, r.weighted, r.affine, r.factor, r.modulated, r.result}, device);
+  p.cold_blocks = p.experiment & 2 ? 0 : p.experiment & 8 ? ~0u : 132 * 2048 / (plan.tile.threads * plan.tile.rows);
   p.summed.slot = p.x.slot;  // The sum replaces x on chip.
   return plan;
 }

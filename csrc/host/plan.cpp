@@ -43,12 +43,15 @@ int rows_per_lane(const Problem& problem) {
   return problem.features & kRagged ? 1 : vector_size(problem.format);
 }
 
+int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
+
 // Chooses the kernel for a tile and lays out its shared memory. Empty if either is impossible.
 std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts& device) {
   constexpr int kPair = 2 * sizeof(float);
-  Plan plan{problem.format, -1, tile, {}, 0, 0, 0};
+  Plan plan{problem.format, -1, tile};
   const bool hold =
       tile.stages == 0 && problem.family == Family::kRowForward && !(problem.features & kStreaming);
+  if (hold && problem.streams > 1) return {};
   for (int i = 0; i < kVariantCount; ++i) {
     const Variant& variant = kVariants[i];
     if (!serves(variant, problem)) continue;
@@ -63,17 +66,21 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
   SharedLayout& shared = plan.shared;
   int64_t bytes = is_column(problem.family)
                       ? (1 + warps) * tile.rows * rows_per_lane(problem) * kPair
-                      : (2 + 2 * warps * tile.cluster) * kPair;
+                      : 2 * warps * tile.cluster * kPair;
   shared.row_shares = tile.threads / kWarpSize * tile.cluster;
-  bytes = shared.slots_offset = round_up(static_cast<int>(bytes), 128);
+  bytes = shared.sinks_offset = round_up(kBlockScratchBytes + static_cast<int>(bytes), 128);
+  if (problem.family == Family::kRowForward) bytes += warps * kWarpSize * sizeof(float);
+  shared.slots_offset = static_cast<int>(bytes);
   if (tile.stages > 0) {
-    const int spare = problem.features & kRagged ? std::max(1, kWarpSize / tile.threads) : 0;
-    shared.vector_pitch = (kWarpSize + spare) * kVectorBytes;
-    if (tile.vectors > device.shared_bytes / shared.vector_pitch) return {};
-    plan.stream_bytes = tile.vectors * shared.vector_pitch;
-    shared.stats_offset = problem.streams * plan.stream_bytes;
-    shared.stage_bytes =
-        shared.stats_offset + (problem.family == Family::kRowBackward ? shared.vector_pitch : 0);
+    constexpr int kWarpBytes = kWarpSize * kVectorBytes;
+    if (tile.vectors > device.shared_bytes / kWarpBytes) return {};
+    const int spare = problem.features & kRagged ? fewest_rows(tile) : 0;
+    plan.stream_bytes = tile.vectors * kWarpBytes + spare * kVectorBytes;
+    shared.stats_offset = shared.stage_bytes = problem.streams * plan.stream_bytes;
+    // A thread's statistics lie at the position of its first slot.
+    if (problem.family == Family::kRowBackward) {
+      shared.stage_bytes += spare > 1 ? plan.stream_bytes : kWarpBytes;
+    }
     bytes += int64_t{warps} * tile.stages * shared.stage_bytes;
   }
   if (problem.family == Family::kColumnBackward &&
@@ -85,8 +92,6 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
   shared.bytes = static_cast<int>(bytes);
   return plan;
 }
-
-int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
 
 // Gives up depth, then rows, then adds blocks to the cluster, until the tile fits in shared memory.
 std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& device) {
@@ -143,8 +148,8 @@ Plan force(const Problem& problem, const Tile& tile, const DeviceFacts& device) 
                           : !column && lanes % kWarpSize == 0) &&
       (!forward || tile.rows == 1 || tile.threads <= kWarpSize) && tile.cluster >= 1 &&
       tile.cluster <= (column || tile.threads <= kWarpSize ? 1 : largest_cluster(device)) &&
-      tile.stages >= (column || forward ? 0 : 1) && tile.stages <= (forward ? 1 : 4) &&
-      tile.blocks_per_multiprocessor > 0 &&
+      tile.stages >= (column || forward ? 0 : 1) && tile.stages <= (forward ? 1 : kMaxStages) &&
+      tile.blocks_per_multiprocessor > 0 && (!column || tile.threads >= rows_per_lane(problem)) &&
       int64_t{tile.vectors} * tile.threads * tile.cluster *
               (column ? 1 : vector_size(problem.format)) >=
           problem.width;
@@ -184,6 +189,8 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const uint32_t groups = problem.rows / problem.group_rows;
   plan.slices = choose_slices(groups, ceil_div(problem.group_rows, tile_rows), resident);
   plan.blocks = groups * plan.slices;
+  plan.pace.cycles = 1.f * tile.blocks_per_multiprocessor * tile_rows * problem.width / tile.cluster *
+                     size_of(problem.format) * (problem.streams + 1) / 11.5f;
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ struct Plan {
   int variant;
   Tile tile;
   SharedLayout shared;
+  Pace pace;
   int stream_bytes;  // Of one stream in one warp's stage.
   uint32_t blocks;   // Not counting a cluster's ranks.
   uint32_t slices;   // Backward: blocks per group.

@@ -5,6 +5,7 @@
 #include "device/column_sums.cuh"
 #include "device/moments.cuh"
 #include "device/reduce.cuh"
+#include "device/ring.cuh"
 #include "device/stages.cuh"
 
 namespace fusednorm {
@@ -86,36 +87,49 @@ FUSEDNORM_DEVICE Values<N> normalise(const Values<N>& x, const Moments (&moments
   return tabulate<N>([&](int i) { return moments[i].normalise(x[i]); });
 }
 
-// Every thread of the block must call this.
+// Also stores them, if they are wanted. Every thread of the block must call this.
 template <class P>
 FUSEDNORM_DEVICE void column_moments(const KernelParams& p, const Strip<P>& strip, const Cursor& x,
                                      Moments (&moments)[P::kSize]) {
   constexpr int N = P::kSize;
-  MomentFinder finders[N];
-  unsigned retry = (1u << N) - 1;  // A bit for each row.
-  const auto pass = [&](auto deviation) {
+  // One thread settles each row. It tells the others (mean, rstd), or (pivot, -zoom) for a retry.
+  float2 verdicts[N];
+  MomentFinder finder;
+  Moments found;
+  bool retry = true;
+  const auto pass = [&](bool last, auto deviation) {
     float2 sums[N] = {};
     strip.for_each_channel([&](const Spot& spot) {
       const Values<N> values = strip.read(x, spot);
 #pragma unroll
       for (int i = 0; i < N; ++i) MomentFinder::add(sums[i], deviation(i, values[i]));
     });
-    sum_over_channels(sums);
+    sum_over_channels(sums, [&](float2 total) {
+      retry = retry && finder.refine(total, p, found) && !last;
+      return retry ? float2{finder.pivot, -finder.zoom} : float2{found.mean, found.rstd};
+    });
+    bool again = false;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if ((retry >> i & 1) && !finders[i].refine(sums[i], p, moments[i])) retry &= ~(1u << i);
-    }
+    for (int i = 0; i < N; ++i) verdicts[i] = sums[i], again |= sums[i].y < 0.f;
+    // Each warp spans all the lanes, so the vote is the same in all of them.
+    return arch::any_in_warp(again);
   };
-  pass([](int, float value) { return value; });
-  // Each warp spans all the lanes, so the vote is the same in all of them.
+  bool again = pass(false, [](int, float value) { return value; });
 #pragma unroll 1
-  for (int i = 0; i < MomentFinder::kMaxRetries && arch::any_in_warp(retry); ++i) {
-    pass([&](int row, float value) { return finders[row].deviation(value); });
+  for (int i = 1; again; ++i) {
+    again = pass(i == MomentFinder::kMaxRetries, [&](int row, float value) {
+      return MomentFinder{-verdicts[row].y, verdicts[row].x}.deviation(value);
+    });
   }
+  if (p.stats && strip.exists() && threadIdx.y < N) {
+    store_moments(strip.stats(threadIdx.y), found, p.options.centre);
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) moments[i] = {verdicts[i].x, verdicts[i].y};
 }
 
 template <class P>
-FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
+FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
 column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   constexpr int N = P::kSize;
   const Strip<P> strip(p, blockIdx.x, 0);
@@ -127,10 +141,6 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const Cursor x = strip.cursor(p.x);
   Moments moments[N];
   column_moments(p, strip, x, moments);
-  if (p.stats && strip.exists() && threadIdx.y == 0) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) store_moments(strip.stats(i), moments[i], p.options.centre);
-  }
   const Cursor out = strip.cursor(p.out);
   strip.for_each_channel([&](const Spot& spot) {
     const Values<N> y =
@@ -219,9 +229,7 @@ FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip<
   }
   if (!p.grad_x) return;
 
-  sum_over_channels(sums);
-#pragma unroll
-  for (int i = 0; i < N; ++i) sums[i] = gradient_means(sums[i], p, p.options.centre);
+  sum_over_channels(sums, [&](float2 total) { return gradient_means(total, p, p.options.centre); });
   const Cursor grad_x = strip.cursor(p.grad_x);
   strip.for_each_channel([&](const Spot& spot) {
     const Values<N> normed = normalise(strip.read(x, spot), moments);
@@ -251,7 +259,7 @@ column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
   Moments next[N];
   arch::wait_for_previous_kernel();
   run_ring(
-      p.tile.stages, (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x,
+      p, (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x,
       [&](int step, int stage) {
         const Strip<P> strip = strip_at(step, stage);
         strip.fetch(p.x), strip.fetch(p.grad_out);

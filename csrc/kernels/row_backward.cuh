@@ -5,6 +5,7 @@
 #include "device/column_sums.cuh"
 #include "device/moments.cuh"
 #include "device/reduce.cuh"
+#include "device/ring.cuh"
 #include "device/stages.cuh"
 
 namespace fusednorm {
@@ -35,7 +36,7 @@ class RowBackward {
       return ThisRow(p_, seat, group_start + row, row < partials.group_rows, stage);
     };
     run_ring(
-        p_.tile.stages, (partials.group_rows - first + stride - 1) / stride,
+        p_, (partials.group_rows - first + stride - 1) / stride,
         [&](int step, int stage) { fetch(row_at(step, stage)); },
         [&] { start(ThisRow(p_, seat, group_start, true, 0)); },
         [&](int step, int stage) { process(row_at(step, stage), step == 0); });
@@ -151,8 +152,9 @@ class RowBackward {
       if (gates()) grad = through_gate(row, spot, r, grad, grad_gate);
       if (scales_each_row()) write_modulation_gradients(row, spot, r);
       if constexpr (kFeatures & kAdd) grad = through_add(row, spot, grad, first_row);
-      if (p_.grad_x) row.write(grad_x, spot, grad);
+      if (p_.grad_x) row.write_result(grad_x, spot, grad);
     });
+    if (p_.grad_x) row.finish_result(grad_x);
   }
 
   FUSEDNORM_DEVICE Vector affine_output(const ThisRow& row, const Spot& spot,
@@ -204,7 +206,6 @@ template <class P, unsigned kFeatures, int kVectors>
 FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
 row_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
   arch::wait_for_previous_kernel();
-  if (p.experiment & 2) arch::let_next_kernel_start();
   RowBackward<P, kFeatures, kVectors>(p).run();
 }
 

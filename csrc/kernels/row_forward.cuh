@@ -54,28 +54,30 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     if (modulates) if_staged(p.scale), if_staged(p.shift);
   };
 
-  if (p.experiment & 8) arch::let_next_kernel_start();
-  arch::wait_for_previous_kernel();
-  if (p.experiment & 2) arch::let_next_kernel_start();
-  Bits held[kVectors + 1];
+  // Parameters that differ from row to row, as in a grouped norm, count as part of the gate stage.
+  const auto parameter = [&](const Operand& operand) {
+    return kFeatures & kGate ? row.cursor(operand) : Cursor{operand, operand.data};
+  };
+
+  // A fixed count of vectors means that x is the only full-size input, and stays in registers.
+  Bits held[kVectors > 0 ? kVectors : 1];
   if constexpr (kVectors > 0) {
-    const char* start = row.cursor(p.x).start;
-    row.for_each_vector([&](const Spot& spot) {
-      held[spot.vector] = P::load(start + spot.column * P::element_bytes(p.x.dtype), p.x.dtype);
-    });
+    const Cursor x = row.cursor(p.x);
+    arch::wait_for_previous_kernel();
+    row.for_each_vector([&](const Spot& spot) { held[spot.vector] = row.load_packed(x, spot); });
   } else {
+    arch::wait_for_previous_kernel();
     for_each_input([&](const Operand& operand) { row.fetch(operand); });
-    arch::end_copy_batch();
   }
-  if (p.experiment & 4) {
-    row.for_each_vector([&](const Spot& spot) {
-      if (p.weight) arch::prefetch(p.weight.data + spot.column * p.weight.column_stride);
-      if (p.bias) arch::prefetch(p.bias.data + spot.column * p.bias.column_stride);
-    });
+  if (blockIdx.x < p.cold_blocks) row.warm(parameter(p.weight)), row.warm(parameter(p.bias));
+  if (!(p.experiment & 4)) {
+  if (adds) row.warm(row.cursor(p.branch_scale));
+  if (modulates) row.warm(row.cursor(p.scale)), row.warm(row.cursor(p.shift));
   }
+  arch::end_copy_batch();
   RowReducer reducer(p);
   reducer.connect();
-  if constexpr (kVectors == 0) arch::wait_for_copies(0);
+  arch::wait_for_copies(0);
   for_each_input([&](const Operand& operand) { row.settle(operand); });
 
   if (adds) {
@@ -92,13 +94,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     return activate<P>(row.read(p.gate, spot), p.options.activation).value;
   };
   const auto input = [&](const Spot& spot) {
-    if constexpr (kVectors > 0) {
-      Bits& b = held[spot.vector];
-#ifdef __CUDA_ARCH__
-      asm volatile("" : "+r"(b.x), "+r"(b.y), "+r"(b.z), "+r"(b.w));
-#endif
-      return P::unpack(b, p.x.dtype);
-    }
+    if constexpr (kVectors > 0) return P::unpack(arch::keep_packed(held[spot.vector]), p.x.dtype);
     const Values<N> x = row.read(adds ? p.summed : p.x, spot);
     return gates && p.options.gate_first ? x * gate(spot) : x;
   };
@@ -107,10 +103,6 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     store_moments(row.address(p.stats), moments, p.options.centre);
   }
 
-  // Parameters that differ from row to row, as in a grouped norm, count as part of the gate stage.
-  const auto parameter = [&](const Operand& operand) {
-    return kFeatures & kGate ? row.cursor(operand) : Cursor{operand, operand.data};
-  };
   const Cursor weight = parameter(p.weight), bias = parameter(p.bias);
   const Cursor scale = row.cursor(p.scale), shift = row.cursor(p.shift), out = row.cursor(p.out);
   row.for_each_vector([&](const Spot& spot) {
@@ -118,14 +110,19 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     Values<N> y = tabulate<N>([&](int i) { return moments.normalise(x[i]); });
     y = apply_affine<P>(
         y, p, [&] { return row.load(weight, spot); }, [&] { return row.load(bias, spot); });
-    if (modulates) {
+    if (modulates && P::kStorage != kMixed && !row.kIsRagged && modulates_in_pairs<P>(p)) {
+      y = modulate_pairs<P>(
+          y, p, [&] { return row.read_packed(scale, spot); },
+          [&] { return row.read_packed(shift, spot); });
+    } else if (modulates) {
       y = modulate<P>(
           y, p, [&] { return row.read_either(scale, spot); },
           [&] { return row.read_either(shift, spot); });
     }
     if (gates && !p.options.gate_first) y = P::round(y, p.rounding.affine) * gate(spot);
-    row.write(out, spot, round_result<P>(y, p));
+    row.write_result(out, spot, round_result<P>(y, p));
   });
+  row.finish_result(out);
 }
 
 }  // namespace fusednorm

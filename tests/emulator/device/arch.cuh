@@ -11,6 +11,7 @@
 
 #define FUSEDNORM_DEVICE inline
 #define FUSEDNORM_RARE inline
+#define FUSEDNORM_GLOBAL static thread_local
 #define FUSEDNORM_KERNEL(threads, blocks) void
 #define FUSEDNORM_PARAMS(Type) const Type&
 
@@ -38,6 +39,7 @@ T* as_global(T* pointer) {
 }
 
 inline int keep(int value) { return value; }
+inline uint4 keep_packed(uint4& bits) { return bits; }
 inline char* keep_global(char* pointer) { return pointer; }
 inline char* keep_shared(char* pointer) { return pointer; }
 
@@ -62,15 +64,18 @@ inline uint4 from_previous_lane(uint4 value) {
 
 inline float exact_product(float a, float b) { return a * b; }
 inline float fast_sigmoid(float x) { return 1.f / (1.f + std::exp(-x)); }
-inline void prefetch(const void*) {}
+inline float fast_quotient(float a, float b) { return a / b; }
+inline void add_relaxed(uint32_t* counter, uint32_t amount) { *counter += amount; }
+inline void idle(int) {}
 
 template <class Word>
 void copy_async(void* target, const void* source) {
   emulator::copy_later(target, source, sizeof(Word));
 }
 
+inline void touch(void* sink, const void* source) { copy_async<uint32_t>(sink, source); }
+
 inline void wait_for_previous_kernel() {}
-inline void let_next_kernel_start() {}
 
 struct Mailbox {
   static constexpr uint32_t kParity = 1, kExpecting = 2;
