@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _extension, _route
 from .._pipeline import Operands, Spec
+from .._route import leave_to_compiler
 from .formula import Formula, evaluate
 from .probe import Call, Findings, probe
 from .subject import MISSING, Subject, named_arguments, subclass
@@ -149,7 +150,7 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
                 if out is not None:
                     return out
 
-        if _route.leave_to_compiler(x, dim):
+        if leave_to_compiler(x, dim):
             return None
         if len(formula.shape) > 1 and sizes[-len(formula.shape) :] != formula.shape:
             return None
@@ -158,6 +159,9 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         return evaluate(_pipeline, formula, x, weight, bias, gate)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # First, since all that Dynamo reads becomes a guard, and small calls are bound by the host.
+        if is_dynamo_compiling() and args and _is_small(args[0]):
+            return original.forward(self, *args, **kwargs)
         out = None
         # Other libraries' hooks may keep this method after `unpatch`.
         if hasattr(self, ORIGINAL):
@@ -172,6 +176,10 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     functools.update_wrapper(forward, probed, updated=())
     setattr(forward, ORIGINAL, probed)
     return forward
+
+
+def _is_small(x: Any) -> bool:
+    return isinstance(x, Tensor) and leave_to_compiler(x)
 
 
 def _route_for(call: Call, formula: Formula) -> tuple:

@@ -226,7 +226,8 @@ def compiling():
 @pytest.fixture
 def compiled_calls_are_fused(compiling, monkeypatch):
     """Inputs this small are otherwise left to the compiler."""
-    monkeypatch.setattr(_route, "leave_to_compiler", lambda x, dim: False)
+    monkeypatch.setattr(_route, "_COMPILED_MIN_ELEMENTS", 0)
+    monkeypatch.setattr(_route, "_COMPILED_MIN_WIDTH", 0)
 
 
 class EveryKind(nn.Module):
