@@ -22,7 +22,7 @@ build: ## Compile the extension into fusednorm/
 	@$(call python) setup.py --quiet build_ext --inplace
 
 test: build ## Run the tests, on the GPU or else on the CPU emulator
-	@export OMP_NUM_THREADS=1; $(call python,test) -m pytest -n auto --maxprocesses 12 $(ARGS)
+	@export OMP_NUM_THREADS=1; $(call python,test) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 bench: ## Race the kernels against their peers, and plot the results (needs a GPU)
 	@$(call python,bench) -m benchmarks.compare $(ARGS)

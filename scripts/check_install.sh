@@ -71,7 +71,7 @@ for index in "${!ways[@]}"; do
   if wait "${builds[index]}"; then
     echo "== $way: installed after $SECONDS s"
     cat "$scratch/$way/diagnosis"
-    as_user "$way" -m pytest -q -n auto --maxprocesses 12 "$@" || failed+=" $way"
+    as_user "$way" -m pytest -q -n auto --maxprocesses 12 --dist worksteal "$@" || failed+=" $way"
   else
     echo "== $way: the installation failed"
     tail -n 60 "$scratch/$way/build.log"

@@ -1,7 +1,5 @@
 """Empty tensors, launch limits and tensors too large for 32-bit offsets."""
 
-import contextlib
-
 import pytest
 import torch
 
@@ -79,7 +77,7 @@ def test_strides_beyond_32_bits(case):
         far = call.mapped(spread, [name for name, t in call.tensors.items() if t.dim() > 1])
         assert_same_bits(run(far, {n: spread(g) for n, g in upstream.items()}).results, expected)
 
-    with large_memory(9) if case.device == "cuda" else contextlib.nullcontext():
+    with large_memory(9):
         compare()
 
 

@@ -33,6 +33,9 @@ def has_clusters(extension):
 @contextlib.contextmanager
 def large_memory(gigabytes):
     """Lets one process at a time use this much of the GPU, and skips the test if it cannot."""
+    if not torch.cuda.is_available():
+        yield
+        return
     with FileLock(Path(tempfile.gettempdir()) / "fusednorm-tests-large-memory.lock"):
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info()[0] / GIB

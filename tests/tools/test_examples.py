@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from tests.support.devices import large_memory
 from tests.support.launches import kernels_must_run
 
 pytest.importorskip("examples.training", reason="these tests were copied away from examples/")
@@ -20,7 +21,7 @@ def run_example(name, monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", ["train_transformer", "wan_block"])
 def test_both_runs_learn_alike_on_the_kernels(device, name, monkeypatch, capsys):
-    with kernels_must_run():
+    with large_memory(12), kernels_must_run():
         output = run_example(name, monkeypatch, capsys)
     assert "Back end:  CUDA kernels" in output
     stock, ours = ([float(n) for n in pair] for pair in re.findall(r"loss (\S+) -> (\S+)", output))

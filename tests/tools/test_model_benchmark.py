@@ -1,5 +1,7 @@
 """The whole-model benchmark at toy sizes. No test here depends on a measured time."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -9,13 +11,15 @@ from benchmarks.models import __main__ as command
 from benchmarks.models import table, trial
 from benchmarks.models.worker import Failure, Worker
 from benchmarks.models.zoo import MODELS
+from tests.support.devices import large_memory
 from tests.support.launches import kernels_must_run
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_model_agrees_with_stock_on_the_kernels(device, name):
     pytest.importorskip(MODELS[name].needs)
-    with kernels_must_run():
+    room = large_memory(12) if name == "wan" else contextlib.nullcontext()  # Full size on a GPU.
+    with room, kernels_must_run():
         assert trial.Trial(name, "ours", tiny=True).check("eager") < trial.ALLOWED_ERROR
 
 
