@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
-#include <cstring>
+#include <string>
 
 namespace fusednorm {
 namespace {
@@ -27,13 +27,31 @@ struct Call {
   bool in_place;
 };
 
-// What the node remembers besides tensors. It is stored as one string of bytes, which costs a
+// What the node remembers besides tensors. It is stored as one string, which costs a
 // fraction of a map entry per field.
 struct Record {
   Formula formula;
   at::ScalarType dtypes[kOperandCount];  // Undefined where the operand is absent.
   bool in_place;
 };
+
+// Four bits to a character, because compiled autograd hands the string to Python as UTF-8.
+std::string to_text(const Record& record) {
+  const auto* bytes = reinterpret_cast<const unsigned char*>(&record);
+  std::string text(2 * sizeof(record), '\0');
+  for (size_t i = 0; i < sizeof(record); ++i) {
+    text[2 * i] = static_cast<char>(bytes[i] >> 4);
+    text[2 * i + 1] = static_cast<char>(bytes[i] & 15);
+  }
+  return text;
+}
+
+Record from_text(const std::string& text) {
+  Record record;
+  auto* bytes = reinterpret_cast<unsigned char*>(&record);
+  for (size_t i = 0; i < sizeof(record); ++i) bytes[i] = text[2 * i] << 4 | text[2 * i + 1];
+  return record;
+}
 
 struct FusedNorm : torch::autograd::Function<FusedNorm> {
   // The tensors are repeated from `call` because autograd finds its inputs among the arguments.
@@ -50,7 +68,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     for (int i = 0; i < kOperandCount; ++i) {
       record.dtypes[i] = in[i].defined() ? in[i].scalar_type() : at::ScalarType::Undefined;
     }
-    context->saved_data["record"] = std::string(reinterpret_cast<char*>(&record), sizeof(record));
+    context->saved_data["record"] = to_text(record);
     context->set_materialize_grads(false);
 
     const bool adds = result.summed.defined();
@@ -63,8 +81,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
-    Record record;
-    std::memcpy(&record, context->saved_data["record"].toStringRef().data(), sizeof(record));
+    const Record record = from_text(context->saved_data["record"].toStringRef());
     const Tensor& grad_out = grad_outputs[0];
     const Tensor grad_summed = grad_outputs.size() > 1 ? grad_outputs[1] : Tensor();
     variable_list result(kOperandCount + 1);
