@@ -49,10 +49,14 @@ def test_a_token_alone_equals_that_token_in_its_sequence(device, fusion):
     call = make_call(fusion, (2, 5, 256), FP32, device, operands={"weight": "C"})
     upstream = random_upstream(call)
     whole = run(call, upstream).results
-    token = call.mapped(lambda t: t[:, -1:], ["x", "residual"])
-    alone = run(token, {name: grad[:, -1:] for name, grad in upstream.items()}).results
-    names = [name for name in PER_ROW if name in whole]
-    assert_same_bits({n: alone[n] for n in names}, {n: whole[n][:, -1:] for n in names})
+    for start in (-2, -1):
+        tail = call.mapped(lambda t, start=start: t[:, start:], ["x", "residual"])
+        alone = run(tail, {name: grad[:, start:] for name, grad in upstream.items()}).results
+        names = [name for name in PER_ROW if name in whole]
+        if start == -1 and "scale" in call.tensors:
+            # One token's modulation is per token, and that has a backward kernel of its own.
+            names = [name for name in names if not name.startswith("d_")]
+        assert_same_bits({n: alone[n] for n in names}, {n: whole[n][:, start:] for n in names})
 
 
 @in_every_family()
