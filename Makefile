@@ -9,10 +9,10 @@ SANITIZERS ?= memcheck racecheck initcheck synccheck
 python = python="$$($(PYTHON) scripts/environment.py $(1) $(EXTRAS))" && "$$python"
 NATIVE_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: help demo build test bench lint format sanitize portability clean
+.PHONY: help demo build test bench lint format sanitize installation portability clean
 
 help: ## List these targets
-	@awk -F':.*## ' '/^[a-z]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F':.*## ' '/^[a-z]+:.*## / { printf "%-13s %s\n", $$1, $$2 }' Makefile
 
 demo: ## Train a small transformer with PyTorch's norms and with ours
 	@$(call python) -m examples.train_transformer $(ARGS)
@@ -47,6 +47,12 @@ sanitize: ## Run compute-sanitizer's four tools over every kernel family (needs 
 	  FUSEDNORM_STRICT=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
 	    --error-exitcode 1 "$$python" -m tests.kernels.sanitize $(ARGS) || failed="$$failed $$tool"; \
 	done && if [ -n "$$failed" ]; then echo "Failed:$$failed"; exit 1; fi
+
+installation: ## Run `pip install .` into build/site, and load the extension from there
+	@rm -rf build/site
+	@$(call python) -m pip install --quiet --no-deps --target build/site .
+	@$(call python) -c 'import os; os.chdir("build/site"); from fusednorm import _extension; \
+	  status = _extension.prebuilt_status(); print(status); assert status.startswith(os.getcwd())'
 
 portability: ## Compile one dtype's kernels for sm_75, sm_80 and sm_120
 	@$(call python) -m scripts.compile_kernels csrc/kernels/bfloat16.cu 75 80 120
