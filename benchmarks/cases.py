@@ -1,9 +1,11 @@
 """The problems that are timed. A case is written OP:SIZES[:DTYPE], as in `rms:4096x1024:fp16`."""
 
+import functools
 import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,8 @@ from torch import Tensor
 import fusednorm
 
 EPS = 1e-6
+FP8 = torch.float8_e4m3fn
+FP8_GROUP = 128
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 CORE = [
@@ -46,6 +50,13 @@ MORE_FUSIONS = [
     "addada:1x21x1560x1536",
     "add32:16384x4096",
     "chan:1x384x21x60x104",
+    *(f"{kind}:16384x32x128" for kind in ("rope", "rope32", "ropeflux")),
+    *(
+        f"{add}fp8{scaling}:16384x{width}"
+        for add in ("", "add")
+        for scaling in ("row", "group", "static")
+        for width in (4096, 7168)
+    ),
 ]
 HOST = ["rms:8x4096", "ln:8x4096"]
 
@@ -65,6 +76,10 @@ class Op:
     moves: tuple[Traffic, Traffic] = ((1, 1), (2, 1))
     fp32_moves: tuple[Traffic, Traffic] = ((0, 0), (0, 0))  # The same for tensors always in fp32.
     outputs: int = 1  # Output i has the shape and dtype of operand i.
+    constants: int = 0  # The last operands, which get no gradient.
+    trains: bool = True  # Else only forward is timed.
+    # (bytes of an element, *sizes): the traffic of other tensors, in each direction.
+    other_moves: Callable[..., Traffic] = lambda *sizes: (0, 0)
 
 
 def rms(x: Tensor, weight: Tensor) -> Tensor:
@@ -132,6 +147,72 @@ def video(random: Random, *sizes: int, streams: int, modulations: int) -> list[T
     batch, frames, tokens, width = sizes
     inputs = [random(batch, frames * tokens, width) for _ in range(streams)]
     return [*inputs, *random(batch, frames, 6, width).chunk(6, dim=2)[:modulations]]
+
+
+def qwen_rope(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    y = weight * F.rms_norm(x, weight.shape, eps=EPS)
+    first, second = y.chunk(2, -1)
+    return (y * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
+
+
+def flux_rope(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    y = rms(x, weight)
+    first, second = y.unflatten(-1, (-1, 2)).unbind(-1)
+    return (y * cos + torch.stack([-second, first], -1).flatten(-2) * sin).to(x.dtype)
+
+
+def rope(about: str, eager: Norm, fp32_tables: bool, **options: Any) -> Op:
+    def operands(random: Random, tokens: int, heads: int, width: int) -> list[Tensor]:
+        x = random(1, tokens, heads + 16, width)[:, :, :heads].transpose(1, 2)
+        tables = [random(1, 1, tokens, width) for _ in range(2)]
+        return [x, random(width), *(table.float() if fp32_tables else table for table in tables)]
+
+    def table_moves(size: int, tokens: int, heads: int, width: int) -> Traffic:
+        return 2 * tokens * width * (4 if fp32_tables else size), 0
+
+    ours = functools.partial(fusednorm.rms_norm_rope, eps=EPS, **options)
+    return Op(
+        about, "TOKENS HEADS WIDTH", operands, eager, ours, constants=2, other_moves=table_moves
+    )
+
+
+def fp8(scaling: str, adds: bool) -> Op:
+    """The operands are x, the weight, then a residual and a static scale if there are any."""
+    limit, group_size = torch.finfo(FP8).max, FP8_GROUP if scaling == "group" else None
+
+    def operands(random: Random, *sizes: int) -> list[Tensor]:
+        residual = [random(*sizes)] if adds else []
+        scale = [random().float().fill_(0.04)] if scaling == "static" else []
+        return [random(*sizes), random(sizes[-1]), *residual, *scale]
+
+    def eager(x: Tensor, weight: Tensor, *more: Tensor) -> tuple[Tensor, ...]:
+        x = x + more[0] if adds else x
+        y = rms(x, weight).float().unflatten(-1, (-1, group_size or x.shape[-1]))
+        scales = more[-1] if scaling == "static" else y.abs().amax(-1).clamp(min=1e-12) / limit
+        values = (y / scales[..., None]).clamp(-limit, limit).flatten(-2).to(FP8)
+        return (values, scales, x) if adds else (values, scales)
+
+    def ours(x: Tensor, weight: Tensor, *more: Tensor) -> tuple[Tensor, ...]:
+        residual, scale = more[0] if adds else None, more[-1] if scaling == "static" else None
+        return fusednorm.rms_norm_fp8(
+            x, weight.shape, weight, EPS, residual=residual, scale=scale, group_size=group_size
+        )
+
+    def fp8_moves(size: int, *sizes: int) -> Traffic:
+        elements = math.prod(sizes)
+        return 0, elements + (4 * elements // group_size if group_size else 0)
+
+    scales = "a static scale" if scaling == "static" else f"a scale per {scaling}"
+    return Op(
+        f"{'residual add, then ' * adds}RMSNorm to FP8 with {scales}",
+        "ROWS WIDTH ...",
+        operands,
+        eager,
+        ours,
+        moves=((1 + adds, int(adds)), (0, 0)),
+        trains=False,
+        other_moves=fp8_moves,
+    )
 
 
 OPS = {
@@ -211,6 +292,16 @@ OPS = {
         lambda x, weight, bias: layer(x.movedim(1, -1), weight, bias).movedim(-1, 1),
         lambda x, weight, bias: fusednorm.layer_norm(x, weight.shape, weight, bias, EPS, dim=1),
     ),
+    "rope": rope(
+        "packed heads: RMSNorm and RoPE, rounded as Qwen3", qwen_rope, False, rounding="stepwise"
+    ),
+    "rope32": rope("the same with fp32 tables, rounded once", qwen_rope, True),
+    "ropeflux": rope("the same with interleaved pairs", flux_rope, True, interleaved=True),
+    **{
+        f"{'add' * adds}fp8{scaling}": fp8(scaling, adds)
+        for adds in (False, True)
+        for scaling in ("row", "group", "static")
+    },
 }
 
 
@@ -252,23 +343,26 @@ class Case:
         return math.prod(self.sizes) * self.dtype.itemsize
 
     def traffic(self) -> list[Traffic]:
-        """Of forward and of backward. Parameters and statistics are too small to count."""
+        """Of forward and of any backward. Parameters and statistics are too small to count."""
         own, fp32 = self.input_bytes, 4 * math.prod(self.sizes)
+        other = self.op.other_moves(self.dtype.itemsize, *self.sizes)
         return [
-            (own * moves[0] + fp32 * fp32_moves[0], own * moves[1] + fp32 * fp32_moves[1])
+            tuple(own * moves[i] + fp32 * fp32_moves[i] + other[i] for i in (0, 1))
             for moves, fp32_moves in zip(self.op.moves, self.op.fp32_moves, strict=True)
-        ]
+        ][: 1 + self.op.trains]
 
     def operands(self, device: str) -> list[Tensor]:
-        """Random leaves that require gradients, with the strides the case is about."""
+        """Random leaves, with the strides the case is about."""
 
         def random(*shape: int) -> Tensor:
             return torch.randn(shape, dtype=self.dtype, device=device)
 
-        return [view.detach().requires_grad_() for view in self.op.operands(random, *self.sizes)]
+        views = self.op.operands(random, *self.sizes)
+        trained = len(views) - self.op.constants if self.op.trains else 0
+        return [view.detach().requires_grad_(i < trained) for i, view in enumerate(views)]
 
     def output_gradients(self, operands: list[Tensor]) -> list[Tensor]:
-        return [
-            torch.randn_like(operand, memory_format=torch.contiguous_format)
-            for operand in operands[: self.op.outputs]
-        ]
+        # Attention hands back the gradient of rotated heads in the layout that it was given.
+        layout = torch.preserve_format if "rope" in self.kind else torch.contiguous_format
+        count = self.op.outputs if self.op.trains else 0
+        return [torch.randn_like(operand, memory_format=layout) for operand in operands[:count]]

@@ -12,7 +12,7 @@ from .contenders import CONTENDERS
 
 
 def main() -> int:
-    operations = "\n".join(f"  {name:<8}{op.sizes:<28}{op.about}" for name, op in OPS.items())
+    operations = "\n".join(f"  {name:<14}{op.sizes:<28}{op.about}" for name, op in OPS.items())
     parser = runner.make_parser("compare", f"{__doc__}\n{operations}", ",".join(CONTENDERS))
     case_list = {"nargs": "*", "type": runner.case_argument, "metavar": "CASE"}
     parser.add_argument("cases", **case_list, help="your own, in place of the standard ones")

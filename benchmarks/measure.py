@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from . import timing
-from .cases import Case, Norm
+from .cases import FP8, Case, Norm
 from .contenders import Contender
 
 DIRECTIONS = ("forward", "backward")
 # Relative error of a whole tensor. This only keeps a wrong kernel out of the tables; it leaves
 # room for eager's chain of roundings. The tests hold ours to much less.
 ALLOWED_ERROR = {torch.bfloat16: 1e-2, torch.float16: 1e-2, torch.float32: 1e-4}
+# A few FP8 values round the other way from those of an fp32 norm, each by a whole step.
+ALLOWED_FP8_ERROR = 2**-5
 
 
 def outputs_of(norm: Norm, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -21,10 +23,14 @@ def outputs_of(norm: Norm, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+def trained(operands: Sequence[Tensor]) -> list[Tensor]:
+    return [operand for operand in operands if operand.requires_grad]
+
+
 def train_step(norm: Norm, operands: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, then the gradient of each operand."""
+    """The outputs, then the gradient of each operand that trains."""
     outputs = outputs_of(norm, operands)
-    gradients = torch.autograd.grad(outputs, operands, grads)
+    gradients = torch.autograd.grad(outputs, trained(operands), grads) if grads else ()
     return [*(output.detach() for output in outputs), *gradients]
 
 
@@ -46,24 +52,27 @@ class Workload:
     @functools.cached_property
     def expected(self) -> list[Tensor]:
         operands, grads = self.rotation[0]
-        widened = [operand.detach().float().requires_grad_() for operand in operands]
+        widened = [t.detach().float().requires_grad_(t.requires_grad) for t in operands]
         return train_step(self.case.op.eager, widened, [grad.float() for grad in grads])
 
     def limit(self) -> dict[str, float]:
         return {
             direction: timing.limit_us(*traffic, self.case.dtype, self.copies)
-            for direction, traffic in zip(DIRECTIONS, self.case.traffic(), strict=True)
+            for direction, traffic in zip(DIRECTIONS, self.case.traffic(), strict=False)
         }
 
     def check(self, contender: Contender, norm: Norm) -> float:
         """The worst relative error of any output or gradient; raises if it is too large."""
         operands, grads = self.rotation[0]
         results = train_step(norm, contender.adapt(self.case, operands), grads)
-        pairs = zip(results, self.expected, strict=True)
-        errors = [(got.float() - want).norm() / want.norm().clamp(min=1e-30) for got, want in pairs]
-        worst = torch.stack(errors).max().item()
-        if not worst <= ALLOWED_ERROR[self.case.dtype]:
-            raise ArithmeticError(f"wrong result, with a relative error of {worst:.2g}")
+        worst = 0.0
+        for got, want in zip(results, self.expected, strict=True):
+            allowed = ALLOWED_FP8_ERROR if want.dtype == FP8 else ALLOWED_ERROR[self.case.dtype]
+            want = want.float()
+            error = ((got.float() - want).norm() / want.norm().clamp(min=1e-30)).item()
+            if not error <= allowed:
+                raise ArithmeticError(f"wrong result, with a relative error of {error:.2g}")
+            worst = max(worst, error)
         return worst
 
     def gpu_time(self, contender: Contender) -> dict[str, float] | None:
@@ -75,11 +84,16 @@ class Workload:
         rotation = [(contender.adapt(self.case, xs), grads) for xs, grads in self.rotation]
         peak = timing.peak_bytes(lambda: train_step(norm, *rotation[0]))
         forward = timing.replay_us([functools.partial(norm, *xs) for xs, _ in rotation])
-        differentiate = functools.partial(torch.autograd.grad, retain_graph=True)
-        backward = timing.replay_us(
-            [functools.partial(differentiate, outputs_of(norm, xs), xs, g) for xs, g in rotation]
-        )
-        return {"forward": forward, "backward": backward, "error": error, "peak_bytes": peak}
+        result = {"forward": forward, "error": error, "peak_bytes": peak}
+        if self.case.op.trains:
+            differentiate = functools.partial(torch.autograd.grad, retain_graph=True)
+            result["backward"] = timing.replay_us(
+                [
+                    functools.partial(differentiate, outputs_of(norm, xs), trained(xs), g)
+                    for xs, g in rotation
+                ]
+            )
+        return result
 
     def host_time(self, contender: Contender) -> dict[str, float] | None:
         """Wall microseconds per eager call."""
@@ -91,5 +105,8 @@ class Workload:
         operands = contender.adapt(self.case, operands)
         with torch.no_grad():
             inference = timing.host_us(lambda: norm(*operands))
-        training = timing.host_us(lambda: torch.autograd.grad(norm(*operands), operands, grads))
+        if not self.case.op.trains:
+            return {"inference": inference}
+        leaves = trained(operands)
+        training = timing.host_us(lambda: torch.autograd.grad(norm(*operands), leaves, grads))
         return {"inference": inference, "training": training}

@@ -29,7 +29,9 @@ def timed(row: Row, name: str) -> bool:
 def microseconds(row: Row, name: str, directions: Sequence[str] = DIRECTIONS) -> float | None:
     """The name "best peer" takes the fastest other contender in each direction."""
     peers = [peer for peer in CONTENDERS if peer != "ours"] if name == "best peer" else [name]
-    entries = [row[peer] for peer in peers if timed(row, peer)]
+    entries = [
+        row[peer] for peer in peers if timed(row, peer) and row[peer].keys() >= set(directions)
+    ]
     return sum(min(entry[way] for entry in entries) for way in directions) if entries else None
 
 
@@ -54,9 +56,9 @@ def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 
 
 def cell(row: Row, name: str, values: Sequence[float | None], digits: int = 0) -> str:
-    if None in values:
+    if all(value is None for value in values):
         return "fails" if row.get(name) and not timed(row, name) else "–"
-    return " / ".join(f"{value:.{digits}f}" for value in values)
+    return " / ".join("–" if value is None else f"{value:.{digits}f}" for value in values)
 
 
 def shares_cell(row: Row, name: str) -> str:
@@ -70,6 +72,7 @@ def times_cell(row: Row, name: str, keys: Sequence[str]) -> str:
 def geometric_means(rows: dict[str, Row]) -> list[str]:
     """Only of contenders that finished every case, so that no mean leaves out its worst."""
     bound = [case for case in rows if Case.parse(case).input_bytes >= BANDWIDTH_BOUND_BYTES]
+    bound = [case for case in bound if Case.parse(case).op.trains]
     core = [case for case in bound if case in CORE]
     groups = {f"the {len(core)} bandwidth-bound core cases": core}
     if bound != core:

@@ -170,7 +170,7 @@ def device_works(device: str) -> bool:
 
 def progress(row: dict[str, Any]) -> str:
     def cell(entry: dict[str, Any]) -> str:
-        keys = DIRECTIONS if "forward" in entry else ("inference", "training")
+        keys = [key for key in (*DIRECTIONS, "inference", "training") if key in entry]
         return entry.get("failure") or "/".join(f"{entry[key]:.1f}" for key in keys) + " us"
 
     return "  ".join(f"{name} {cell(entry)}" for name, entry in row.items() if entry)

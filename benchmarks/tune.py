@@ -20,13 +20,14 @@ import torch
 
 import fusednorm
 from fusednorm import _extension
+from fusednorm._pipeline import Operands
 
 from . import timing
 
 Tile = tuple[int, int, int, int, int, int]
 TENSOR_BYTES = 128 << 20
 COPIES = 3
-OPERANDS = ("x", "weight", "bias", "residual", "branch_scale", "gate", "scale", "shift")
+HEADS = 32  # That share a row of cos and sin.
 # Operands beside x ("frame": a scale and shift per frame), and full-size tensors (read, written).
 KINDS = {
     "rms": ("weight", (1, 1), (2, 1)),
@@ -37,34 +38,56 @@ KINDS = {
     "ada_token": ("scale shift", (3, 1), (3, 3)),
     "add_ada": ("frame residual branch_scale", (2, 2), (4, 2)),
     "chan": ("weight bias", (1, 1), (2, 1)),
+    "rope": ("weight cos sin", (1 + 2 / HEADS, 1), (2 + 2 / HEADS, 1)),
+    "rope_interleaved": ("weight cos sin", (1 + 2 / HEADS, 1), (2 + 2 / HEADS, 1)),
+    # Forward only. The FP8 values, at a byte each, are written as well.
+    **{f"fp8_{scaling}": ("weight", (1, 0)) for scaling in ("row", "group", "static")},
+    **{f"add_fp8_{scaling}": ("weight residual", (2, 1)) for scaling in ("row", "group", "static")},
 }
 
 
 def make_calls(
     extension: ModuleType, kind: str, width: int, dtype: torch.dtype
-) -> tuple[timing.Call, timing.Call, int]:
-    """One forward and one backward call on fresh tensors, and the bytes of x."""
+) -> tuple[timing.Call | int, ...]:
+    """One call in each direction on fresh tensors, and the bytes of x."""
     names = KINDS[kind][0].split()
     rows = TENSOR_BYTES // (width * dtype.itemsize)
     frames = 21 if "frame" in names else 1
-    shape = (max(rows // 3136, 1), width, 3136) if kind == "chan" else (frames, rows // frames, width)
+    shape = (
+        (max(rows // 3136, 1), width, 3136) if kind == "chan" else (frames, rows // frames, width)
+    )
+    if "cos" in names:
+        shape = (rows // HEADS, HEADS, width)
     random = functools.partial(torch.randn, dtype=dtype, device="cuda")
     shapes = {"weight": (width,), "bias": (width,), "branch_scale": (frames, 1, width)}
+    shapes |= dict.fromkeys(("cos", "sin"), (shape[0], 1, width))
     tensors = {name: random(shapes.get(name, shape)) for name in ("x", *names) if name != "frame"}
     if "frame" in names:
         tensors.update(scale=random(frames, 1, width), shift=random(frames, 1, width))
-    operands = [tensors.get(name) for name in OPERANDS]
-    x, weight, bias, residual, branch_scale, gate, scale, _ = operands
+    x, weight, bias, residual, branch_scale, gate, scale, _, cos, sin = operands = Operands(
+        **tensors
+    )
+    if "fp8" in kind:
+        static = torch.full((), 0.04, device="cuda") if "static" in kind else None
+        options = {
+            "residual": residual,
+            "scale": static,
+            "group_size": 128 if "group" in kind else None,
+        }
+        return functools.partial(fusednorm.rms_norm_fp8, x, width, weight, **options), x.nbytes
 
-    formula = (kind not in ("rms", "add", "gate"), 1e-6, -2 if kind == "chan" else -1, 0.0, 1.0)
-    dtypes = (None if scale is None else dtype, dtype, None if residual is None else dtype)
-    forward = functools.partial(extension.forward, *operands, *formula, *dtypes, "silu", False, True)
+    centre = bias is not None or scale is not None
+    formula = (centre, 1e-6, -2 if kind == "chan" else -1, 0.0, 1.0)
+    stepwise = scale is not None or kind == "rope"
+    dtypes = (dtype if stepwise else None, dtype, None if residual is None else dtype)
+    stages = ("silu", False, kind == "rope_interleaved")
+    forward = functools.partial(extension.forward, *operands, *formula, *dtypes, *stages, True)
     _, summed, stats = forward()
     upstream = (random(shape), None if summed is None else random(shape))
     saved = (x if summed is None else summed, stats, weight, bias, x, branch_scale, gate, scale)
-    wanted = [None if operand is None else dtype for operand in operands]
+    wanted = [None if operand is None else dtype for operand in operands[:-2]] + [None, None]
     backward = functools.partial(
-        extension.backward, *upstream, *saved, *formula, "silu", False, wanted, False
+        extension.backward, *upstream, *saved, cos, sin, *formula, *stages, wanted, False
     )
     return forward, backward, x.nbytes
 
@@ -119,7 +142,9 @@ def time_tiles(
     extension.force_tile(None)
     torch.cuda.synchronize()
     count = rounds * len(calls)
-    return {tile: 1000 * began.elapsed_time(ended) / count for tile, (began, ended) in events.items()}
+    return {
+        tile: 1000 * began.elapsed_time(ended) / count for tile, (began, ended) in events.items()
+    }
 
 
 def sweep(extension: ModuleType, kind: str, width: int, dtype: torch.dtype) -> Iterator[dict]:
@@ -129,6 +154,7 @@ def sweep(extension: ModuleType, kind: str, width: int, dtype: torch.dtype) -> I
     )
     for backward, calls in enumerate(directions):
         read, written = (count * sizes[0] for count in KINDS[kind][1 + backward])
+        written += sizes[0] // dtype.itemsize if "fp8" in kind else 0
         limit = timing.limit_us(read, written, dtype, COPIES)
         vectors = math.ceil(width * dtype.itemsize / 16)
         tiles = column_tiles(width, backward) if kind == "chan" else row_tiles(vectors, backward)
@@ -157,13 +183,19 @@ def main(show: Callable[[str], None] = print) -> None:
     extension = _extension.get(torch.device("cuda"))
 
     results = []
-    for kind, dtype, width in itertools.product(arguments.kinds, arguments.dtypes, arguments.widths):
+    for kind, dtype, width in itertools.product(
+        arguments.kinds, arguments.dtypes, arguments.widths
+    ):
         for result in sweep(extension, kind, width, getattr(torch, dtype)):
             results.append(result)
             best = "{1}% with {0}".format(*result["tiles"][0]) if result["tiles"] else "none"
-            show(f"{kind} {dtype} {width} {result['direction']}: planned {result['planned']}%, best {best}")
+            show(
+                f"{kind} {dtype} {width} {result['direction']}: planned {result['planned']}%, best {best}"
+            )
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    arguments.out.write_text(json.dumps({"device": torch.cuda.get_device_name(), "sweeps": results}))
+    arguments.out.write_text(
+        json.dumps({"device": torch.cuda.get_device_name(), "sweeps": results})
+    )
 
 
 if __name__ == "__main__":

@@ -42,6 +42,13 @@ bool take_plain(Object object, Tensor& tensor) {
          is_plain(tensor);
 }
 
+template <bool kOnlyPlain>
+bool take(Object object, Tensor& tensor) {
+  if (kOnlyPlain) return take_plain(object, tensor);
+  tensor = to_readable(object);
+  return true;
+}
+
 bool take_number(Object object, double& number) {
   if (PyFloat_CheckExact(object.ptr())) {
     number = PyFloat_AS_DOUBLE(object.ptr());
@@ -124,24 +131,25 @@ py::object plain(Object input, Object shape, Object weight, Object bias, Object 
 }
 
 Formula make_formula(bool centre, double eps, int64_t dim, double weight_offset,
-                     double scale_offset, std::string_view activation, bool gate_first) {
+                     double scale_offset, std::string_view activation, bool gate_first,
+                     bool interleaved) {
   TORCH_CHECK(activation == "silu" || activation == "sigmoid",
               "fusednorm: activation must be 'silu' or 'sigmoid', not '", activation, "'");
   const Activation kind = activation == "silu" ? Activation::kSilu : Activation::kSigmoid;
-  return {eps, weight_offset, scale_offset, dim, kind, centre, gate_first};
+  return {eps, weight_offset, scale_offset, dim, kind, centre, gate_first, interleaved};
 }
 
 // apply() and forward() take the same arguments; `flag` is in_place or keep_stats.
 template <bool kRecords>
 py::object run_forward(Object x, Object weight, Object bias, Object residual, Object branch_scale,
-                       Object gate, Object scale, Object shift, bool centre, double eps,
-                       int64_t dim, double weight_offset, double scale_offset,
+                       Object gate, Object scale, Object shift, Object cos, Object sin, bool centre,
+                       double eps, int64_t dim, double weight_offset, double scale_offset,
                        MaybeDtype step_dtype, Dtype out_dtype, MaybeDtype summed_dtype,
-                       std::string_view activation, bool gate_first, bool flag) {
+                       std::string_view activation, bool gate_first, bool interleaved, bool flag) {
   HANDLE_TH_ERRORS
-  const Object objects[] = {x, weight, bias, residual, branch_scale, gate, scale, shift};
-  const Formula formula =
-      make_formula(centre, eps, dim, weight_offset, scale_offset, activation, gate_first);
+  const Object objects[] = {x, weight, bias, residual, branch_scale, gate, scale, shift, cos, sin};
+  const Formula formula = make_formula(centre, eps, dim, weight_offset, scale_offset, activation,
+                                       gate_first, interleaved);
   const ForwardDtypes dtypes{step_dtype, out_dtype, summed_dtype};
   if (kRecords && !(in_plain_eager_mode() && is_supported(out_dtype) &&
                     is_supported(step_dtype.value_or(out_dtype)) &&
@@ -149,11 +157,7 @@ py::object run_forward(Object x, Object weight, Object bias, Object residual, Ob
     return py::none();
   Tensors in;
   for (int i = 0; i < kOperandCount; ++i) {
-    if (!kRecords) {
-      in[i] = to_readable(objects[i]);
-    } else if (!take_plain(objects[i], in[i])) {
-      return py::none();
-    }
+    if (!take<kRecords>(objects[i], in[i])) return py::none();
   }
   ForwardResult result;
   {
@@ -170,18 +174,48 @@ py::object run_forward(Object x, Object weight, Object bias, Object residual, Ob
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// Returns (values, scales, summed). With `kDeclines`, returns None unless this is a plain eager
+// call.
+template <bool kDeclines>
+py::object run_quantised(Object x, Object weight, Object bias, Object residual, Object scale,
+                         bool centre, double eps, double weight_offset, MaybeDtype step_dtype,
+                         Dtype out_dtype, MaybeDtype summed_dtype,
+                         std::optional<int64_t> group_size) {
+  HANDLE_TH_ERRORS
+  Tensors in;
+  Tensor given;
+  if (!take<kDeclines>(x, in[kX]) || !take<kDeclines>(weight, in[kWeight]) ||
+      !take<kDeclines>(bias, in[kBias]) || !take<kDeclines>(residual, in[kResidual]) ||
+      !take<kDeclines>(scale, given) || (kDeclines && !in_plain_eager_mode())) {
+    return py::none();
+  }
+  const Formula formula = make_formula(centre, eps, -1, weight_offset, 0, "silu", false, false);
+  QuantisedResult result;
+  {
+    const py::gil_scoped_release release;
+    const at::NoGradGuard no_grad;
+    result =
+        quantised_forward(in, formula, {step_dtype, out_dtype, summed_dtype}, given, group_size);
+  }
+  return py::make_tuple(to_python(result.values), to_python(result.scales),
+                        to_python(result.summed));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 py::list run_backward(Object grad_out, Object grad_summed, Object normalised, Object stats,
                       Object weight, Object bias, Object branch, Object branch_scale, Object gate,
-                      Object scale, bool centre, double eps, int64_t dim, double weight_offset,
-                      double scale_offset, std::string_view activation, bool gate_first,
-                      const GradientDtypes& wanted, bool in_place) {
+                      Object scale, Object cos, Object sin, bool centre, double eps, int64_t dim,
+                      double weight_offset, double scale_offset, std::string_view activation,
+                      bool gate_first, bool interleaved, const GradientDtypes& wanted,
+                      bool in_place) {
   HANDLE_TH_ERRORS
   const Tensor incoming[] = {to_readable(grad_out), to_readable(grad_summed)};
   const Saved saved{to_readable(normalised), to_readable(stats),  to_readable(weight),
                     to_readable(bias),       to_readable(branch), to_readable(branch_scale),
-                    to_readable(gate),       to_readable(scale)};
-  const Formula formula =
-      make_formula(centre, eps, dim, weight_offset, scale_offset, activation, gate_first);
+                    to_readable(gate),       to_readable(scale),  to_readable(cos),
+                    to_readable(sin)};
+  const Formula formula = make_formula(centre, eps, dim, weight_offset, scale_offset, activation,
+                                       gate_first, interleaved);
   Tensors grads;
   {
     const py::gil_scoped_release release;
@@ -200,13 +234,14 @@ void use_backward_fallback(const py::object& fallback) {
                                    const Saved& saved, const Formula& formula,
                                    const GradientDtypes& wanted, bool in_place) {
     const py::gil_scoped_acquire acquire;
-    const py::sequence results = fallback(
-        to_python(grad_out), to_python(grad_summed), to_python(saved.normalised),
-        to_python(saved.stats), to_python(saved.weight), to_python(saved.bias),
-        to_python(saved.branch), to_python(saved.branch_scale), to_python(saved.gate),
-        to_python(saved.scale), formula.centre, formula.eps, formula.dim, formula.weight_offset,
-        formula.scale_offset, formula.activation == Activation::kSilu ? "silu" : "sigmoid",
-        formula.gate_first, wanted, in_place);
+    const py::sequence results =
+        fallback(to_python(grad_out), to_python(grad_summed), to_python(saved.normalised),
+                 to_python(saved.stats), to_python(saved.weight), to_python(saved.bias),
+                 to_python(saved.branch), to_python(saved.branch_scale), to_python(saved.gate),
+                 to_python(saved.scale), to_python(saved.cos), to_python(saved.sin), formula.centre,
+                 formula.eps, formula.dim, formula.weight_offset, formula.scale_offset,
+                 formula.activation == Activation::kSilu ? "silu" : "sigmoid", formula.gate_first,
+                 formula.interleaved, wanted, in_place);
     Tensors grads;
     for (int i = 0; i < kOperandCount; ++i) grads[i] = to_tensor(results[i]);
     return grads;
@@ -229,6 +264,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("plain", plain);
   module.def("apply", run_forward<true>);
   module.def("forward", run_forward<false>);
+  module.def("try_quantise", run_quantised<true>);
+  module.def("quantise", run_quantised<false>);
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);
   module.def("explain", explain);

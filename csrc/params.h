@@ -112,6 +112,8 @@ struct Options {
   Activation activation = Activation::kSilu;
   bool centre = false;
   bool gate_first = false;
+  bool interleaved = false;
+  int rotary_width = 0;
 };
 
 // The dtype that each intermediate is rounded to; fp32 leaves it as it is.
@@ -122,6 +124,8 @@ struct Rounding {
   DType affine = DType::kFloat32;     // n * weight + bias
   DType factor = DType::kFloat32;     // 1 + scale
   DType modulated = DType::kFloat32;  // ... * (1 + scale)
+  DType cosine = DType::kFloat32;     // ... * cos
+  DType sine = DType::kFloat32;       // ... * sin
   DType result = DType::kFloat32;     // Before the conversion to the output's dtype.
 };
 
@@ -132,13 +136,28 @@ struct KernelParams {
   Pace pace;
   Options options;
   int experiment = 0;
-  Operand x, weight, bias, stats, branch_scale, gate, scale;
+  Operand x, weight, bias, stats, branch_scale, gate, scale, cos, sin;
+};
+
+constexpr int kScaleGroup = 128;
+// The least normal fp32 number. Its reciprocal is finite, so a row of zeros stays zeros.
+constexpr float kLeastScale = 0x1p-126f;
+
+enum class Scaling : int32_t { kGiven, kPerRow, kPerGroup };
+
+// FP8 output, in place of `out`. Both tensors are contiguous, and rows are visited in their order.
+struct Quantisation {
+  char* values = nullptr;  // Null when the call has no such output.
+  float* scales = nullptr;
+  Scaling scaling = Scaling::kGiven;
+  bool e5m2 = false;  // Else e4m3.
 };
 
 struct ForwardParams : KernelParams {
   Rounding rounding;
   uint32_t cold_blocks = 0;  // The first wave, which does not find the weight and bias in L1.
   Operand out, residual, summed, shift;
+  Quantisation quantisation;
 };
 
 // Sums over rows that backward gathers for each column, with g the gradient of n * weight + bias.

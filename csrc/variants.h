@@ -15,7 +15,8 @@ constexpr Format kMixed = DType::kFloat32;
 
 FUSEDNORM_INLINE constexpr int vector_size(Format format) { return kVectorBytes / size_of(format); }
 
-// What a kernel is able to do. A feature that is compiled in is still switched at run time.
+// What a kernel is able to do. A feature that is compiled in is still switched at run time, except
+// for kRotate and kQuantise, which always apply.
 enum Feature : unsigned {
   kAdd = 1 << 0,        // residual and branch_scale
   kGate = 1 << 1,       // gate, before or after
@@ -24,6 +25,8 @@ enum Feature : unsigned {
   kBranch = 1 << 4,     // Backward: a gradient for branch_scale.
   kRagged = 1 << 5,     // Operands that do not move in whole aligned vectors.
   kStreaming = 1 << 6,  // Rows too wide to stay on chip, which are read again for each pass.
+  kRotate = 1 << 7,     // cos and sin, after a weight alone.
+  kQuantise = 1 << 8,   // Forward: FP8 output.
 };
 constexpr unsigned kForwardStages = kAdd | kGate | kModulate;
 constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
@@ -56,6 +59,13 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kRagged, 0},
     {Family::kRowForward, kRagged | kForwardStages, 0},
     {Family::kRowForward, kRagged | kForwardStages | kStreaming, 0},
+    {Family::kRowForward, kRotate, 0},
+    {Family::kRowForward, kRagged | kRotate, 0},
+    {Family::kRowForward, kRagged | kRotate | kStreaming, 0},
+    {Family::kRowForward, kQuantise, 0},
+    {Family::kRowForward, kAdd | kQuantise, 0},
+    {Family::kRowForward, kRagged | kAdd | kQuantise, 0},
+    {Family::kRowForward, kRagged | kAdd | kQuantise | kStreaming, 0},
 
     {Family::kRowBackward, 0, 1},
     {Family::kRowBackward, 0, 2},
@@ -79,6 +89,10 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kRagged | kBackwardStages, 1},
     {Family::kRowBackward, kRagged | kBackwardStages, 2},
     {Family::kRowBackward, kRagged | kBackwardStages | kStreaming, 0},
+    {Family::kRowBackward, kRotate, 1},
+    {Family::kRowBackward, kRotate, 2},
+    {Family::kRowBackward, kRagged | kRotate, 1},
+    {Family::kRowBackward, kRagged | kRotate | kStreaming, 0},
 
     {Family::kColumnForward, 0, 0},
     {Family::kColumnForward, kRagged, 0},

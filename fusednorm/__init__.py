@@ -11,7 +11,10 @@ from .functional import (
     add_rms_norm,
     gated_rms_norm,
     layer_norm,
+    layer_norm_fp8,
     rms_norm,
+    rms_norm_fp8,
+    rms_norm_rope,
 )
 from .modules import AdaLayerNorm, GatedRMSNorm, LayerNorm, RMSNorm
 
@@ -34,7 +37,10 @@ __all__ = [
     "gated_rms_norm",
     "is_available",
     "layer_norm",
+    "layer_norm_fp8",
     "patch",
     "rms_norm",
+    "rms_norm_fp8",
+    "rms_norm_rope",
     "unpatch",
 ]

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import _checks, _extension, _modulation, _route, _subclasses
+from . import _checks, _extension, _fp8, _modulation, _route, _subclasses
 from ._checks import ArgumentError
-from ._pipeline import Operands, Spec
+from ._pipeline import Operands, Quantised, Spec
 
 # The (centre, device type) pairs whose torch op autocast runs in float32. It varies by release.
 _AUTOCAST_WIDENS = frozenset(
@@ -215,8 +215,7 @@ def gated(
 ) -> Tensor:
     caller = "gated_rms_norm"
     _checks.first_tensor(caller, "x", x)
-    if x.dim() == 0:
-        raise ArgumentError(f"{caller}: x has shape [], but needs a dimension to normalise")
+    _checks.has_rows(caller, x)
     width = x.shape[-1]
     gate = _checks.full_size(caller, "gate", gate, x)
     _checks.no_dim(caller, x, dim)
@@ -245,6 +244,92 @@ def gated(
     return _route.run(operands, spec, in_place)[0].flatten(-2)
 
 
+def rope(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float | None,
+    interleaved: bool,
+    weight_offset: float,
+    rounding: str,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    caller = "rms_norm_rope"
+    _checks.first_tensor(caller, "x", x)
+    _checks.has_rows(caller, x)
+    _checks.parameters(caller, x, (x.shape[-1],), weight, None)
+    width = _checks.rotary_width(caller, x, cos, sin)
+    stepwise = _checks.is_stepwise(caller, rounding)
+    _checks.dtype_option(caller, "out_dtype", out_dtype)
+    spec = Spec(
+        False,
+        _checks.eps(caller, eps, x),
+        -1,
+        _weight_offset(caller, weight, weight_offset),
+        0.0,
+        x.dtype if stepwise else None,
+        out_dtype or (_promoted(x.dtype, weight, cos, sin) if stepwise else x.dtype),
+        interleaved=bool(interleaved),
+    )
+    if width == 0:
+        return _route.run(Operands(x, weight), spec, False)[0]
+    if x.dim() != 4 or x.stride(1) >= x.stride(2):
+        return _route.run(Operands(x, weight, cos=cos, sin=sin), spec, False)[0]
+    # Heads transposed out of a projection. In memory order, cos and sin stay in cache.
+    operands = Operands(_transposed(x), weight, cos=_transposed(cos), sin=_transposed(sin))
+    return _transposed(_route.run(operands, spec, False)[0])
+
+
+def fp8(
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    centre: bool,
+    residual: Tensor | None,
+    scale: Tensor | None,
+    group_size: int | None,
+    residual_dtype: torch.dtype | None,
+    weight_offset: float,
+    rounding: str,
+    out_dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    """layer_norm_fp8 or rms_norm_fp8."""
+    caller = _fp8.function_name(centre)
+    _checks.first_tensor(caller, "input", input)
+    shape = _checks.as_shape(caller, normalized_shape)
+    _checks.normalised_dim(caller, input, shape, None)
+    _checks.parameters(caller, input, shape, weight, bias)
+    _checks.fp8_options(caller, input, scale, group_size, out_dtype)
+    summed_dtype = None
+    if residual is not None:
+        residual = _checks.full_size(caller, "residual", residual, input)
+        summed_dtype = _summed_dtype(caller, input, residual, residual_dtype)
+    elif residual_dtype is not None:
+        raise ArgumentError(
+            f"{caller}: residual_dtype is {residual_dtype}, but there is no residual"
+        )
+    count = len(shape)
+    values, scales, summed = _fp8.run(
+        Quantised(
+            merged(input, count), merged(weight, count), merged(bias, count),
+            merged(residual, count), scale, centre, _checks.eps(caller, eps, input),
+            _weight_offset(caller, weight, weight_offset),
+            input.dtype if _checks.is_stepwise(caller, rounding) else None,
+            out_dtype, summed_dtype, group_size,
+        )
+    )  # fmt: skip
+    if count > 1:
+        values = values.view(input.shape)
+        summed = None if summed is None else summed.view(input.shape)
+        if scale is None:
+            per_row = (*shape[:-1], shape[-1] // group_size) if group_size else (1,) * count
+            scales = scales.unflatten(-1, per_row)
+    return (values, scales) if summed is None else (values, scales, summed)
+
+
 def under_autocast(dtype: torch.dtype, input: Tensor, centre: bool) -> torch.dtype:
     """`dtype`, or float32 where autocast makes torch's own op return that."""
     device_type = input.device.type
@@ -264,10 +349,15 @@ def grouped(tensor: Any, groups: tuple[int, int]) -> Any:
     return None if tensor is None else _subclasses.whole(tensor, -1).unflatten(-1, groups)
 
 
-def _promoted(dtype: torch.dtype, weight: Tensor | None, bias: Tensor | None) -> torch.dtype:
-    for parameter in (weight, bias):
-        if parameter is not None and parameter.dtype != dtype:
-            dtype = torch.promote_types(dtype, parameter.dtype)
+def _transposed(tensor: Tensor) -> Tensor:
+    """Swaps the two dimensions before the last, as they are once broadcast."""
+    return tensor.transpose(-3, -2) if tensor.dim() > 2 else tensor.unsqueeze(-2)
+
+
+def _promoted(dtype: torch.dtype, *tensors: Tensor | None) -> torch.dtype:
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype != dtype:
+            dtype = torch.promote_types(dtype, tensor.dtype)
     return dtype
 
 
@@ -275,7 +365,7 @@ def _summed_dtype(
     caller: str, x: Tensor, residual: Tensor, requested: torch.dtype | None
 ) -> torch.dtype:
     _checks.dtype_option(caller, "residual_dtype", requested)
-    return requested or _promoted(x.dtype, residual, None)
+    return requested or _promoted(x.dtype, residual)
 
 
 def _weight_offset(caller: str, weight: Tensor | None, offset: Any) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._pipeline import KERNEL_DTYPES
+from ._pipeline import FP8_DTYPES, KERNEL_DTYPES, SCALE_GROUP
 
 _DTYPES = (*KERNEL_DTYPES, torch.float64)
 _DTYPE_NAMES = "float16, bfloat16, float32 or float64"
@@ -160,3 +160,50 @@ def full_size(caller: str, name: str, tensor: Any, x: Tensor) -> Tensor:
     if not broadcasts(tensor.shape, x.shape):
         raise not_broadcast(caller, name, tensor.shape, x)
     return tensor.expand(x.shape)
+
+
+def has_rows(caller: str, x: Tensor) -> None:
+    if x.dim() == 0:
+        raise ArgumentError(f"{caller}: x has shape [], but needs a dimension to normalise")
+
+
+def rotary_width(caller: str, x: Tensor, cos: Any, sin: Any) -> int:
+    """Checks both tables, and returns how many columns they rotate."""
+    for name, table in (("cos", cos), ("sin", sin)):
+        operand(caller, name, table, x)
+        if table.dim() == 0 or not broadcasts(table.shape[:-1], x.shape[:-1]):
+            raise not_broadcast(caller, name, table.shape, x)
+    width = cos.shape[-1]
+    if sin.shape[-1] != width or width % 2 or width > x.shape[-1]:
+        raise ArgumentError(
+            f"{caller}: cos has shape {list(cos.shape)} and sin {list(sin.shape)}, but both must "
+            f"end in one even rotary width of at most the head's, {x.shape[-1]}"
+        )
+    return width
+
+
+def fp8_options(caller: str, x: Tensor, scale: Any, group_size: Any, out_dtype: Any) -> None:
+    if out_dtype not in FP8_DTYPES:
+        raise ArgumentTypeError(
+            f"{caller}: out_dtype must be float8_e4m3fn or float8_e5m2, not {out_dtype!r}"
+        )
+    if scale is not None:
+        operand(caller, "scale", scale, x)
+        if scale.dtype != torch.float32 or scale.numel() != 1:
+            raise ArgumentError(
+                f"{caller}: scale has dtype {scale.dtype} and shape {list(scale.shape)}, but must "
+                "be one float32 element"
+            )
+    if group_size is None:
+        return
+    if scale is not None:
+        raise ArgumentError(f"{caller}: a static scale serves every element; drop it or group_size")
+    if not isinstance(group_size, (int, Integral)) or group_size != SCALE_GROUP:
+        raise ArgumentError(
+            f"{caller}: group_size must be {SCALE_GROUP} or None, not {group_size!r}"
+        )
+    if x.shape[-1] % SCALE_GROUP:
+        raise ArgumentError(
+            f"{caller}: the last dimension, {x.shape[-1]}, is not a multiple of "
+            f"group_size={SCALE_GROUP}"
+        )

@@ -22,11 +22,11 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ._library import norm, norm_backward
-from ._pipeline import KERNEL_DTYPES
+from ._pipeline import KERNEL_DTYPES, Operands
 
 _ADD = torch.ops.aten.add.Tensor
 _CAST = torch.ops.prims.convert_element_type.default
-_GRADS = [a.name for a in norm_backward._schema.arguments[-8:]]
+_GRADS = [f"grad_{name}" for name in Operands._fields]
 # Ahead of Inductor's own patterns, which would move the adds into matrix products.
 _PASS: Any = pass_patterns[0]
 
@@ -99,7 +99,7 @@ def _fuse_backward(match: Match, *args: Any, **kwargs: Any) -> None:
     if not _only_indexed(call.node):
         return
     _fuse_gradient_widening(call)
-    others = (call.arguments[name] for name in ("branch_scale", "gate", "grad_residual"))
+    others = (call.arguments[name] for name in ("branch_scale", "gate", "cos", "grad_residual"))
     if call.arguments["dim"] == -1 and all(other is None for other in others):
         _fuse_gradient_add(call)
         _fuse_branch_gradient_cast(call)
@@ -108,7 +108,8 @@ def _fuse_backward(match: Match, *args: Any, **kwargs: Any) -> None:
 def _fuse_residual_add(call: _Call) -> None:
     """norm(a + b) becomes one call that also returns the sum."""
     arguments, add = call.arguments, call.arguments["x"]
-    if arguments["dim"] != -1 or arguments["residual"] is not None or arguments["gate"] is not None:
+    others = (arguments[name] for name in ("residual", "gate", "cos"))
+    if arguments["dim"] != -1 or any(other is not None for other in others):
         return
     if not _is_plain_add(add) or not call.can_take(add):
         return

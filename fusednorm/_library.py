@@ -27,26 +27,31 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 # Returns [out, stats], and then summed if there is a residual.
 _LIBRARY.define(
     "norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? branch_scale, "
-    "Tensor? gate, Tensor? scale, Tensor? shift, bool centre, float eps, int dim, "
-    "float weight_offset, float scale_offset, ScalarType? step_dtype, ScalarType out_dtype, "
-    "ScalarType? summed_dtype, str activation, bool gate_first) -> Tensor[]",
+    "Tensor? gate, Tensor? scale, Tensor? shift, Tensor? cos, Tensor? sin, bool centre, "
+    "float eps, int dim, float weight_offset, float scale_offset, ScalarType? step_dtype, "
+    "ScalarType out_dtype, ScalarType? summed_dtype, str activation, bool gate_first, "
+    "bool interleaved) -> Tensor[]",
     tags=_TAGS,
 )
 # Returns the gradients that were given a dtype, in order.
 _LIBRARY.define(
     "norm_backward(Tensor grad_out, Tensor? grad_summed, Tensor saved, Tensor stats, "
     "Tensor? weight, Tensor? bias, Tensor? branch, Tensor? branch_scale, Tensor? gate, "
-    "Tensor? scale, bool centre, float eps, int dim, float weight_offset, float scale_offset, "
-    "str activation, bool gate_first, ScalarType? grad_x, ScalarType? grad_weight, "
-    "ScalarType? grad_bias, ScalarType? grad_residual, ScalarType? grad_branch_scale, "
-    "ScalarType? grad_gate, ScalarType? grad_scale, ScalarType? grad_shift) -> Tensor[]",
+    "Tensor? scale, Tensor? cos, Tensor? sin, bool centre, float eps, int dim, "
+    "float weight_offset, float scale_offset, str activation, bool gate_first, bool interleaved, "
+    "ScalarType? grad_x, ScalarType? grad_weight, ScalarType? grad_bias, "
+    "ScalarType? grad_residual, ScalarType? grad_branch_scale, ScalarType? grad_gate, "
+    "ScalarType? grad_scale, ScalarType? grad_shift, ScalarType? grad_cos, ScalarType? grad_sin) "
+    "-> Tensor[]",
     tags=_TAGS,
 )
 norm = torch.ops.fusednorm.norm.default
 norm_backward = torch.ops.fusednorm.norm_backward.default
 
 _OPERAND_COUNT = len(Operands._fields)
-_X, _RESIDUAL, _BRANCH_SCALE = map(Operands._fields.index, ("x", "residual", "branch_scale"))
+_X, _RESIDUAL, _BRANCH_SCALE, _COS = map(
+    Operands._fields.index, ("x", "residual", "branch_scale", "cos")
+)
 
 
 def gradients(call: Backward) -> list[Tensor | None]:
@@ -89,11 +94,13 @@ class Norm(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
         operands, ctx.spec = split_arguments(inputs)
-        x, weight, bias, residual, branch_scale, gate, scale, _ = operands
+        x, weight, bias, residual, branch_scale, gate, scale, _, cos, sin = operands
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in operands]
         saved = x if residual is None else output[2]
         branch = x if branch_scale is not None and ctx.needs_input_grad[_BRANCH_SCALE] else None
-        ctx.save_for_backward(saved, output[1], weight, bias, branch, branch_scale, gate, scale)
+        ctx.save_for_backward(
+            saved, output[1], weight, bias, branch, branch_scale, gate, scale, cos, sin
+        )
         ctx.mark_non_differentiable(output[1])
         ctx.set_materialize_grads(False)
 
@@ -107,7 +114,7 @@ class Norm(torch.autograd.Function):
                 grad_outputs[2] if len(grad_outputs) > 2 else None,
                 *ctx.saved_tensors,
                 *(spec.centre, spec.eps, spec.dim, spec.weight_offset, spec.scale_offset),
-                *(spec.activation, spec.gate_first),
+                *(spec.activation, spec.gate_first, spec.interleaved),
                 [dtype if needed else None for dtype, needed in needs],
             )
         )
@@ -115,25 +122,28 @@ class Norm(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple, *arguments: Any) -> tuple[tuple[Tensor, ...], int]:
-        operands, spec = split_arguments(arguments)
-        size, dims = info.batch_size, in_dims[:_OPERAND_COUNT]
-        full_size = [name in ("x", "residual", "gate") for name in Operands._fields]
+        return tuple(batched(norm, Operands._fields, arguments, in_dims, info.batch_size)), 0
 
-        def leading(tensor: Any, dim: int | None) -> Any:
-            if tensor is None:
-                return None
-            return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
-        columns: list[Any] = list(zip(operands, dims, full_size, strict=True))
-        if all(full or dim is None for _, dim, full in columns):
-            # The samples share their parameters, so the batch is just more rows.
-            batch = [leading(tensor, dim) if full else tensor for tensor, dim, full in columns]
-            return tuple(norm(*batch, *spec)), 0
-        samples = [
-            norm(*[t if dim is None else t.select(dim, index) for t, dim, _ in columns], *spec)
-            for index in range(size)
-        ]
-        return tuple(torch.stack(outputs) for outputs in zip(*samples, strict=True)), 0
+def batched(op: Any, names: tuple, arguments: tuple, in_dims: tuple, size: int) -> list[Tensor]:
+    """Maps an operator whose first arguments are `names`. Each output's batch comes first."""
+    options = arguments[len(names) :]
+    full_size = [name in ("x", "residual", "gate") for name in names]
+
+    def leading(tensor: Any, dim: int | None) -> Any:
+        if tensor is None:
+            return None
+        return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+    columns: list[Any] = list(zip(arguments, in_dims, full_size, strict=False))
+    if all(full or dim is None for _, dim, full in columns):
+        # The samples share their parameters, so the batch is just more rows.
+        return op(*[leading(t, dim) if full else t for t, dim, full in columns], *options)
+    samples = [
+        op(*[t if dim is None else t.select(dim, index) for t, dim, _ in columns], *options)
+        for index in range(size)
+    ]
+    return [torch.stack(outputs) for outputs in zip(*samples, strict=True)]
 
 
 def _norm_autograd(*arguments: Any) -> list[Tensor]:
@@ -160,7 +170,7 @@ def _by_reference(operands: Operands, spec: Spec) -> list[Tensor]:
     return [out, stats] if summed is None else [out, stats, summed]
 
 
-def _extension_for(tensors: tuple, *dtypes: torch.dtype | None) -> Any:
+def extension_for(tensors: tuple, *dtypes: torch.dtype | None) -> Any:
     """An exported program may run where the kernels cannot."""
     for tensor in tensors:
         if tensor is not None and tensor.dtype not in KERNEL_DTYPES:
@@ -170,7 +180,7 @@ def _extension_for(tensors: tuple, *dtypes: torch.dtype | None) -> Any:
 
 def _norm_real(*arguments: Any) -> list[Tensor]:
     operands, spec = split_arguments(arguments)
-    extension = _extension_for(operands, spec.out_dtype, spec.summed_dtype)
+    extension = extension_for(operands, spec.out_dtype, spec.summed_dtype)
     if extension is None:
         return _copied(_norm_outputs(operands, spec), _by_reference(operands, spec))
     out, summed, stats = extension.forward(*arguments, True)
@@ -216,11 +226,16 @@ def _as_backward(arguments: tuple) -> Backward:
 
 def _backward_real(*arguments: Any) -> list[Tensor]:
     call = _as_backward(arguments)
-    extension = _extension_for(call[:10], *call.grad_dtypes)
+    extension = extension_for(call[: Backward._fields.index("centre")], *call.grad_dtypes)
     if extension is None:
         grads = [grad for grad in _reference.backward(call) if grad is not None]
         return _copied(_backward_fake(*arguments), grads)
-    grads = extension.backward(*call, False)
+    # Tables that train are rare, and get their gradients from the formula.
+    others, tables = call.grad_dtypes[:_COS], call.grad_dtypes[_COS:]
+    grads = extension.backward(*call[:-1], [*others, None, None], False)
+    if any(tables):
+        by_formula = _reference.backward(call._replace(grad_dtypes=[*[None] * _COS, *tables]))
+        grads[_COS:] = [None if grad is None else grad.contiguous() for grad in by_formula[_COS:]]
     if grads[_X] is not None and grads[_RESIDUAL] is grads[_X]:
         grads[_RESIDUAL] = grads[_X].clone()
     return [grad for grad in grads if grad is not None]
@@ -238,6 +253,8 @@ def _backward_fake(*arguments: Any) -> list[Tensor]:
         saved,
         scale,
         scale,
+        call.cos,
+        call.sin,
     ]
     return [
         _like_input(saved, call.dim, dtype) if index == _X else _like_input(like, -1, dtype)

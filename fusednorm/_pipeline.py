@@ -1,8 +1,10 @@
 """The one operation that every public function is a call of.
 
-    x -> (residual + x * branch_scale) -> (gate) -> normalise -> weight, bias -> (modulate | gate)
+    x -> (residual + x * branch_scale) -> (gate) -> normalise -> weight, bias
+      -> (modulate | gate | rotate | quantise)
 
-The extension, the custom op and the reference all take these fields, in this order.
+The extension, the custom op and the reference all take these fields, in this order. FP8 output
+has no derivative and other results, so it has an operator of its own, with `Quantised`'s fields.
 """
 
 from __future__ import annotations
@@ -13,6 +15,8 @@ import torch
 from torch import Tensor
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+SCALE_GROUP = 128
 
 
 class Operands(NamedTuple):
@@ -26,6 +30,8 @@ class Operands(NamedTuple):
     gate: Tensor | None = None  # x's shape; excludes residual and scale
     scale: Tensor | None = None  # ends in x's width; otherwise as branch_scale
     shift: Tensor | None = None  # scale's shape
+    cos: Tensor | None = None  # ends in an even width up to x's; only RMSNorm and weight precede it
+    sin: Tensor | None = None  # ends in cos's width
 
 
 class Spec(NamedTuple):
@@ -39,6 +45,24 @@ class Spec(NamedTuple):
     summed_dtype: torch.dtype | None = None
     activation: str = "silu"
     gate_first: bool = False
+    interleaved: bool = False
+
+
+class Quantised(NamedTuple):
+    """A call with FP8 output."""
+
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None
+    scale: Tensor | None  # the static scale: one float32 element
+    centre: bool
+    eps: float
+    weight_offset: float
+    step_dtype: torch.dtype | None
+    out_dtype: torch.dtype
+    summed_dtype: torch.dtype | None
+    group_size: int | None  # without a static scale, None gives each row one
 
 
 class Backward(NamedTuple):
@@ -54,6 +78,8 @@ class Backward(NamedTuple):
     branch_scale: Tensor | None
     gate: Tensor | None
     scale: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
     centre: bool
     eps: float
     dim: int
@@ -61,6 +87,7 @@ class Backward(NamedTuple):
     scale_offset: float
     activation: str
     gate_first: bool
+    interleaved: bool
     grad_dtypes: list[torch.dtype | None]  # one per operand; None where no gradient is wanted
 
 

@@ -7,7 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._pipeline import Backward, Operands, Spec
+from ._pipeline import Backward, Operands, Quantised, Spec
+
+# The least normal float32 number. Its reciprocal is finite, so a row of zeros stays zeros.
+_LEAST_SCALE = 2.0**-126
 
 
 def forward(operands: Operands, spec: Spec) -> tuple[Tensor, Tensor | None]:
@@ -37,9 +40,31 @@ def forward(operands: Operands, spec: Spec) -> tuple[Tensor, Tensor | None]:
         value = value.to(step or wide)
     if operands.gate is not None and not spec.gate_first:
         value = (value * _activate(operands.gate.to(wide), spec.activation)).to(step or wide)
+    if operands.cos is not None and operands.sin is not None:
+        value = _rotate(value, operands.cos, operands.sin, spec.interleaved)
 
     out = value.to(spec.out_dtype)
     return (out.contiguous() if spec.dim == -1 else out.movedim(-1, spec.dim)), summed
+
+
+def quantised(call: Quantised) -> tuple[Tensor, Tensor, Tensor | None]:
+    """(values, scales, summed)."""
+    spec = Spec(
+        call.centre, call.eps, -1, call.weight_offset, 0.0,
+        call.step_dtype, call.x.dtype, call.summed_dtype,
+    )  # fmt: skip
+    out, summed = forward(Operands(call.x, call.weight, call.bias, call.residual), spec)
+    limit = torch.finfo(call.out_dtype).max
+    width, size = out.shape[-1], call.group_size
+    groups = out.float().unflatten(-1, (width // size, size) if size else (1, width))
+    if call.scale is None:
+        # The padding gives a row of no columns a maximum.
+        largest = F.pad(groups.abs().nan_to_num(0.0, torch.inf), (0, 1)).amax(-1)
+        scales = (largest * (1 / limit)).clamp(min=_LEAST_SCALE)
+        inverse = scales.reciprocal().unsqueeze(-1)
+    else:
+        scales, inverse = call.scale, call.scale.reciprocal().reshape(())
+    return (groups * inverse).clamp(-limit, limit).flatten(-2).to(call.out_dtype), scales, summed
 
 
 def statistics(operands: Operands, spec: Spec) -> Tensor:
@@ -51,7 +76,9 @@ def statistics(operands: Operands, spec: Spec) -> Tensor:
 
 def backward(call: Backward) -> list[Tensor | None]:
     """Gradients of the unrounded formula, one per operand. Differentiable to any order."""
-    wide = _wide_dtype(call.saved, call.grad_out, call.weight, call.gate, call.scale)
+    wide = _wide_dtype(
+        call.saved, call.grad_out, call.weight, call.gate, call.scale, call.cos, call.sin
+    )
     wanted = dict(zip(Operands._fields, call.grad_dtypes, strict=True))
     grads = {} if call.grad_out is None else _through_norm(call, call.grad_out, wanted, wide)
     if call.grad_summed is not None:
@@ -83,6 +110,14 @@ def _through_norm(
     # The saved statistics are constants to autograd, so they are taken afresh.
     normed, _, rstd = _normalise(value, call.centre, call.eps)
 
+    if call.cos is not None and call.sin is not None:
+        width = call.cos.shape[-1]
+        head = grad.narrow(-1, 0, width)
+        if wanted["cos"] or wanted["sin"]:
+            value = _affine(normed, call.weight, None, call.weight_offset).narrow(-1, 0, width)
+            grads["cos"] = (head * value).sum_to_size(call.cos.shape)
+            grads["sin"] = (head * _turn(value, call.interleaved)).sum_to_size(call.sin.shape)
+        grad = _with_tail(head * call.cos - _turn(head * call.sin, call.interleaved), grad)
     if call.scale is not None:
         if wanted["shift"]:
             grads["shift"] = grad.sum_to_size(call.scale.shape)
@@ -162,6 +197,25 @@ def _affine(value: Tensor, weight: Tensor | None, bias: Tensor | None, offset: f
     return value if bias is None else value + bias
 
 
+def _rotate(value: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    head = value.narrow(-1, 0, cos.shape[-1])
+    return _with_tail(head * cos + _turn(head, interleaved) * sin, value)
+
+
+def _turn(value: Tensor, interleaved: bool) -> Tensor:
+    """Each pair (a, b) as (-b, a)."""
+    half = value.shape[-1] // 2
+    dim, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
+    first, second = value.reshape(*value.shape[:-1], *pairs).unbind(dim)
+    return torch.stack([-second, first], dim).reshape(value.shape)
+
+
+def _with_tail(head: Tensor, whole: Tensor) -> Tensor:
+    """`head`, then the columns of `whole` beyond it."""
+    width = head.shape[-1]
+    return head if width == whole.shape[-1] else torch.cat([head, whole[..., width:]], -1)
+
+
 def _activate(gate: Tensor, activation: str) -> Tensor:
     return F.silu(gate) if activation == "silu" else torch.sigmoid(gate)
 
@@ -188,8 +242,8 @@ def _native_serves(spec: Spec) -> bool:
 
 def _is_torchs_own(operands: Operands, spec: Spec) -> bool:
     """Whether one call of torch's op computes all of this, at least as accurately."""
-    x, weight, bias, residual, _, gate, scale, _ = operands
-    if residual is not None or gate is not None or scale is not None:
+    x, weight, bias, residual, _, gate, scale, _, cos, _ = operands
+    if residual is not None or gate is not None or scale is not None or cos is not None:
         return False
     if spec.step_dtype or spec.weight_offset or not _native_serves(spec):
         return False

@@ -37,7 +37,7 @@ def run(operands: Operands, spec: Spec, in_place: bool) -> tuple[Tensor, Any]:
             return _subclasses.run_distributed(run, operands, spec)
         wants_float64 = wants_float64 or tensor.dtype is torch.float64
     device = operands.x.device
-    if wants_float64 or not _uses_kernels(device.type, device.index):
+    if wants_float64 or not uses_kernels(device.type, device.index):
         return _reference.forward(operands, spec)
 
     if eager and tried is None and type(operands.x) in (Tensor, torch.nn.Parameter):
@@ -67,7 +67,7 @@ def leave_to_compiler(x: Tensor, dim: int | None = None) -> bool:
     return dim is not None and not statically_known_true(x.shape[dim] >= _COMPILED_MIN_WIDTH)
 
 
-def _uses_kernels(device_type: str, index: int) -> bool:
+def uses_kernels(device_type: str, index: int) -> bool:
     if device_type == "cuda" and not torch.cuda.is_available():
         # Fake tensors, traced here for a machine that has a GPU.
         served = not _extension._disabled()
@@ -77,4 +77,4 @@ def _uses_kernels(device_type: str, index: int) -> bool:
 
 
 # What torch.compiler.assume_constant_result does, without the seconds that importing Dynamo takes.
-_uses_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+uses_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -131,8 +131,8 @@ def _backward(ctx: Any, grad_out: Tensor, needs: tuple[bool, ...]) -> list[Tenso
         dtypes[index] = tensors[index].dtype if needed else None
     grad_out, x, weight, bias = (_calls.merged(t, ctx.count) for t in (grad_out, *tensors))
     call = Backward(
-        grad_out, None, x, stats, weight, bias, None, None, None, None,
-        ctx.centre, ctx.eps, -1, 0.0, 0.0, "silu", False, dtypes,
+        grad_out, None, x, stats, weight, bias, None, None, None, None, None, None,
+        ctx.centre, ctx.eps, -1, 0.0, 0.0, "silu", False, False, dtypes,
     )  # fmt: skip
     grads = zip(_library.gradients(call), tensors, strict=False)
     return [None if grad is None else grad.reshape(tensor.shape) for grad, tensor in grads]

@@ -23,7 +23,10 @@ __all__ = [
     "add_rms_norm",
     "gated_rms_norm",
     "layer_norm",
+    "layer_norm_fp8",
     "rms_norm",
+    "rms_norm_fp8",
+    "rms_norm_rope",
 ]
 
 _Rounding = Literal["once", "stepwise"]
@@ -268,6 +271,100 @@ def gated_rms_norm(
     return _calls.gated(
         x, gate, weight, bias, eps, activation, gate_first, group_size,
         dim, weight_offset, rounding, out_dtype, in_place,
+    )  # fmt: skip
+
+
+def rms_norm_rope(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float | None = None,
+    *,
+    interleaved: bool = False,
+    weight_offset: float = 0.0,
+    rounding: _Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`y * cos + turn(y) * sin`, where `y = rms_norm(x)` and `turn` takes a pair (a, b) to (-b, a).
+
+    Args:
+        x: Queries or keys, as [B, S, H, D], [B, H, S, D] or any other shape that ends in the head.
+            Views of a packed projection are read in place.
+        cos, sin: They end in an even width R <= D, and otherwise broadcast to x. Columns from R on
+            are only normalised.
+        interleaved: Pairs are adjacent columns (Flux), not columns R / 2 apart (Qwen3, Gemma3).
+        rounding: "stepwise" rounds as the eager expression does, with `y = weight * n.to(x.dtype)`,
+            and returns that expression's dtype.
+
+    The other options are `rms_norm`'s.
+    """
+    if isinstance(x, Proxy):
+        return _record(rms_norm_rope, x, locals())
+    return _calls.rope(x, weight, cos, sin, eps, interleaved, weight_offset, rounding, out_dtype)
+
+
+def layer_norm_fp8(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    group_size: int | None = None,
+    residual_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+    rounding: _Rounding = "once",
+    out_dtype: torch.dtype = torch.float8_e4m3fn,
+) -> tuple[Tensor, ...]:
+    """`(values, scales)`, where `values` is `layer_norm(input, ...) * (1 / scales)` in FP8.
+
+    For inference: an argument that needs a gradient is an error. The norm is rounded to the input's
+    dtype first. Values saturate, and a NaN stays a NaN. By default each row has the float32 scale
+    that takes its largest magnitude to the format's, and `scales` is [..., 1].
+
+    Args:
+        residual: Normalise `summed = residual + input`, and return `(values, scales, summed)`.
+        scale: A static scale: one float32 element on the input's device, returned as `scales`.
+        group_size: 128 gives each run of 128 columns a scale, and `scales` is [..., C / 128].
+        out_dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+
+    The other options are `add_layer_norm`'s.
+    """
+    if isinstance(input, Proxy):
+        return _record(layer_norm_fp8, input, locals())
+    return _calls.fp8(
+        input, normalized_shape, weight, bias, eps, True, residual, scale, group_size,
+        residual_dtype, weight_offset, rounding, out_dtype,
+    )  # fmt: skip
+
+
+def rms_norm_fp8(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    group_size: int | None = None,
+    residual_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+    rounding: _Rounding = "once",
+    out_dtype: torch.dtype = torch.float8_e4m3fn,
+) -> tuple[Tensor, ...]:
+    """`(values, scales)`, where `values` is `rms_norm(input, ...) * (1 / scales)` in FP8.
+
+    For inference only. The options and results are `layer_norm_fp8`'s.
+    """
+    if isinstance(input, Proxy):
+        return _record(rms_norm_fp8, input, locals())
+    return _calls.fp8(
+        input, normalized_shape, weight, bias, eps, False, residual, scale, group_size,
+        residual_dtype, weight_offset, rounding, out_dtype,
     )  # fmt: skip
 
 

@@ -60,6 +60,10 @@ FUSEDNORM_DEVICE void sync_warp() { __syncwarp(); }
 FUSEDNORM_DEVICE void sync_block() { __syncthreads(); }
 FUSEDNORM_DEVICE bool any_in_warp(bool value) { return __any_sync(kAllLanes, value); }
 
+FUSEDNORM_DEVICE float shuffle_xor(float value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
 FUSEDNORM_DEVICE float2 shuffle_xor(float2 value, int mask) {
   return {__shfl_xor_sync(kAllLanes, value.x, mask), __shfl_xor_sync(kAllLanes, value.y, mask)};
 }

@@ -42,6 +42,11 @@ FUSEDNORM_DEVICE Values<N> operator+(const Values<N>& a, float b) {
   return a + splat<N>(b);
 }
 
+template <int N>
+FUSEDNORM_DEVICE Values<N> operator-(const Values<N>& a) {
+  return tabulate<N>([&](int i) { return -a[i]; });
+}
+
 // Rounded to fp32 before any sum that follows; multiply_add is the fused form.
 template <int N>
 FUSEDNORM_DEVICE Values<N> operator*(const Values<N>& a, const Values<N>& b) {

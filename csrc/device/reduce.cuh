@@ -8,15 +8,30 @@ namespace fusednorm {
 
 FUSEDNORM_DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
-// Sums over each aligned run of `lanes` lanes: a power of two, or else the whole warp. Every lane
-// of the warp must call this.
-FUSEDNORM_DEVICE float2 sum_lanes(float2 value, int lanes) {
+struct Sum {
+  FUSEDNORM_DEVICE float2 operator()(float2 a, float2 b) const { return a + b; }
+};
+
+// Of magnitudes: as in a sum, zero changes nothing.
+struct Larger {
+  FUSEDNORM_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+  FUSEDNORM_DEVICE float2 operator()(float2 a, float2 b) const { return {fmaxf(a.x, b.x), 0.f}; }
+};
+
+// Combines each aligned run of `lanes` lanes: a power of two, or else the whole warp. Every lane of
+// the warp must call this.
+template <class Value, class Combine>
+FUSEDNORM_DEVICE Value reduce_lanes(Value value, int lanes, Combine combine) {
 #pragma unroll
   for (int mask = 1; mask < kWarpSize; mask *= 2) {
     if (mask >= lanes) break;
-    value = value + arch::shuffle_xor(value, mask);
+    value = combine(value, arch::shuffle_xor(value, mask));
   }
   return value;
+}
+
+FUSEDNORM_DEVICE float2 sum_lanes(float2 value, int lanes) {
+  return reduce_lanes(value, lanes, Sum{});
 }
 
 // Sums over the threads of a row. Every thread of the cluster must make the same calls.
@@ -36,9 +51,14 @@ class RowReducer {
     if (p_.tile.cluster > 1) arch::open_mailboxes(mailboxes(), 2, thread_in_block() == 0);
   }
 
-  FUSEDNORM_DEVICE float2 sum(float2 value) {
-    if (p_.tile.threads <= kWarpSize) return sum_lanes(value, p_.tile.threads);
-    value = sum_lanes(value, kWarpSize);
+  FUSEDNORM_DEVICE float2 sum(float2 value) { return reduce(value, Sum{}); }
+  FUSEDNORM_DEVICE float largest(float magnitude) { return reduce({magnitude, 0.f}, Larger{}).x; }
+
+ private:
+  template <class Combine>
+  FUSEDNORM_DEVICE float2 reduce(float2 value, Combine combine) {
+    if (p_.tile.threads <= kWarpSize) return reduce_lanes(value, p_.tile.threads, combine);
+    value = reduce_lanes(value, kWarpSize, combine);
 
     // Rounds alternate between two buffers. A warp can only reach the round after next once every
     // warp has sent its share of the next, and so has finished reading this one.
@@ -60,18 +80,17 @@ class RowReducer {
 
     const float2* shares = reinterpret_cast<const float2*>(shares_) + buffer * buffer_shares;
     if (count <= 4) {
-      value = shares[0] + shares[1];
-      if (count > 2) value = value + shares[2];
-      return count > 3 ? value + shares[3] : value;
+      value = combine(shares[0], shares[1]);
+      if (count > 2) value = combine(value, shares[2]);
+      return count > 3 ? combine(value, shares[3]) : value;
     }
-    // Each run of eight lanes adds up all the shares.
+    // Each run of eight lanes combines all the shares.
     value = {0.f, 0.f};
 #pragma unroll 1
-    for (int i = lane % 8; i < count; i += 8) value = value + shares[i];
-    return sum_lanes(value, 8);
+    for (int i = lane % 8; i < count; i += 8) value = combine(value, shares[i]);
+    return reduce_lanes(value, 8, combine);
   }
 
- private:
   static FUSEDNORM_DEVICE arch::Mailbox* mailboxes() { return block_scratch().mailboxes; }
 
   const KernelParams& p_;

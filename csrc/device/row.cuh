@@ -75,7 +75,7 @@ class Row {
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_vector(Visit visit) const {
     const int first = first_column_;
-    const int step = (kIsStreaming ? blockDim.x : run_lanes()) * N;
+    const int step = this->step();
     if constexpr (kVectors > 0) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
@@ -89,6 +89,15 @@ class Row {
       for (int v = 0, column = first; column < stop; ++v, column += step) {
         visit(Spot{v, column, width_ - column});
       }
+    }
+  }
+
+  // For work that every lane takes part in, so in any row it goes on past the end.
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_vector_together(Visit visit) const {
+#pragma unroll 1
+    for (int v = 0, column = first_column_; v < vectors(p_); ++v, column += step()) {
+      visit(Spot{v, column, width_ - column});
     }
   }
 
@@ -148,6 +157,20 @@ class Row {
     return P::unpack(*slot(operand, spot), operand.dtype);
   }
 
+  // Any vector of an aligned row: from the slot of the lane that owns it, if the row lies within
+  // one warp. The warp must synchronise once the copies have landed, and before it refills them.
+  FUSEDNORM_DEVICE Vector read_across(const Operand& operand, int column) const {
+    const DType dtype = operand.dtype;
+    if (blockDim.x > kWarpSize) {
+      const char* source = address(operand) + byte_offset(column, P::element_bytes(dtype));
+      return P::unpack(P::load(source, dtype), dtype);
+    }
+    const int position = static_cast<unsigned>(column) / N;
+    const int thread = position & (blockDim.x - 1);
+    const Bits* own = slot(operand, {position >> (__ffs(blockDim.x) - 1), column, N});
+    return P::unpack(own[thread - static_cast<int>(threadIdx.x)], dtype);
+  }
+
   // An operand that may be either full-size or broadcast over rows.
   FUSEDNORM_DEVICE Vector read_either(const Cursor& from, const Spot& spot) const {
     return !kIsStreaming && from.operand.staged() ? read(from.operand, spot) : load(from, spot);
@@ -166,10 +189,12 @@ class Row {
   // Gets a broadcast operand on its way to L1, so that its misses overlap the row's own.
   FUSEDNORM_DEVICE void warm(const Cursor& from) const {
     if (kIsRagged || !from.operand || from.operand.staged()) return;
-    const int size = size_of(from.operand.dtype);
+    for_each_vector([&](const Spot& spot) { warm(from, spot.column); });
+  }
+
+  FUSEDNORM_DEVICE void warm(const Cursor& from, int column) const {
     char* sink = arch::shared_memory() + p_.shared.sinks_offset + thread_in_block() * sizeof(float);
-    for_each_vector(
-        [&](const Spot& spot) { arch::touch(sink, from.start + byte_offset(spot.column, size)); });
+    arch::touch(sink, from.start + byte_offset(column, size_of(from.operand.dtype)));
   }
 
   // Straight from global memory. The operand may be fp32 whatever the format.
@@ -201,8 +226,12 @@ class Row {
   // Writes an output that later passes read; after the last vector, the warp must synchronise.
   FUSEDNORM_DEVICE void write_and_keep(const Cursor& to, const Spot& spot,
                                        const Vector& values) const {
-    const Bits bits = write(to, spot, values);
-    if constexpr (!kIsStreaming) *slot(to.operand, spot) = bits;
+    keep(to.operand, spot, write(to, spot, values));
+  }
+
+  // Replaces what read() returns, unless the row is streamed.
+  FUSEDNORM_DEVICE void keep(const Operand& operand, const Spot& spot, Bits bits) const {
+    if constexpr (!kIsStreaming) *slot(operand, spot) = bits;
   }
 
   // Writes the kernel's main output, once x at this spot is no longer needed. A ragged row collects
@@ -237,6 +266,7 @@ class Row {
     return kVectors ? kVectors : p.tile.vectors;
   }
 
+  static FUSEDNORM_DEVICE int step() { return (kIsStreaming ? blockDim.x : run_lanes()) * N; }
   FUSEDNORM_DEVICE int stretch_columns() const { return vectors(p_) * run_lanes() * N; }
 
   // Unsigned, so that it is one multiply-add.

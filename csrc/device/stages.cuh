@@ -38,11 +38,18 @@ FUSEDNORM_DEVICE Values<N> effective_weight(const KernelParams& p, Read weight) 
   return p.weight ? weight() + p.options.weight_offset : splat<N>(1.f);
 }
 
+template <class P, class Read>
+FUSEDNORM_DEVICE typename P::Vector apply_weight(typename P::Vector y, const ForwardParams& p,
+                                                 Read weight) {
+  y = P::round(y, p.rounding.normed);
+  if (p.weight) y = P::round(y * effective_weight<P::kSize>(p, weight), p.rounding.weighted);
+  return y;
+}
+
 template <class P, class ReadWeight, class ReadBias>
 FUSEDNORM_DEVICE typename P::Vector apply_affine(typename P::Vector y, const ForwardParams& p,
                                                  ReadWeight weight, ReadBias bias) {
-  y = P::round(y, p.rounding.normed);
-  if (p.weight) y = P::round(y * effective_weight<P::kSize>(p, weight), p.rounding.weighted);
+  y = apply_weight<P>(y, p, weight);
   if (p.bias) y = y + bias();
   return y;
 }

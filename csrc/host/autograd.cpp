@@ -58,7 +58,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
   static variable_list forward(AutogradContext* context, const Tensor&, const MaybeTensor&,
                                const MaybeTensor&, const MaybeTensor&, const MaybeTensor&,
                                const MaybeTensor&, const MaybeTensor&, const MaybeTensor&,
-                               const Call* call) {
+                               const MaybeTensor&, const MaybeTensor&, const Call* call) {
     const Tensors& in = call->operands;
     ForwardResult result = fusednorm::forward(in, call->formula, call->dtypes, true);
 
@@ -75,7 +75,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     const bool keeps_branch = in[kBranchScale].defined() && in[kBranchScale].requires_grad();
     context->save_for_backward({adds ? result.summed : in[kX], std::move(result.stats), in[kWeight],
                                 in[kBias], keeps_branch ? in[kX] : Tensor(), in[kBranchScale],
-                                in[kGateInput], in[kScale]});
+                                in[kGateInput], in[kScale], in[kCos], in[kSin]});
     if (adds) return {std::move(result.out), std::move(result.summed)};
     return {std::move(result.out)};
   }
@@ -94,9 +94,11 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       }
     }
     const variable_list kept = context->get_saved_variables();
-    const Saved saved{kept[0], kept[1], kept[2], kept[3], kept[4], kept[5], kept[6], kept[7]};
-    const bool direct = grad_out.defined() && !at::GradMode::is_enabled() &&
-                        in_plain_eager_mode() && is_plain(grad_out) && is_plain(grad_summed) &&
+    const Saved saved{kept[0], kept[1], kept[2], kept[3], kept[4],
+                      kept[5], kept[6], kept[7], kept[8], kept[9]};
+    const bool direct = grad_out.defined() && !wanted[kCos] && !wanted[kSin] &&
+                        !at::GradMode::is_enabled() && in_plain_eager_mode() &&
+                        is_plain(grad_out) && is_plain(grad_summed) &&
                         std::all_of(kept.begin(), kept.end(), is_plain);
     TORCH_CHECK(direct || backward_fallback(), "fusednorm: no backward fallback is registered");
     Tensors grads = direct ? fusednorm::backward(grad_out, grad_summed, saved, record.formula,
@@ -136,7 +138,7 @@ std::pair<Tensor, Tensor> apply(const Tensors& in, const Formula& formula,
   const auto maybe = [&](int i) { return in[i].defined() ? MaybeTensor(in[i]) : std::nullopt; };
   const Call call{in, formula, dtypes, in_place};
   variable_list outputs = FusedNorm::apply(in[kX], maybe(1), maybe(2), maybe(3), maybe(4), maybe(5),
-                                           maybe(6), maybe(7), &call);
+                                           maybe(6), maybe(7), maybe(8), maybe(9), &call);
   return {std::move(outputs[0]), outputs.size() > 1 ? std::move(outputs[1]) : Tensor()};
 }
 

@@ -17,7 +17,8 @@ bool is_plain(const at::Tensor& tensor);
 std::pair<at::Tensor, at::Tensor> apply(const Tensors& operands, const Formula& formula,
                                         const ForwardDtypes& dtypes, bool in_place);
 
-// Takes over from backward() when that must itself be differentiable or visible to the dispatcher.
+// Takes over from backward() when that must itself be differentiable or visible to the dispatcher,
+// or must give cos and sin their gradients.
 using BackwardFunction = std::function<decltype(backward)>;
 void set_backward_fallback(BackwardFunction fallback);
 

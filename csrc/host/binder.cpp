@@ -11,14 +11,26 @@ namespace {
 using at::Tensor;
 
 // A meta tensor has no data, and serves only as a layout.
-View view_of(const Tensor& tensor, int64_t dim) {
+View view_of(const Tensor& tensor, int64_t dim, DType dtype) {
   const int rank = static_cast<int>(tensor.dim());
   return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
-          kernel_dtype(tensor.scalar_type()),
+          dtype,
           rank,
           tensor.sizes().data(),
           tensor.strides().data(),
           rank + static_cast<int>(dim)};
+}
+
+View view_of(const Tensor& tensor, int64_t dim) {
+  return view_of(tensor, dim, kernel_dtype(tensor.scalar_type()));
+}
+
+bool rows_broadcast(const Tensor& tensor, const Tensor& x) {
+  bool fits = tensor.dim() >= 1 && tensor.dim() <= x.dim();
+  for (int64_t d = -2; fits && d >= -tensor.dim(); --d) {
+    fits = tensor.size(d) == 1 || tensor.size(d) == x.size(d);
+  }
+  return fits;
 }
 
 void check_usable(const char* name, const Tensor& tensor, const Tensor& x) {
@@ -50,13 +62,15 @@ DType kernel_dtype(at::ScalarType dtype) {
                                 : DType::kFloat32;
 }
 
-Options kernel_options(const Formula& formula) {
+Options kernel_options(const Formula& formula, const Tensor& cos) {
   return {static_cast<float>(formula.eps),
           static_cast<float>(formula.weight_offset),
           static_cast<float>(formula.scale_offset),
           formula.activation,
           formula.centre,
-          formula.gate_first};
+          formula.gate_first,
+          formula.interleaved,
+          cos.defined() ? static_cast<int>(cos.size(-1)) : 0};
 }
 
 void check_input(const Tensor& x, int64_t dim) {
@@ -84,13 +98,29 @@ void check_broadcasts(const char* name, const Tensor& tensor, const Tensor& x, i
                       bool allow_one_column) {
   if (!tensor.defined()) return;
   check_usable(name, tensor, x);
-  bool fits = tensor.dim() >= 1 && tensor.dim() <= x.dim() &&
-              (tensor.size(-1) == x.size(dim) || (allow_one_column && tensor.size(-1) == 1));
-  for (int64_t d = -2; fits && d >= -tensor.dim(); --d) {
-    fits = tensor.size(d) == 1 || tensor.size(d) == x.size(d);
-  }
+  const bool fits = rows_broadcast(tensor, x) &&
+                    (tensor.size(-1) == x.size(dim) || (allow_one_column && tensor.size(-1) == 1));
   TORCH_CHECK(fits, "fusednorm: ", name, " has shape ", tensor.sizes(),
               ", which does not broadcast over the rows of an input of shape ", x.sizes());
+}
+
+void check_rotation(const Tensor& cos, const Tensor& sin, const Tensor& x) {
+  TORCH_CHECK(cos.defined() && sin.defined(), "fusednorm: a rotation needs both cos and sin");
+  check_usable("cos", cos, x);
+  check_usable("sin", sin, x);
+  const int64_t width = cos.dim() ? cos.size(-1) : 0;
+  TORCH_CHECK(rows_broadcast(cos, x) && rows_broadcast(sin, x) && sin.size(-1) == width &&
+                  width > 0 && width % 2 == 0 && width <= x.size(-1),
+              "fusednorm: cos and sin have shapes ", cos.sizes(), " and ", sin.sizes(),
+              ", which cannot rotate an input of shape ", x.sizes());
+}
+
+void check_given_scale(const Tensor& scale, const Tensor& x) {
+  if (!scale.defined()) return;
+  check_usable("scale", scale, x);
+  TORCH_CHECK(scale.numel() == 1 && scale.scalar_type() == at::kFloat,
+              "fusednorm: scale must be one float32 element, not ", scale.scalar_type(),
+              " of shape ", scale.sizes());
 }
 
 Tensor empty_output(const Tensor& x, int64_t dim, at::ScalarType dtype) {
@@ -105,8 +135,12 @@ c10::SmallVector<int64_t, 6> stats_sizes(const Tensor& x, const Formula& formula
   return sizes;
 }
 
+// The output's dtype, which may be FP8, has no bearing on the order of its rows.
 Binder::Binder(const Tensor& output, int64_t dim, bool conform)
-    : output_(output), dim_(dim), conform_(conform), layout_(view_of(output, dim)) {}
+    : output_(output),
+      dim_(dim),
+      conform_(conform),
+      layout_(view_of(output, dim, DType::kFloat32)) {}
 
 bool Binder::has_contiguous_rows() const {
   return output_.size(dim_) == 1 || output_.stride(dim_) == 1;
@@ -142,6 +176,14 @@ void Binder::trailing(Operand& operand, const Tensor& tensor, bool splits_groups
   const bool copy = conform_ && !tensor.is_contiguous();
   if (copy) copies_.push_back(tensor.contiguous());
   layout_.bind(operand, view_of(copy ? copies_.back() : tensor, -1), splits_groups);
+}
+
+void Binder::table(Operand& operand, const Tensor& tensor) {
+  if (!tensor.defined() || !conform_) return trailing(operand, tensor);
+  at::DimVector sizes(output_.sizes());
+  sizes.back() = tensor.size(-1);
+  copies_.push_back(tensor.expand(sizes).contiguous());
+  layout_.bind(operand, view_of(copies_.back(), -1));
 }
 
 void Binder::either(Operand& operand, const Tensor& tensor, bool splits_groups) {

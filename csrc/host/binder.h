@@ -10,13 +10,15 @@
 namespace fusednorm {
 
 DType kernel_dtype(at::ScalarType dtype);
-Options kernel_options(const Formula& formula);
+Options kernel_options(const Formula& formula, const at::Tensor& cos);
 
 // These throw, naming the argument. Absent tensors pass.
 void check_input(const at::Tensor& x, int64_t dim);
 void check_full_size(const char* name, const at::Tensor& tensor, const at::Tensor& x);
 void check_broadcasts(const char* name, const at::Tensor& tensor, const at::Tensor& x, int64_t dim,
                       bool allow_one_column = false);
+void check_rotation(const at::Tensor& cos, const at::Tensor& sin, const at::Tensor& x);
+void check_given_scale(const at::Tensor& scale, const at::Tensor& x);
 
 // Contiguous when `dim` is -1, else in x's memory format.
 at::Tensor empty_output(const at::Tensor& x, int64_t dim, at::ScalarType dtype);
@@ -34,6 +36,8 @@ class Binder {
   void trailing(Operand& operand, const at::Tensor& tensor, bool splits_groups = false);
   // An input that is either full-size or broadcast.
   void either(Operand& operand, const at::Tensor& tensor, bool splits_groups = false);
+  // cos or sin, which may broadcast in any pattern.
+  void table(Operand& operand, const at::Tensor& tensor);
 
   RowLayout& layout() { return layout_; }
   bool has_contiguous_rows() const;

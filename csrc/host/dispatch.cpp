@@ -68,9 +68,10 @@ bool all_present(Operands operands, Test test) {
 }
 
 // Completes `problem` from the operands, plans it, and writes the plan into `p`. `roundings` are
-// the dtypes that intermediates are rounded to.
+// the dtypes that intermediates are rounded to. Each run of `lane_columns` columns must lie in
+// adjacent lanes.
 Plan plan_call(Problem problem, KernelParams& p, Operands inputs, Operands outputs,
-               std::initializer_list<DType> roundings, int device) {
+               std::initializer_list<DType> roundings, int lane_columns, int device) {
   const DType own = p.x.dtype;
   const auto convertible = [&](DType dtype) { return dtype == own || dtype == DType::kFloat32; };
   const bool uniform = all_present(inputs,
@@ -89,7 +90,11 @@ Plan plan_call(Problem problem, KernelParams& p, Operands inputs, Operands outpu
     const auto aligned = [&](const Operand& operand) {
       return moves_in_vectors(operand, operand.column_stride, count);
     };
-    if (p.shape.width % count != 0 || !all_aligned(aligned)) problem.features |= kRagged;
+    const int rotated_run = p.options.rotary_width / (p.options.interleaved ? 1 : 2);
+    if ((p.shape.width | rotated_run) % count != 0 || !all_aligned(aligned)) {
+      problem.features |= kRagged;
+    }
+    problem.least_threads = std::max(1, lane_columns / count);
   } else {
     const auto rows_align = [&](Format format) {
       const int count = vector_size(format);
@@ -173,14 +178,17 @@ Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
   problem.family = contiguous_rows ? Family::kRowForward : Family::kColumnForward;
   problem.features = (p.residual ? kAdd : 0u) |
                      (p.gate || varies_by_row(p.weight) || varies_by_row(p.bias) ? kGate : 0u) |
-                     (p.scale ? kModulate : 0u);
+                     (p.scale ? kModulate : 0u) | (p.cos ? kRotate : 0u) |
+                     (p.quantisation.values ? kQuantise : 0u);
   problem.group_rows = p.shape.rows;
   const Rounding& r = p.rounding;
   const Plan plan = plan_call(
       problem, p,
-      {&p.x, &p.residual, &p.branch_scale, &p.gate, &p.scale, &p.shift, &p.weight, &p.bias},
+      {&p.x, &p.residual, &p.branch_scale, &p.gate, &p.scale, &p.shift, &p.weight, &p.bias, &p.cos,
+       &p.sin},
       {&p.out, &p.summed},
-      {r.branch, r.normed, r.weighted, r.affine, r.factor, r.modulated, r.result}, device);
+      {r.branch, r.normed, r.weighted, r.affine, r.factor, r.modulated, r.cosine, r.sine, r.result},
+      p.quantisation.scaling == Scaling::kPerGroup ? kScaleGroup : 0, device);
   p.cold_blocks = p.experiment & 2 ? 0 : p.experiment & 8 ? ~0u : 132 * 2048 / (plan.tile.threads * plan.tile.rows);
   p.summed.slot = p.x.slot;  // The sum replaces x on chip.
   return plan;
@@ -197,15 +205,15 @@ BackwardLaunch::BackwardLaunch(BackwardParams& p, const SharedGradients& gradien
   const bool adds = p.grad_summed || p.grad_residual || p.branch_scale;
   problem.features = (adds ? kAdd : 0u) | (p.gate ? kGate : 0u) |
                      (p.scale.staged() ? kModulate : 0u) | (p.branch ? kBranch : 0u) |
-                     (p.options.centre || needs(kGradSum) ? kCentre : 0u);
+                     (p.options.centre || needs(kGradSum) ? kCentre : 0u) | (p.cos ? kRotate : 0u);
   problem.family = contiguous_rows ? Family::kRowBackward : Family::kColumnBackward;
   problem.group_rows = group_rows;
   plan_ = plan_call(problem, p,
                     {&p.x, &p.grad_out, &p.grad_summed, &p.branch, &p.branch_scale, &p.gate,
-                     &p.scale, &p.weight, &p.bias},
+                     &p.scale, &p.weight, &p.bias, &p.cos, &p.sin},
                     {&p.grad_x, &p.grad_residual, &p.grad_branch_scale, &p.grad_gate, &p.grad_scale,
                      &p.grad_shift},
-                    {}, device);
+                    {}, 0, device);
   p.partials.pitch = round_up(p.shape.width, vector_size(plan_.format));
   p.partials.group_rows = group_rows;
   p.partials.slices = Divisor(plan_.slices);

@@ -31,7 +31,12 @@ Rounding stepwise_rounding(const Tensors& in, const Formula& formula, at::Scalar
   const DType affine = promote(weighted, in[kBias]);
   r.normed = rounded;
   if (in[kBias].defined()) r.weighted = weighted;
-  if (in[kGateInput].defined() && !formula.gate_first) {
+  if (in[kCos].defined()) {
+    r.weighted = weighted;
+    r.cosine = promote(weighted, in[kCos]);
+    r.sine = promote(weighted, in[kSin]);
+    r.result = promote(r.cosine, in[kSin]);
+  } else if (in[kGateInput].defined() && !formula.gate_first) {
     r.affine = affine;
     r.result = rounded;
   } else {
@@ -59,6 +64,13 @@ void check_parameters(const Tensor& x, int64_t dim, const Tensor& weight, const 
               "fusednorm: only plain norms can normalise a dimension other than the last");
 }
 
+void check_only_rotates(const Formula& formula, const Tensor& weight, bool other_stages) {
+  TORCH_CHECK(
+      !other_stages && !formula.centre && formula.dim == -1 &&
+          (!weight.defined() || weight.dim() == 1),
+      "fusednorm: a rotation can follow only an RMSNorm of the last dimension and its weight");
+}
+
 void check_forward(const Tensors& in, const Formula& formula) {
   check_parameters(in[kX], formula.dim, in[kWeight], in[kBias], in[kBranchScale], in[kGateInput],
                    in[kScale], in[kResidual].defined());
@@ -69,6 +81,12 @@ void check_forward(const Tensors& in, const Formula& formula) {
   TORCH_CHECK(
       !in[kShift].defined() || (in[kScale].defined() && in[kShift].sizes() == in[kScale].sizes()),
       "fusednorm: shift needs a scale of the same shape");
+  if (in[kCos].defined() || in[kSin].defined()) {
+    check_rotation(in[kCos], in[kSin], in[kX]);
+    check_only_rotates(formula, in[kWeight],
+                       in[kBias].defined() || in[kResidual].defined() || in[kGateInput].defined() ||
+                           in[kScale].defined());
+  }
 }
 
 bool bind_forward(Binder& binder, ForwardParams& p, const Tensors& in, const ForwardResult& out) {
@@ -80,7 +98,9 @@ bool bind_forward(Binder& binder, ForwardParams& p, const Tensors& in, const For
   binder.either(p.branch_scale, in[kBranchScale]);
   binder.either(p.scale, in[kScale]);
   binder.either(p.shift, in[kShift]);
-  binder.output(p.out, out.out);
+  binder.table(p.cos, in[kCos]);
+  binder.table(p.sin, in[kSin]);
+  if (!p.quantisation.values) binder.output(p.out, out.out);
   binder.output(p.summed, out.summed);
   binder.trailing(p.stats, out.stats);
   return binder.layout().collapse(p.shape);
@@ -99,6 +119,8 @@ bool bind_backward(Binder& binder, BackwardParams& p, SharedGradients& shared,
   binder.either(p.scale, saved.scale, true);
   binder.either(p.branch_scale, saved.branch_scale, grads[kBranchScale].defined());
   if (grads[kBranchScale].defined()) binder.input(p.branch, saved.branch);
+  binder.table(p.cos, saved.cos);
+  binder.table(p.sin, saved.sin);
 
   binder.output(p.grad_x, grads[kX]);
   if (!grads[kResidual].is_same(grads[kX])) binder.output(p.grad_residual, grads[kResidual]);
@@ -125,9 +147,17 @@ void with_addressable_rows(const Tensor& out, int64_t dim, bool written, Attempt
 void check_backward(const Tensor& grad_out, const Tensor& grad_summed, const Saved& saved,
                     const Formula& formula, const GradientDtypes& wanted) {
   const Tensor& x = saved.normalised;
+  const bool adds = grad_summed.defined() || saved.branch_scale.defined() || wanted[kResidual];
   check_parameters(x, formula.dim, saved.weight, saved.bias, saved.branch_scale, saved.gate,
-                   saved.scale,
-                   grad_summed.defined() || saved.branch_scale.defined() || wanted[kResidual]);
+                   saved.scale, adds);
+  if (saved.cos.defined() || saved.sin.defined()) {
+    check_rotation(saved.cos, saved.sin, x);
+    check_only_rotates(
+        formula, saved.weight,
+        adds || saved.bias.defined() || saved.gate.defined() || saved.scale.defined());
+  }
+  TORCH_CHECK(!wanted[kCos] && !wanted[kSin],
+              "fusednorm: the kernels give cos and sin no gradient");
   TORCH_CHECK(grad_out.defined(), "fusednorm: backward needs the output's gradient");
   check_full_size("the output's gradient", grad_out, x);
   check_full_size("the sum's gradient", grad_summed, x);
@@ -147,12 +177,13 @@ Tensors empty_gradients(const Tensor& grad_out, const Saved& saved, int64_t dim,
   const Tensor* const shapes[] = {&x,          &saved.weight, &saved.bias, &x, &saved.branch_scale,
                                   &saved.gate, &saved.scale,  &saved.scale};
   Tensors grads;
-  for (int i = 0; i < kOperandCount; ++i) {
+  for (int i = 0; i < kCos; ++i) {
     if (!wanted[i]) continue;
     TORCH_CHECK(shapes[i]->defined(), "fusednorm: a gradient is wanted for an absent operand");
     kernel_dtype(*wanted[i]);
     if (i == kX) {
-      const bool reuse = in_place && grad_out.scalar_type() == *wanted[i] &&
+      // A rotation reads columns of grad_out that other threads own.
+      const bool reuse = in_place && !saved.cos.defined() && grad_out.scalar_type() == *wanted[i] &&
                          (dim == -1 ? grad_out.is_contiguous()
                                     : grad_out.is_non_overlapping_and_dense() &&
                                           grad_out.strides() == x.strides());
@@ -166,12 +197,11 @@ Tensors empty_gradients(const Tensor& grad_out, const Saved& saved, int64_t dim,
   return grads;
 }
 
-}  // namespace
-
-ForwardResult forward(const Tensors& in, const Formula& formula, const ForwardDtypes& dtypes,
-                      bool keep_stats) {
+// `quantise(out)` completes the description of an FP8 output, or returns an empty one.
+template <class Quantise>
+ForwardResult run_checked(const Tensors& in, const Formula& formula, const ForwardDtypes& dtypes,
+                          bool keep_stats, Quantise quantise) {
   const Tensor& x = in[kX];
-  check_forward(in, formula);
   const Rounding rounding = dtypes.step ? stepwise_rounding(in, formula, *dtypes.step) : Rounding{};
   const c10::DeviceGuard guard(x.device());
   ForwardResult result;
@@ -188,15 +218,55 @@ ForwardResult forward(const Tensors& in, const Formula& formula, const ForwardDt
 
   with_addressable_rows(result.out, formula.dim, true, [&](const Tensor& out, bool conform) {
     ForwardParams params;
+    params.quantisation = quantise(out);
     Binder binder(out, formula.dim, conform);
     if (!bind_forward(binder, params, in, {out, result.summed, result.stats})) return false;
-    params.options = kernel_options(formula);
+    params.options = kernel_options(formula, in[kCos]);
     params.rounding = rounding;
     launch_forward(params, plan_forward(params, binder.has_contiguous_rows(), x.get_device()),
                    x.get_device());
     return true;
   });
   return result;
+}
+
+}  // namespace
+
+ForwardResult forward(const Tensors& in, const Formula& formula, const ForwardDtypes& dtypes,
+                      bool keep_stats) {
+  check_forward(in, formula);
+  return run_checked(in, formula, dtypes, keep_stats, [](const Tensor&) { return Quantisation{}; });
+}
+
+QuantisedResult quantised_forward(const Tensors& in, const Formula& formula,
+                                  const ForwardDtypes& dtypes, const Tensor& scale,
+                                  std::optional<int64_t> group_size) {
+  const Tensor& x = in[kX];
+  check_forward(in, formula);
+  check_given_scale(scale, x);
+  const bool e5m2 = dtypes.out == at::kFloat8_e5m2;
+  TORCH_CHECK(e5m2 || dtypes.out == at::kFloat8_e4m3fn,
+              "fusednorm: FP8 output is float8_e4m3fn or float8_e5m2, not ", dtypes.out);
+  TORCH_CHECK(!group_size ||
+                  (!scale.defined() && *group_size == kScaleGroup && x.size(-1) % kScaleGroup == 0),
+              "fusednorm: scales per group need no given scale, and rows made of groups of ",
+              kScaleGroup);
+
+  Tensor scales = scale;
+  if (!scale.defined()) {
+    at::DimVector sizes(x.sizes());
+    sizes.back() = group_size ? sizes.back() / kScaleGroup : 1;
+    scales = at::empty(sizes, x.options().dtype(at::kFloat));
+    if (x.numel() == 0) scales.fill_(kLeastScale);
+  }
+  const Scaling scaling = scale.defined() ? Scaling::kGiven
+                          : group_size    ? Scaling::kPerGroup
+                                          : Scaling::kPerRow;
+  ForwardResult result = run_checked(in, formula, dtypes, false, [&](const Tensor& out) {
+    return Quantisation{static_cast<char*>(out.mutable_data_ptr()),
+                        const_cast<float*>(scales.const_data_ptr<float>()), scaling, e5m2};
+  });
+  return {std::move(result.out), std::move(scales), std::move(result.summed)};
 }
 
 Tensors backward(const Tensor& grad_out, const Tensor& grad_summed, const Saved& given,
@@ -242,7 +312,7 @@ Tensors backward(const Tensor& grad_out, const Tensor& grad_summed, const Saved&
         if (!bind_backward(binder, params, shared, grad_out, grad_summed, saved, targets)) {
           return false;
         }
-        params.options = kernel_options(formula);
+        params.options = kernel_options(formula, saved.cos);
         BackwardLaunch launch(params, shared, binder.layout().group_rows(),
                               binder.has_contiguous_rows(), x.get_device());
         const int64_t floats = launch.scratch_floats();
@@ -272,7 +342,7 @@ std::string explain(const Tensor& x, int64_t dim, bool centre) {
         ForwardParams params;
         Binder binder(out, dim, conform);
         if (!bind_forward(binder, params, {x}, {out, {}, {}})) return false;
-        params.options = kernel_options(formula);
+        params.options = kernel_options(formula, {});
         text = describe(plan_forward(params, binder.has_contiguous_rows(), x.get_device()));
         if (binder.copied()) text += ", after a copy of the input";
         return true;

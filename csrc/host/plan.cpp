@@ -69,7 +69,8 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
                       : 2 * warps * tile.cluster * kPair;
   shared.row_shares = tile.threads / kWarpSize * tile.cluster;
   bytes = shared.sinks_offset = round_up(kBlockScratchBytes + static_cast<int>(bytes), 128);
-  if (problem.family == Family::kRowForward) bytes += warps * kWarpSize * sizeof(float);
+  const bool warms = problem.family == Family::kRowForward || problem.features & kRotate;
+  if (warms && !(problem.features & kRagged)) bytes += warps * kWarpSize * sizeof(float);
   shared.slots_offset = static_cast<int>(bytes);
   if (tile.stages > 0) {
     constexpr int kWarpBytes = kWarpSize * kVectorBytes;
@@ -99,6 +100,10 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
   const std::optional<Tile> preferred = preferred_tile(problem, most_vectors(problem), max_cluster);
   if (!preferred) return {};
   Tile tile = *preferred;
+  for (; tile.threads < problem.least_threads; tile.threads *= 2) {
+    tile.vectors = static_cast<int>(ceil_div(tile.vectors, 2));
+    tile.rows = static_cast<int>(ceil_div(tile.rows, 2));
+  }
   if (problem.family == Family::kRowBackward) {
     // Few rows are better spread over the device than stacked in a few blocks.
     const int64_t share =
@@ -150,6 +155,7 @@ Plan force(const Problem& problem, const Tile& tile, const DeviceFacts& device) 
       tile.cluster <= (column || tile.threads <= kWarpSize ? 1 : largest_cluster(device)) &&
       tile.stages >= (column || forward ? 0 : 1) && tile.stages <= (forward ? 1 : kMaxStages) &&
       tile.blocks_per_multiprocessor > 0 && (!column || tile.threads >= rows_per_lane(problem)) &&
+      tile.threads >= problem.least_threads &&
       int64_t{tile.vectors} * tile.threads * tile.cluster *
               (column ? 1 : vector_size(problem.format)) >=
           problem.width;
@@ -209,8 +215,8 @@ std::string kernel_name(Format format, int index) {
   static const char* const families[] = {"row_forward", "row_backward", "column_forward",
                                          "column_backward"};
   static const char* const formats[] = {"mixed", "fp16", "bf16"};
-  static const char* const features[] = {"add",    "gate",   "modulate", "centre",
-                                         "branch", "ragged", "streaming"};
+  static const char* const features[] = {"add",    "gate",      "modulate", "centre",  "branch",
+                                         "ragged", "streaming", "rotate",   "quantise"};
   const Variant& variant = kVariants[index];
   std::string name = families[static_cast<int>(variant.family)];
   name = name + "<" + formats[static_cast<int>(format)];

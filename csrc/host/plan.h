@@ -18,6 +18,7 @@ struct Problem {
   int streams;  // Full-size inputs, each of which is staged.
   uint32_t rows;
   uint32_t group_rows;
+  int least_threads = 1;  // Per row: a power of two up to a warp.
 };
 
 struct Plan {

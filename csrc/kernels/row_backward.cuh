@@ -6,6 +6,7 @@
 #include "device/moments.cuh"
 #include "device/reduce.cuh"
 #include "device/ring.cuh"
+#include "device/rotary.cuh"
 #include "device/stages.cuh"
 
 namespace fusednorm {
@@ -67,6 +68,7 @@ class RowBackward {
   FUSEDNORM_DEVICE void fetch(const ThisRow& row) const {
     if (ThisRow::kIsStreaming || !row.exists()) return;
     for_each_input([&](const Operand& operand) { row.fetch(operand); });
+    if constexpr (kFeatures & kRotate) Rotary<P, ThisRow>(p_, row).warm();
     if (centres()) {
       arch::copy_async<float2>(row.stats_slot(), row.address(p_.stats));
     } else {
@@ -94,6 +96,25 @@ class RowBackward {
     reducer_.connect();
   }
 
+  // Undoing the rotation is too dear to repeat, so a row on chip keeps the result in registers.
+  FUSEDNORM_DEVICE void unrotate(const ThisRow& row) {
+    const Rotary<P, ThisRow> rotary(p_, row);
+    arch::sync_warp();
+    row.for_each_vector(
+        [&](const Spot& spot) { unrotated_[spot.vector] = rotary.backward(p_.grad_out, spot); });
+    arch::sync_warp();
+  }
+
+  FUSEDNORM_DEVICE Vector output_gradient(const ThisRow& row, const Spot& spot) const {
+    if constexpr (!(kFeatures & kRotate)) {
+      return row.read(p_.grad_out, spot);
+    } else if constexpr (kVectors > 0) {
+      return unrotated_[spot.vector];
+    } else {
+      return Rotary<P, ThisRow>(p_, row).backward(p_.grad_out, spot);
+    }
+  }
+
   // Forward's intermediates at one vector. Both passes rebuild them from the slots, which costs
   // less than the registers to keep them would.
   struct Recomputed {
@@ -107,7 +128,7 @@ class RowBackward {
                                         const Moments& moments) const {
     Recomputed r{};
     Vector input = r.x = row.read(p_.x, spot);
-    r.grad_affine = r.grad_out = row.read(p_.grad_out, spot);
+    r.grad_affine = r.grad_out = output_gradient(row, spot);
     if (gates()) {
       r.gate = activate<P>(row.read(p_.gate, spot), p_.options.activation);
       if (p_.options.gate_first) {
@@ -125,6 +146,7 @@ class RowBackward {
 
   FUSEDNORM_DEVICE void process(const ThisRow& row, bool first_row) {
     for_each_input([&](const Operand& operand) { row.settle(operand); });
+    if constexpr ((kFeatures & kRotate) && kVectors > 0) unrotate(row);
     const void* stats = row.stats_slot();
     if constexpr (ThisRow::kIsStreaming) stats = row.address(p_.stats);
     const Moments moments = load_moments(stats, centres());
@@ -198,7 +220,7 @@ class RowBackward {
 
   const BackwardParams& p_;
   RowReducer reducer_;
-  Vector gains_[kVectors > 0 ? kVectors : 1];
+  Vector gains_[kVectors > 0 ? kVectors : 1], unrotated_[kVectors > 0 ? kVectors : 1];
   ColumnSums<N, kVectors> normed_sums_, grad_sums_, branch_sums_;
 };
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "device/moments.cuh"
+#include "device/quantise.cuh"
 #include "device/reduce.cuh"
+#include "device/rotary.cuh"
 #include "device/row.cuh"
 #include "device/stages.cuh"
 
@@ -74,6 +76,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   if (adds) row.warm(row.cursor(p.branch_scale));
   if (modulates) row.warm(row.cursor(p.scale)), row.warm(row.cursor(p.shift));
   }
+  if constexpr (kFeatures & kRotate) Rotary<P, ThisRow>(p, row).warm();
   arch::end_copy_batch();
   RowReducer reducer(p);
   reducer.connect();
@@ -105,7 +108,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
 
   const Cursor weight = parameter(p.weight), bias = parameter(p.bias);
   const Cursor scale = row.cursor(p.scale), shift = row.cursor(p.shift), out = row.cursor(p.out);
-  row.for_each_vector([&](const Spot& spot) {
+  const auto output = [&](const Spot& spot) {
     const Values<N> x = input(spot);
     Values<N> y = tabulate<N>([&](int i) { return moments.normalise(x[i]); });
     y = apply_affine<P>(
@@ -120,9 +123,16 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
           [&] { return row.read_either(shift, spot); });
     }
     if (gates && !p.options.gate_first) y = P::round(y, p.rounding.affine) * gate(spot);
-    row.write_result(out, spot, round_result<P>(y, p));
-  });
-  row.finish_result(out);
+    return round_result<P>(y, p);
+  };
+  if constexpr (kFeatures & kRotate) {
+    Rotary<P, ThisRow>(p, row).forward(p, moments.rstd);
+  } else if constexpr (kFeatures & kQuantise) {
+    store_quantised<P>(p, row, index, reducer, output);
+  } else {
+    row.for_each_vector([&](const Spot& spot) { row.write_result(out, spot, output(spot)); });
+    row.finish_result(out);
+  }
 }
 
 }  // namespace fusednorm

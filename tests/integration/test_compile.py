@@ -42,7 +42,7 @@ def test_inductor_gives_the_eager_bits_for_every_fusion(device, dynamic):
     def everything(arguments):
         return [out for f, tensors in zip(functions, arguments, strict=True) for out in f(*tensors)]
 
-    leaves = [tensor for tensors in arguments for tensor in tensors]
+    leaves = [tensor for tensors in arguments for tensor in tensors if tensor.requires_grad]
     expected = everything(arguments)
     upstream = [torch.randn_like(out) for out in expected]
     with kernels_must_run():
@@ -196,6 +196,22 @@ def test_inductor_folds_the_adds_and_casts_around_a_norm(device, branch_dtype):
     results, (forward, backward) = inductor_graphs(unfused, *leaves)
     assert not {aten.add.Tensor, CAST} & {*forward, *backward}
     torch.testing.assert_close(results, step(fused, leaves), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_keeps_transposed_heads_and_the_adds_around_a_rotation(device, dynamic):
+    cos, sin = torch.randn(2, 5, 16, device=device)
+
+    def rotated(a, b, weight):
+        summed = a + b
+        heads_first = fusednorm.rms_norm_rope(summed.transpose(1, 2), weight, cos, sin)
+        tokens_first = fusednorm.rms_norm_rope(summed, weight, cos[:, None], sin[:, None])
+        return heads_first, tokens_first.to(BF16), summed
+
+    leaves = random_leaves(device, ((2, 5, 3, 32), FP32), ((2, 5, 3, 32), FP32), (32, FP32))
+    with kernels_must_run():
+        got = step(torch.compile(rotated, fullgraph=True, dynamic=dynamic), leaves)
+    torch.testing.assert_close(got, step(rotated, leaves), check_stride=True)
 
 
 def test_inductor_leaves_adds_that_it_must_not_fold(device):

@@ -50,17 +50,22 @@ def leaves(arguments, requires_grad):
 def test_schemas_only_ever_gain_trailing_arguments():
     released = {
         NORM: "fusednorm::norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, "
-        "Tensor? branch_scale, Tensor? gate, Tensor? scale, Tensor? shift, bool centre, float eps, "
-        "int dim, float weight_offset, float scale_offset, ScalarType? step_dtype, "
-        "ScalarType out_dtype, ScalarType? summed_dtype, str activation, bool gate_first) "
-        "-> Tensor[]",
+        "Tensor? branch_scale, Tensor? gate, Tensor? scale, Tensor? shift, Tensor? cos, "
+        "Tensor? sin, bool centre, float eps, int dim, float weight_offset, float scale_offset, "
+        "ScalarType? step_dtype, ScalarType out_dtype, ScalarType? summed_dtype, str activation, "
+        "bool gate_first, bool interleaved) -> Tensor[]",
         BACKWARD: "fusednorm::norm_backward(Tensor grad_out, Tensor? grad_summed, Tensor saved, "
         "Tensor stats, Tensor? weight, Tensor? bias, Tensor? branch, Tensor? branch_scale, "
-        "Tensor? gate, Tensor? scale, bool centre, float eps, int dim, float weight_offset, "
-        "float scale_offset, str activation, bool gate_first, ScalarType? grad_x, "
-        "ScalarType? grad_weight, ScalarType? grad_bias, ScalarType? grad_residual, "
-        "ScalarType? grad_branch_scale, ScalarType? grad_gate, ScalarType? grad_scale, "
-        "ScalarType? grad_shift) -> Tensor[]",
+        "Tensor? gate, Tensor? scale, Tensor? cos, Tensor? sin, bool centre, float eps, int dim, "
+        "float weight_offset, float scale_offset, str activation, bool gate_first, "
+        "bool interleaved, ScalarType? grad_x, ScalarType? grad_weight, ScalarType? grad_bias, "
+        "ScalarType? grad_residual, ScalarType? grad_branch_scale, ScalarType? grad_gate, "
+        "ScalarType? grad_scale, ScalarType? grad_shift, ScalarType? grad_cos, "
+        "ScalarType? grad_sin) -> Tensor[]",
+        torch.ops.fusednorm.norm_fp8.default: "fusednorm::norm_fp8(Tensor x, Tensor? weight, "
+        "Tensor? bias, Tensor? residual, Tensor? scale, bool centre, float eps, "
+        "float weight_offset, ScalarType? step_dtype, ScalarType out_dtype, "
+        "ScalarType? summed_dtype, int? group_size) -> Tensor[]",
     }
     for op, schema in released.items():
         assert op._schema.is_backward_compatible_with(torch._C.parse_schema(schema))
@@ -78,7 +83,7 @@ def test_opcheck(device, fusion):
 
 def test_backward_outputs_never_alias(device):
     arguments = list(operator_calls(small_call("add_rms", device))[BACKWARD])
-    arguments[-5] = arguments[-8]  # Asks for the residual's gradient beside x's.
+    arguments[-7] = arguments[-10]  # Asks for the residual's gradient beside x's.
     grad_x, _, grad_residual = BACKWARD(*leaves(arguments, False))
     assert torch.equal(grad_x, grad_residual)
     assert grad_x.data_ptr() != grad_residual.data_ptr()

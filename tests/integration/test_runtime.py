@@ -70,7 +70,7 @@ def test_checkpointing_changes_no_bit(device, fusion, kind):
     outputs = checkpoint.checkpoint(function, *leaves.values(), **options)
     with kernels_must_run():
         torch.autograd.backward(outputs, list(upstream.values()))
-    gradients = {f"d_{name}": leaf.grad for name, leaf in leaves.items()}
+    gradients = {f"d_{name}": leaf.grad for name, leaf in leaves.items() if leaf.requires_grad}
     compare.assert_same_bits(gradients, differentiate(function, call, upstream))
 
 

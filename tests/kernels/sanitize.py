@@ -4,17 +4,27 @@ Inputs are made and results checked on the CPU, so the tool spends its time on o
 is poisoned, which would hide an unwritten element from initcheck.
 """
 
+import itertools
 import os
 
 import torch
 
 from fusednorm import _extension
-from tests.support import families, oracle
-from tests.support.calls import DTYPES
+from tests.support import families, fp8, oracle
+from tests.support.calls import DTYPES, ROPES
 from tests.support.compare import assert_matches_formula, random_upstream
 from tests.support.launches import kernels_must_run
 
-EVERY_STAGE = ("layer", "rms", "add_rms", "add_ada", "ada_token", "gate_first", "channel_layer")
+EVERY_STAGE = (
+    "layer",
+    "rms",
+    "add_rms",
+    "add_ada",
+    "ada_token",
+    "gate_first",
+    "channel_layer",
+    *ROPES,
+)
 
 
 def exercise(extension):
@@ -32,6 +42,22 @@ def exercise(extension):
                 grads = {name: grad.to(device) for name, grad in upstream.items()}
                 results = oracle.detached(outputs) | oracle.gradients(outputs, grads, moved.tensors)
             assert_matches_formula(call, upstream, {name: t.cpu() for name, t in results.items()})
+            launched.update(names)
+    return launched | exercise_fp8(extension)
+
+
+def exercise_fp8(extension):
+    device, launched = extension.device_type, set()
+    for i, (fusion, scaling) in enumerate(itertools.product(("layer", "add_rms"), fp8.SCALINGS)):
+        for j, family in enumerate(families.families_of(fusion, combined=True)):
+            case = families.Case(fusion, family, "cpu")
+            case.plan(extension)
+            call = fp8.call_in_family(case, DTYPES[(i + j) % len(DTYPES)], scaling)
+            moved = call.mapped(lambda t: t.to(device))
+            with kernels_must_run() as names:
+                results = fp8.apply(moved, **fp8.options_for(scaling, device))
+            results = {name: t.cpu() for name, t in results.items()}
+            fp8.assert_matches_formula(call, results, **fp8.options_for(scaling, "cpu"))
             launched.update(names)
     return launched
 

@@ -1,14 +1,17 @@
 """Every compiled kernel runs and is right."""
 
+import itertools
+
 import pytest
 
+from tests.support import fp8
 from tests.support.calls import BF16, FP16, FP32, make_call
 from tests.support.compare import check, random_upstream, run
 from tests.support.devices import KIB, has_clusters, plan_for
-from tests.support.families import in_every_family
+from tests.support.families import ROW_FAMILIES, Case, in_every_family
 
 FORMATS = {"fp16": FP16, "bf16": BF16, "mixed": FP32}
-STAGES = ("layer", "rms", "add_layer", "ada_sample", "add_ada", "gate_first")
+STAGES = ("layer", "rms", "add_layer", "ada_sample", "add_ada", "gate_first", "rope")
 # The planner is free to choose any tile, so the kernels are found by trying widths.
 WIDTHS = (
     8,
@@ -36,6 +39,7 @@ def candidates(extension):
     """Yields (fusion, shape), having set the plan that goes with it."""
     plan_for(extension, shared_bytes=5 * KIB, clusters=False)
     yield "layer", (2, 2, 8203)
+    yield "rope", (2, 2, 8203)
     plan_for(extension)
     yield "channel_layer", (2, 72, 24)
     yield "channel_layer", (2, 35, 24)
@@ -54,6 +58,7 @@ def test_every_kernel_is_of_a_known_format(extension):
 @pytest.mark.parametrize("kernel_format", FORMATS)
 def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel_format):
     unchecked = {name for name in extension.kernel_names() if f"<{kernel_format}" in name}
+    unchecked = {name for name in unchecked if "quantise" not in name}
     unchecked.add("finalize")
     for fusion, (batch, length, width) in candidates(extension):
         trial = make_call(fusion, (batch, length, width), FORMATS[kernel_format], device)
@@ -68,7 +73,18 @@ def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel
     assert not unchecked, "no call reaches these kernels"
 
 
-@in_every_family("layer", "add_ada", "gate_first", "channel_layer", combined=True)
+@pytest.mark.parametrize("kernel_format", FORMATS)
+def test_every_fp8_kernel_is_launched_and_checked(extension, device, kernel_format):
+    launched = set()
+    for fusion, family in itertools.product(("rms", "add_rms"), ROW_FAMILIES):
+        case = Case(fusion, family, device)
+        case.plan(extension)
+        launched.update(fp8.check(case.call(FORMATS[kernel_format])).forward)
+    names = [name for name in extension.kernel_names() if "quantise" in name]
+    assert launched == {name for name in names if f"<{kernel_format}" in name}
+
+
+@in_every_family("layer", "add_ada", "gate_first", "rope", "channel_layer", combined=True)
 def test_each_familys_problem_reaches_that_family(case, extension):
     if "cluster" in case.family and not has_clusters(extension):
         pytest.skip("this GPU or build has no thread-block clusters")

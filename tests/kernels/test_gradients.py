@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from tests.support import oracle
-from tests.support.calls import BF16, FP32, FUSIONS, PLAIN, make_call
+from tests.support.calls import BF16, FP32, FUSIONS, PLAIN, ROPES, make_call
 from tests.support.compare import assert_matches_formula, check, random_upstream, run
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
 from tests.support.layouts import LAYOUTS
 from tests.support.memory import pytorch_activity
 
-TAKES_IN_PLACE = [name for name in FUSIONS if "ada" not in name]
+TAKES_IN_PLACE = [name for name in FUSIONS if "ada" not in name and name not in ROPES]
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)

@@ -14,7 +14,15 @@ from tests.support.layouts import LAYOUTS, laid_out
 from tests.support.memory import pytorch_activity
 
 # Between them, every operand and every stage.
-EVERY_OPERAND = ("layer", "layer_scale", "ada_frame", "ada_token", "gate_first", "channel_layer")
+EVERY_OPERAND = (
+    "layer",
+    "layer_scale",
+    "ada_frame",
+    "ada_token",
+    "gate_first",
+    "rope",
+    "channel_layer",
+)
 
 
 def assert_read_in_place(call, upstream):
@@ -112,7 +120,7 @@ def test_backward_from_a_plain_sum(case):
     outputs = call()
     with kernels_must_run():
         sum(output.sum() for output in outputs.values()).backward()
-    results = oracle.detached(outputs) | {f"d_{n}": t.grad for n, t in call.tensors.items()}
+    results = oracle.detached(outputs) | {f"d_{n}": t.grad for n, t in call.trainable.items()}
     assert_matches_formula(call, {n: torch.ones_like(t) for n, t in outputs.items()}, results)
 
 

@@ -1,5 +1,6 @@
 """Random calls against the formula. `--property-examples 5000 -n 12` is the long run."""
 
+import functools
 import math
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.support.calls import CHANNEL, DTYPES, FUSIONS, make_call
+from tests.support import fp8
+from tests.support.calls import CHANNEL, DTYPES, FUSIONS, TABLES, make_call
 from tests.support.compare import check, random_upstream
 from tests.support.devices import KIB, plan_for
 from tests.support.layouts import laid_out
@@ -25,6 +27,7 @@ widths = st.one_of(
     ),
 )
 modulation_spellings = st.sampled_from(["BC", "B1C", "BLC", "BF1C", "1C", "11C", "1LC", "1F1C"])
+table_spellings = st.sampled_from(["B1R", "BLR", "1LR", "LR", "R"])
 
 
 def sometimes(draw, one_in=3):
@@ -34,6 +37,8 @@ def sometimes(draw, one_in=3):
 def draw_operands(draw, fusion):
     _, spellings, _ = FUSIONS[fusion]
     operands = {name: draw(st.sampled_from(["C", None])) for name in ("weight", "bias")}
+    if "cos" in spellings:
+        return {name: draw(table_spellings) for name in TABLES} | {"weight": operands["weight"]}
     if "scale" in spellings:
         operands["scale"] = spelling = draw(modulation_spellings)
         operands["shift"] = draw(st.sampled_from([spelling, None]))
@@ -54,7 +59,8 @@ def draw_options(draw, call):
     if "scale" in call.tensors:
         choices |= {"norm": st.sampled_from(["layer", "rms"]), "add_one_to_scale": st.booleans()}
     else:
-        choices["in_place"] = st.booleans()
+        if "cos" not in call.tensors:
+            choices["in_place"] = st.booleans()
         if "weight" in call.tensors:
             choices["weight_offset"] = st.sampled_from([0.0, 1.0, -0.25])
     if "gate" in call.tensors:
@@ -109,7 +115,15 @@ def problems(draw, device):
     if fusion in CHANNEL and length > 8 and draw(st.booleans()):
         length -= length % 8
     operands = draw_operands(draw, fusion)
-    call = make_call(fusion, (batch, length, width), draw(dtypes), device, operands=operands)
+    pairs = draw(st.integers(0, width // 2)) if "cos" in operands and sometimes(draw) else None
+    call = make_call(
+        fusion,
+        (batch, length, width),
+        draw(dtypes),
+        device,
+        operands=operands,
+        rotary_width=pairs and 2 * pairs,
+    )
     call = draw_rank(draw, call.with_options(**draw_options(draw, call)))
 
     if sometimes(draw):
@@ -123,8 +137,34 @@ def problems(draw, device):
             return draw_layout(draw, tensor) if sometimes(draw, 2) else tensor
 
         call, upstream = call.mapped(scattered), {n: scattered(g) for n, g in upstream.items()}
-    wanted = tuple(name for name in call.tensors if not sometimes(draw, 4))
-    return call, upstream if wanted else {}, wanted
+    wanted = tuple(name for name in call.tensors if sometimes(draw, 4) == (name in TABLES))
+    return functools.partial(check, call, upstream if wanted else {}, wanted)
+
+
+@st.composite
+def fp8_problems(draw, device):
+    torch.manual_seed(draw(st.integers(0, 2**16)))
+    fusion, width = draw(st.sampled_from(fp8.FUSIONS)), draw(widths)
+    scaling = draw(st.sampled_from(fp8.SCALINGS))
+    if scaling == "group":
+        width += -width % fp8.GROUP
+    rows = draw(st.integers(1, min(max((2**19 if device == "cuda" else 2**15) // width, 2), 300)))
+    operands = draw_operands(draw, fusion)
+    call = make_call(fusion, (1, rows, width), draw(dtypes), device, operands=operands)
+    options = draw_options(draw, call)
+    options = {name: options[name] for name in options.keys() - {"in_place", "out_dtype"}}
+    call = draw_rank(draw, call.with_options(**options))
+    if sometimes(draw):
+        call = call.mapped(lambda t: t.to(draw(dtypes)) if draw(st.booleans()) else t)
+    if draw(st.booleans()):
+        call = call.mapped(lambda t: draw_layout(draw, t) if sometimes(draw, 2) else t)
+    options = fp8.options_for(scaling, device) | {"out_dtype": draw(st.sampled_from(fp8.DTYPES))}
+    return functools.partial(fp8.check, call, **options)
+
+
+@st.composite
+def checks(draw, device):
+    return draw(fp8_problems(device) if sometimes(draw, 6) else problems(device))
 
 
 plans = st.none() | st.fixed_dictionaries(
@@ -148,16 +188,15 @@ def test_random_calls_match_the_formula(extension, device, pytestconfig, shard):
         # A failure prints its call, and shrinking it can take minutes.
         phases=[Phase.generate],
     )
-    @given(problems(device), plans)
-    def matches_the_formula(problem, plan):
-        call, upstream, wanted = problem
+    @given(checks(device), plans)
+    def matches_the_formula(check_problem, plan):
         extension.pretend_device(0, 0, True)
         if plan:
             plan_for(extension, **plan)
-        check(call, upstream, wanted)
+        check_problem()
         if device == "cpu":
             extension.reverse_threads(True)
-            check(call, upstream, wanted)
+            check_problem()
             extension.reverse_threads(False)
 
     matches_the_formula()

@@ -36,7 +36,7 @@ def test_one_launch_forward_and_at_most_two_backward(case):
 def test_pytorch_neither_copies_casts_nor_fills(case, others):
     call = case.call(others, out_dtype=others).mapped(lambda x: x.to(BF16), ["x"])
     # PyTorch finishes the gradient of a one-column branch_scale, which a DropPath mask never needs.
-    call = call.requiring_grad([name for name, t in call.tensors.items() if t.shape[-1] > 1])
+    call = call.requiring_grad([name for name, t in call.trainable.items() if t.shape[-1] > 1])
     upstream = random_upstream(call)
     with kernels_must_run(), pytorch_activity(case.device) as activity:
         oracle.gradients(call(), upstream, call.tensors)

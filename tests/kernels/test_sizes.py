@@ -24,7 +24,7 @@ def test_empty_inputs_give_empty_outputs_and_zero_gradients(device, fusion, shap
     call = make_call(fusion, shape, BF16, device)
     results = run(call, random_upstream(call)).results
     assert (results["out"].shape, results["out"].dtype) == (call.x.shape, BF16)
-    for name, tensor in call.tensors.items():
+    for name, tensor in call.trainable.items():
         assert torch.equal(results[f"d_{name}"], torch.zeros_like(tensor)), name
 
 
@@ -59,7 +59,7 @@ def test_the_largest_blocks_launch(device, fusion, dtype):
         check(make_call(fusion, (2, 2, width), dtype, device))
 
 
-@in_every_family("layer", "add_ada", "gate_first", "channel_layer")
+@in_every_family("layer", "add_ada", "gate_first", "rope", "channel_layer")
 def test_strides_beyond_32_bits(case):
     """Two samples 2**32 elements apart. On the CPU the gap between them is never paged in."""
     call = case.call(BF16, (2, *case.shape[1:]))

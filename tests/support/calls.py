@@ -7,6 +7,7 @@ import torch
 import fusednorm
 
 FP16, BF16, FP32 = DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+TABLES = ("cos", "sin")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,9 @@ class Call:
     def __call__(self):
         """Returns {"out": ...}, with "summed" too if there is a residual."""
         arguments = {**self.tensors, **self.options}
-        if not arguments.keys() & {"normalized_shape", "scale", "gate"}:
+        if "cos" in arguments:
+            arguments.setdefault("weight", None)
+        if not arguments.keys() & {"normalized_shape", "scale", "gate", "cos"}:
             arguments["normalized_shape"] = (self.x.shape[arguments.get("dim", -1)],)
         result = getattr(fusednorm, self.function)(arguments.pop("x"), **arguments)
         if "residual" in arguments:
@@ -52,12 +55,19 @@ class Call:
         names = self.tensors if names is None else names
         return self.with_tensors(**{n: change(t) for n, t in self.tensors.items() if n in names})
 
+    @property
+    def trainable(self):
+        """Rotary tables are constants, unless a test asks for their gradients by name."""
+        return {name: t for name, t in self.tensors.items() if name not in TABLES}
+
     def requiring_grad(self, names=None):
+        names = self.trainable if names is None else names
         return self.mapped(lambda t: t.detach().requires_grad_(), names)
 
 
 # Each fusion's function, operands beside x, and options. An operand's shape is spelt with
-# B(atch), L(ength), F(rames) and C(hannels), and x is BLC. The channel norms take x as BCL.
+# B(atch), L(ength), F(rames), C(hannels) and R(otary width), and x is BLC. The channel norms take
+# x as BCL.
 FUSIONS = {
     "layer": ("layer_norm", {"weight": "C", "bias": "C"}, {}),
     "rms": ("rms_norm", {"weight": "C"}, {}),
@@ -87,21 +97,30 @@ FUSIONS = {
     ),
     "gate_after": ("gated_rms_norm", {"gate": "BLC", "weight": "C"}, {}),
     "gate_first": ("gated_rms_norm", {"gate": "BLC", "weight": "C"}, {"gate_first": True}),
+    "rope": ("rms_norm_rope", {"weight": "C", "cos": "B1R", "sin": "B1R"}, {}),
+    "rope_interleaved": (
+        "rms_norm_rope",
+        {"weight": "C", "cos": "BLR", "sin": "BLR"},
+        {"interleaved": True},
+    ),
     "channel_layer": ("layer_norm", {"weight": "C", "bias": "C"}, {"dim": 1}),
     "channel_rms": ("rms_norm", {"weight": "C"}, {"dim": 1}),
 }
 PLAIN = ("layer", "rms")
+ROPES = ("rope", "rope_interleaved")
 CHANNEL = ("channel_layer", "channel_rms")
 ROW_FUSIONS = tuple(name for name in FUSIONS if name not in CHANNEL)
 
 
-def make_call(fusion, shape, dtype, device, *, operands=None, **options):
+def make_call(fusion, shape, dtype, device, *, operands=None, rotary_width=None, **options):
     """A call with random operands. `shape` is (B, L, C); `operands` adds or respells some."""
     function, spellings, defaults = FUSIONS[fusion]
     spellings = {"x": "BCL" if fusion in CHANNEL else "BLC"} | spellings | (operands or {})
     spellings = {name: spelling for name, spelling in spellings.items() if spelling}
     batch, length, width = shape
-    sizes = {"B": batch, "L": length, "C": width, "1": 1}
+    if rotary_width is None:  # As wide as it can be while an aligned row stays aligned.
+        rotary_width = width - width % (16 if width % 8 == 0 and width > 8 else 2)
+    sizes = {"B": batch, "L": length, "C": width, "R": rotary_width, "1": 1}
     if any("F" in spelling for spelling in spellings.values()):
         frames = next((count for count in (3, 2) if length % count == 0), 1)
         sizes["F"] = length // options.setdefault("frame_seqlen", max(length // frames, 1))

@@ -39,7 +39,7 @@ def check(call, upstream=None, wanted=None):
 def run(call, upstream, wanted=None):
     """Runs forward and backward, with outputs and scratch poisoned, and insists on our kernels."""
     call = call.requiring_grad(wanted)
-    with _poisoned_allocations():
+    with poisoned_allocations():
         with recorded_launches() as forward:
             outputs = call()
         with recorded_launches() as backward:
@@ -82,7 +82,7 @@ def assert_matches_formula(call, upstream, results):
 def assert_same_bits(results, expected, context="different bits in"):
     for name, got in results.items():
         assert (got.shape, got.dtype) == (expected[name].shape, expected[name].dtype), name
-        bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[got.element_size()]
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[got.element_size()]
         same = torch.equal(got.view(bits), expected[name].view(bits))
         assert same, f"{context} {name}"
 
@@ -111,7 +111,7 @@ def errors_beside_pytorch(call):
 
 
 @contextlib.contextmanager
-def _poisoned_allocations():
+def poisoned_allocations():
     """In deterministic mode PyTorch fills every `empty` tensor with NaN."""
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)

@@ -28,6 +28,10 @@ def gates_after(call):
     return "gate" in call.tensors and not gates_first(call)
 
 
+def rotates(call):
+    return "cos" in call.tensors
+
+
 def eps_of(call):
     default = 1e-6 if is_modulated(call) else 1e-5 if is_centred(call) else None
     eps = call.options.get("eps", default)
@@ -38,7 +42,7 @@ def result_dtypes(call):
     dtypes = {name: t.dtype for name, t in call.tensors.items()}
     out = dtypes["x"]
     if is_stepwise(call) and not is_modulated(call) and not gates_after(call):
-        parameters = [dtypes[name] for name in ("weight", "bias") if name in dtypes]
+        parameters = [dtypes[name] for name in ("weight", "bias", "cos", "sin") if name in dtypes]
         out = functools.reduce(torch.promote_types, parameters, out)
     results = {"out": call.options.get("out_dtype") or out}
     if "residual" in dtypes:
@@ -107,9 +111,24 @@ def statistics(call, values):
     return mean, (row_mean(call, (values - mean).square()) + eps_of(call)).rsqrt()
 
 
-def after_norm(call, operands, normalised):
+def rotate(call, values, cos, sin, first_sign=-1):
+    """`first_sign` goes with the sine in the first column of each pair."""
+    width = cos.shape[-1]
+    column = torch.arange(width, device=values.device)
+    if call.options.get("interleaved"):
+        is_first, distance = column % 2 == 0, 1
+    else:
+        is_first, distance = column < width // 2, width // 2
+    partners = values.index_select(-1, torch.where(is_first, column + distance, column - distance))
+    turned = torch.where(is_first, first_sign * partners, partners)
+    return torch.cat([values[..., :width] * cos + turned * sin, values[..., width:]], -1)
+
+
+def after_norm(call, operands, normalised, first_sign=-1):
     """The output, from aligned factors."""
     out = normalised * operands.get("weight", 1) + operands.get("bias", 0)
+    if rotates(call):
+        return rotate(call, out, operands["cos"], operands["sin"], first_sign)
     if is_modulated(call):
         return out * operands["scale"] + operands.get("shift", 0)
     return out * operands["gate"] if gates_after(call) else out
@@ -120,7 +139,7 @@ def formula(call, upstream, rounded_sum=None, dtype=torch.float64):
 
     A fused add normalises its rounded sum, so the formula is evaluated at `rounded_sum`.
     """
-    leaves = call.mapped(lambda t: t.to(dtype)).requiring_grad().tensors
+    leaves = call.mapped(lambda t: t.to(dtype)).requiring_grad(call.tensors).tensors
     operands = aligned(call, factors(call, leaves))
     values = before_norm(call, operands)
     outputs = {"summed": values} if "residual" in leaves else {}
@@ -156,6 +175,8 @@ def eager(call):
         out = out + given.get("bias", 0)
         if gates_after(call):
             out = (out * wide["gate"]).to(narrow)
+        if rotates(call):
+            out = rotate(call, out, given["cos"], given["sin"])
     return {"out": out.to(dtypes["out"])} | outputs
 
 

@@ -43,7 +43,7 @@ def _intermediate_roundings(call):
     """The dtypes that each result is rounded to on its way."""
     if not oracle.is_stepwise(call):
         return {}
-    steps = {"out": [call.x.dtype] * (3 + oracle.gates_after(call))}
+    steps = {"out": [call.x.dtype] * (3 + oracle.gates_after(call) + oracle.rotates(call))}
     if oracle.is_modulated(call):
         steps["out"].append(call.tensors["scale"].dtype)
     if "branch_scale" in call.tensors:
@@ -68,7 +68,7 @@ def _magnitudes(call, upstream, rounded_sum):
     normalised = (plain + centring * oracle.is_centred(call)).requires_grad_()
 
     before = oracle.before_norm(call, operands)
-    out = oracle.after_norm(call, operands, normalised)
+    out = oracle.after_norm(call, operands, normalised, first_sign=1)
     result = oracle.detached({"out": out, "summed": before})
     if not upstream:
         return result

@@ -13,7 +13,7 @@ pytest.importorskip("benchmarks.cases", reason="these tests were copied away fro
 from benchmarks import cases, report, runner, scaling, timing, widths
 from benchmarks.cases import Case
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.measure import Workload
+from benchmarks.measure import ALLOWED_FP8_ERROR, Workload
 from tests.support.launches import kernels_must_run
 
 SMALL = [
@@ -28,6 +28,8 @@ SMALL = [
     "addada:2x3x5x64",
     "token:2x5x64",
     "chan:2x16x3x4x5:fp16",
+    *(f"{kind}:3x4x64" for kind in cases.OPS if "rope" in kind),
+    *(f"{kind}:6x256" for kind in cases.OPS if "fp8" in kind),
 ]
 ENVIRONMENT = {"card": "Card", "versions": {"torch": "2"}, "command": "command"}
 
@@ -44,9 +46,10 @@ def times(forward, backward, **more):
 @pytest.mark.parametrize("text", SMALL)
 def test_ours_and_eager_compute_the_same_case(device, text):
     workload = Workload(Case.parse(text), device)
-    assert workload.check(CONTENDERS["eager"], workload.case.op.eager) < 1e-2
+    allowed = ALLOWED_FP8_ERROR if "fp8" in text else 1e-2
+    assert workload.check(CONTENDERS["eager"], workload.case.op.eager) < allowed
     with kernels_must_run():
-        assert workload.check(CONTENDERS["ours"], workload.case.op.ours) < 1e-2
+        assert workload.check(CONTENDERS["ours"], workload.case.op.ours) < allowed
 
 
 def test_every_listed_case_parses_and_every_operation_is_tested():
@@ -74,6 +77,8 @@ def test_a_bad_case_is_explained(text, message):
 def test_traffic_counts_each_tensor_in_its_own_dtype():
     assert Case.parse("rms:10x10").traffic() == [(200, 200), (400, 200)]
     assert Case.parse("add32:10x10").traffic() == [(600, 600), (1000, 600)]
+    assert Case.parse("rope32:10x5x2").traffic() == [(360, 200), (560, 200)]
+    assert Case.parse("addfp8group:10x128").traffic() == [(5120, 3880)]
 
 
 def test_the_limit_moves_as_many_bytes_as_the_case(monkeypatch):

@@ -58,6 +58,8 @@ inline float2 shuffle_xor(float2 value, int mask) {
   return value;
 }
 
+inline float shuffle_xor(float value, int mask) { return shuffle_xor(float2{value, 0.f}, mask).x; }
+
 inline uint4 from_previous_lane(uint4 value) {
   return emulator::exchange(value)[emulator::lane() > 0 ? emulator::lane() - 1 : 0];
 }

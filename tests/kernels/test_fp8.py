@@ -1,0 +1,204 @@
+"""Norms with FP8 output."""
+
+import pytest
+import torch
+
+from tests.support import fp8
+from tests.support.calls import BF16, DTYPES, FP16, FP32, make_call
+from tests.support.compare import assert_same_bits
+from tests.support.families import in_every_family
+from tests.support.launches import kernels_must_run, recorded_launches
+from tests.support.layouts import LAYOUTS
+from tests.support.memory import pytorch_activity
+
+every_scaling = pytest.mark.parametrize("scaling", fp8.SCALINGS)
+every_format = pytest.mark.parametrize("out_dtype", fp8.DTYPES)
+
+
+@every_scaling
+@pytest.mark.parametrize("dtype", DTYPES)
+@in_every_family("layer", "add_rms", combined=True)
+def test_values_and_scales_match_the_formula(case, dtype, scaling):
+    call = fp8.call_in_family(case, dtype, scaling)
+    for out_dtype in fp8.DTYPES:
+        fp8.check(call, out_dtype=out_dtype, **fp8.options_for(scaling, case.device))
+
+
+@every_scaling
+@in_every_family("add_layer", combined=True)
+def test_every_run_gives_the_same_bits(case, extension, scaling):
+    call, options = fp8.call_in_family(case, BF16, scaling), fp8.options_for(scaling, case.device)
+    first = fp8.run(call, **options).results
+    if case.device == "cpu":
+        extension.reverse_threads(True)
+    assert_same_bits(fp8.run(call, **options).results, first)
+
+
+@every_scaling
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("width", [128, 256, 384, 640, 4096, 7168])
+@pytest.mark.parametrize("rows", [1, 7, 64])
+def test_few_tokens_of_common_widths_take_one_launch(device, rows, width, dtype, scaling):
+    call = make_call("rms", (1, rows, width), dtype, device)
+    options = fp8.options_for(scaling, device)
+    fp8.check(call, **options)
+    with kernels_must_run(), pytorch_activity(device) as activity:
+        fp8.apply(call, **options)
+    assert activity.work == []
+
+
+@every_scaling
+@pytest.mark.parametrize("rounding", ["once", "stepwise"])
+@pytest.mark.parametrize("fusion", fp8.FUSIONS)
+def test_the_bits_are_those_of_quantising_the_unfused_norm(device, fusion, rounding, scaling):
+    call = make_call(fusion, (2, 48, 1024), BF16, device, rounding=rounding, weight_offset=1.0)
+    results = fp8.check(call, **fp8.options_for(scaling, device)).results
+    groups = call()["out"].float().unflatten(-1, (-1, 128 if scaling == "group" else 1024))
+    scales = results["scales"] if scaling == "static" else groups.abs().amax(-1) * (1 / 448)
+    expected = (groups * (1 / scales[..., None])).clamp(-448, 448).to(fp8.E4M3).flatten(-2)
+    assert (results["values"].float() == expected.float()).double().mean() >= 0.999
+    assert (results["scales"] == scales).double().mean() >= 0.999
+
+
+@every_scaling
+@pytest.mark.parametrize("name", ["weight", "bias", "residual"])
+def test_operands_may_be_fp32_beside_a_16_bit_input(device, name, scaling):
+    call = make_call("add_layer", (2, 5, 384), BF16, device).mapped(torch.Tensor.float, [name])
+    for rounding in ("once", "stepwise"):
+        fp8.check(call.with_options(rounding=rounding), **fp8.options_for(scaling, device))
+
+
+@every_scaling
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_operands_may_be_strided(device, layout, scaling):
+    call = make_call("add_layer", (3, 5, 256), FP16, device).mapped(LAYOUTS[layout])
+    results = fp8.check(call, **fp8.options_for(scaling, device)).results
+    assert all(tensor.is_contiguous() for tensor in results.values())
+
+
+@every_scaling
+def test_normalized_shape_may_have_several_dimensions(device, scaling):
+    operands = {"weight": "LC", "bias": "LC"}
+    call = make_call("add_layer", (3, 2, 256), BF16, device, operands=operands)
+    fp8.check(call.with_options(normalized_shape=(2, 256)), **fp8.options_for(scaling, device))
+
+
+@every_format
+def test_a_static_scale_saturates_and_is_returned(device, out_dtype):
+    call = make_call("rms", (1, 4, 64), FP16, device).mapped(lambda t: 1e3 * t.sign(), ["weight"])
+    scale, limit = torch.full((1,), 1e-5, device=device), torch.finfo(out_dtype).max
+    results = fp8.check(call, scale=scale, out_dtype=out_dtype).results
+    assert results["scales"] is scale
+    assert results["values"].float().aminmax() == (-limit, limit)
+    call.tensors["weight"][0] = torch.inf
+    values = fp8.run(call, scale=scale, out_dtype=out_dtype).results["values"]
+    assert (values.float()[..., 0].abs() == limit).all()
+
+
+@every_format
+@pytest.mark.parametrize("scaling", ["row", "group"])
+def test_a_row_of_zeros_gives_zeros_and_a_usable_scale(device, scaling, out_dtype):
+    call = make_call("rms", (1, 3, 256), BF16, device)
+    call.x[0, 1] = 0
+    results = fp8.check(call, out_dtype=out_dtype, **fp8.options_for(scaling, device)).results
+    assert (results["values"].float()[0, 1] == 0).all()
+    assert (results["scales"] > 0).all()
+    assert results["scales"].reciprocal().isfinite().all()
+
+
+@pytest.mark.parametrize("size", [1e-37, 1e-20, 1e30])
+@pytest.mark.parametrize("scaling", ["row", "group"])
+def test_dynamic_scales_follow_outputs_of_any_size(device, scaling, size):
+    call = make_call("rms", (1, 3, 256), FP32, device).mapped(lambda t: t * size, ["weight"])
+    fp8.check(call, **fp8.options_for(scaling, device))
+
+
+@every_scaling
+@every_format
+def test_a_nan_stays_a_nan_and_spoils_nothing_else(device, out_dtype, scaling):
+    call = make_call("rms", (1, 3, 256), BF16, device)
+    options = fp8.options_for(scaling, device) | {"out_dtype": out_dtype}
+    call.tensors["weight"][7] = 0
+    expected = fp8.recovered(fp8.check(call, **options).results)
+    call.x[0, 1, 200] = call.tensors["weight"][7] = expected[0, 1] = expected[..., 7] = torch.nan
+    results = fp8.run(call, **options).results
+    assert torch.equal(results["values"].float().isnan(), expected.isnan())
+    torch.testing.assert_close(fp8.recovered(results), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@every_scaling
+@pytest.mark.parametrize("shape", [(2, 0, 128), (2, 3, 0)], ids=str)
+def test_empty_inputs_give_empty_values(device, shape, scaling):
+    call = make_call("add_rms", shape, BF16, device)
+    results = fp8.apply(call, **fp8.options_for(scaling, device))
+    assert results["values"].shape == results["summed"].shape == shape
+    scales = {"row": (*shape[:2], 1), "group": (*shape[:2], shape[2] // 128), "static": ()}
+    assert results["scales"].shape == scales[scaling]
+    assert (results["scales"] > 0).all()
+
+
+@pytest.mark.parametrize("spoil", ["values", "scales"])
+def test_the_comparison_rejects_one_wrong_element(device, spoil):
+    call = make_call("layer", (1, 3, 256), FP32, device)
+    results = fp8.check(call).results
+    if spoil == "values":
+        results["values"].view(torch.uint8)[0, 1, 2] ^= 1
+    else:
+        results["scales"][0, 1] *= 1.0001
+    with pytest.raises(AssertionError, match=f"{spoil} are wrong"):
+        fp8.assert_matches_formula(call, results)
+
+
+@pytest.mark.parametrize("name", ["x", "weight", "bias", "residual", "scale"])
+def test_an_argument_that_needs_a_gradient_is_refused(device, name):
+    call = make_call("add_layer", (1, 3, 64), BF16, device).requiring_grad([name])
+    scale = torch.tensor(0.01, device=device, requires_grad=name == "scale")
+    message = f"layer_norm_fp8: {'input' if name == 'x' else name} needs a gradient.*no_grad"
+    with recorded_launches() as launches, pytest.raises(RuntimeError, match=message):
+        fp8.apply(call, scale=scale)
+    assert not launches
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode(), kernels_must_run():
+            results = fp8.apply(call, scale=scale)
+        fp8.assert_matches_formula(call, results, scale)
+
+
+def test_bad_options_are_named_before_any_launch(device):
+    call = make_call("rms", (1, 3, 192), BF16, device)
+    one = torch.ones(1, device=device)
+    for options, message in (
+        ({"out_dtype": BF16}, "out_dtype must be float8_e4m3fn or float8_e5m2"),
+        ({"scale": 0.5}, "scale must be a tensor"),
+        ({"scale": one.to(BF16)}, "scale has dtype torch.bfloat16"),
+        ({"scale": one.expand(3)}, r"scale has .* shape \[3\]"),
+        ({"scale": one.to("meta")}, "scale is on device meta"),
+        ({"scale": one, "group_size": 128}, "static scale .* group_size"),
+        ({"group_size": 64}, "group_size must be 128 or None, not 64"),
+        ({"group_size": 128}, "192, is not a multiple of group_size=128"),
+        ({"residual": one.expand(5)}, r"residual has shape \[5\]"),
+        ({"residual_dtype": FP32}, "residual_dtype .* no residual"),
+        ({"weight": one}, r"weight has shape \[1\]"),
+        ({"rounding": "twice"}, "rounding must be"),
+    ):
+        with recorded_launches() as launches, pytest.raises(RuntimeError, match=message):
+            fp8.apply(call, **options)
+        assert not launches
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scaling", ["row", "static"])
+def test_the_results_feed_scaled_mm_as_they_are(device, scaling):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8 matrix product")
+    call = make_call("rms", (1, 64, 4096), BF16, device).mapped(lambda t: t[0], ["x"])
+    call.x[5] = 0
+    results = fp8.check(call, **fp8.options_for(scaling, device)).results
+    matrix = torch.randn(256, 4096, device=device).to(fp8.E4M3).t()
+    matrix_scales = 0.5 + torch.rand((1, 256) if scaling == "row" else (), device=device)
+    product = torch._scaled_mm(
+        results["values"], matrix, results["scales"], matrix_scales, out_dtype=BF16
+    )
+    expected = fp8.recovered(results) @ (matrix.double() * matrix_scales)
+    # A bf16 result, from tensor cores that accumulate FP8 in fewer bits than fp32 has.
+    assert (product - expected).norm() <= torch.finfo(BF16).eps * expected.norm()
+    assert (product[5] == 0).all()

@@ -1,0 +1,129 @@
+"""RMSNorm, then the rotary position embedding."""
+
+import pytest
+import torch
+
+import fusednorm
+from tests.kernels.test_arguments import assert_refused
+from tests.kernels.test_layouts import assert_read_in_place
+from tests.support.calls import BF16, DTYPES, FP32, ROPES, Call, make_call
+from tests.support.compare import assert_same_bits, check, random_upstream, run
+from tests.support.families import in_every_family
+from tests.support.launches import kernels_must_run
+
+
+def packed_heads(device, width, heads_first, table_dtype=BF16, batch=2):
+    """Four query heads, packed beside four others, with tables as transformers shapes them."""
+    tokens = 512 if device == "cuda" else 5
+    x = torch.randn(batch, tokens, 8, width, dtype=BF16, device=device)[:, :, :4]
+    cos, sin = torch.randn(2, batch, tokens, 1, width, dtype=table_dtype, device=device)
+    weight = torch.randn(width, dtype=BF16, device=device)
+    call = Call("rms_norm_rope", {"x": x, "weight": weight, "cos": cos, "sin": sin}, {})
+    return call.mapped(lambda t: t.transpose(1, 2), ["x", "cos", "sin"]) if heads_first else call
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("table_dtype", [BF16, FP32])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_packed_heads_are_read_in_place(device, width, table_dtype, heads_first, interleaved):
+    call = packed_heads(device, width, heads_first, table_dtype)
+    call = call.with_options(interleaved=interleaved)
+    outcome = check(call)
+    for name in (*outcome.forward, outcome.backward[0]):
+        assert "<bf16,rotate" in name
+    assert_read_in_place(call, random_upstream(call))
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_the_output_keeps_the_order_of_tokens_and_heads(device, heads_first):
+    out = check(packed_heads(device, 64, heads_first)).results["out"]
+    assert (out.transpose(1, 2) if heads_first else out).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    "index", [(slice(1),), (0,), (0, 0), (0, 0, 0)], ids=["11SD", "1SD", "SD", "D"]
+)
+def test_tables_of_any_rank_broadcast_over_transposed_heads(device, index):
+    call = packed_heads(device, 64, heads_first=True)
+    check(call.mapped(lambda t: t[index], ["cos", "sin"]))
+    check(call.mapped(lambda t: t[index], ["sin"]).mapped(torch.Tensor.contiguous, ["x"]))
+
+
+def test_tables_may_broadcast_in_more_patterns_than_the_kernels_address(device):
+    cos, sin = torch.randn(2, 2, 1, 2, 1, 2, 16, device=device)
+    x = torch.randn(2, 3, 2, 3, 2, 16, device=device)
+    check(Call("rms_norm_rope", {"x": x, "cos": cos, "sin": sin}, {}))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("width", "rotary_width"),
+    [(128, 64), (256, 64), (128, 16), (128, 8), (80, 20), (72, 72), (120, 120), (9, 2), (64, 0)],
+)
+@pytest.mark.parametrize("fusion", ROPES)
+def test_any_even_rotary_width(device, fusion, width, rotary_width, dtype):
+    check(make_call(fusion, (3, 7, width), dtype, device, rotary_width=rotary_width))
+
+
+@pytest.mark.parametrize("rounding", ["once", "stepwise"])
+@in_every_family(*ROPES)
+def test_the_weight_may_be_offset_or_absent(case, rounding):
+    check(case.call(BF16, weight_offset=1.0, rounding=rounding))
+    check(case.call(BF16, operands={"weight": None}, rounding=rounding))
+
+
+@pytest.mark.parametrize("fusion", ROPES)
+def test_columns_past_the_rotary_width_ignore_the_tables(device, fusion):
+    call = make_call(fusion, (2, 3, 80), FP32, device, rotary_width=20)
+    upstream = random_upstream(call)
+    clean = run(call, upstream).results["out"]
+    dirty = run(call.mapped(lambda t: t * torch.nan, ["cos", "sin"]), upstream).results["out"]
+    assert dirty[..., :20].isnan().all()
+    assert_same_bits({"out": dirty[..., 20:]}, {"out": clean[..., 20:]})
+
+
+@pytest.mark.parametrize("fusion", ROPES)
+def test_tables_that_train_get_their_gradients(device, fusion):
+    call = make_call(fusion, (2, 6, 72), BF16, device)
+    assert {"d_cos", "d_sin"} <= check(call, wanted=call.tensors).results.keys()
+
+
+def test_stepwise_is_qwen3s_norm_and_rotation(device):
+    qwen3 = pytest.importorskip("transformers.models.qwen3.modeling_qwen3")
+    config = qwen3.Qwen3Config(hidden_size=512, num_attention_heads=4, head_dim=128)
+    norm = qwen3.Qwen3RMSNorm(128, eps=1e-6).to(device, BF16)
+    torch.nn.init.normal_(norm.weight)
+    projected = torch.randn(2, 96, 4, 128, dtype=BF16, device=device)
+    positions = torch.randint(30000, (2, 96), device=device)
+    cos, sin = qwen3.Qwen3RotaryEmbedding(config).to(device)(projected, positions)
+    with torch.no_grad():
+        normed = norm(projected).transpose(1, 2)
+        expected, _ = qwen3.apply_rotary_pos_emb(normed, normed, cos, sin)
+
+    tensors = {"x": projected.transpose(1, 2), "weight": norm.weight.detach()}
+    tensors |= {"cos": cos.unsqueeze(1), "sin": sin.unsqueeze(1)}
+    out = check(Call("rms_norm_rope", tensors, {"eps": 1e-6, "rounding": "stepwise"})).results[
+        "out"
+    ]
+    assert (out.dtype, out.stride()) == (expected.dtype, expected.stride())
+    assert (out == expected).double().mean() >= 0.999
+
+
+def test_interleaved_is_fluxs_rotation(device):
+    embeddings = pytest.importorskip("diffusers.models.embeddings")
+    x = torch.randn(2, 96, 4, 128, dtype=BF16, device=device)
+    cos, sin = (t.to(device) for t in embeddings.get_1d_rotary_pos_embed(128, 96, use_real=True))
+    normed = torch.nn.functional.rms_norm(x.float(), (128,), eps=1e-6)
+    expected = embeddings.apply_rotary_emb(normed, (cos, sin), sequence_dim=1).to(BF16)
+    with kernels_must_run():
+        out = fusednorm.rms_norm_rope(x, None, cos[:, None], sin[:, None], 1e-6, interleaved=True)
+    assert (out == expected).double().mean() >= 0.999
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 33), (2, 1, 66), (3, 1, 64), (1, 2, 6, 64), ()], ids=str)
+def test_tables_that_do_not_fit(device, shape):
+    call = make_call("rope", (2, 6, 64), BF16, device)
+    assert_refused(
+        call.mapped(lambda t: t.new_ones(shape), ["cos", "sin"]), "cos", str(list(shape))
+    )
