@@ -1,6 +1,6 @@
 """Counts the norm classes in transformers, diffusers and timm that `fusednorm.patch` recognises.
 
-    python scripts/census.py [--verbose] [--quick] [LIBRARY ...]
+    python -m scripts.census [--verbose] [--quick] [LIBRARY ...]
 
 Each patched instance is then checked against an unpatched copy, by code that shares nothing with
 the probe: other inputs, other weights, gradients included. It runs on the GPU if there is one.
