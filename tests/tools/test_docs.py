@@ -12,8 +12,8 @@ import fusednorm
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
-# A snippet that cannot run without a GPU follows a line that says so.
-NEEDS_GPU = "<!-- needs a GPU -->\n"
+# A snippet that cannot run everywhere follows a line that says so.
+NEEDS_GPU = "<!-- needs a GPU with FP8 -->\n"
 FENCE = re.compile(rf"^({NEEDS_GPU})?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 SIGNATURE = re.compile(r"^(\w+)\((.*?)\)", re.MULTILINE | re.DOTALL)
 
@@ -32,7 +32,7 @@ def pages_with(language):
 def test_a_pages_snippets_run_in_order_and_print_what_they_say(device, page, capsys):
     namespace, skipped = {"__name__": page.stem}, 0
     for block in blocks(page, "python"):
-        if block[1] and device != "cuda":
+        if block[1] and not (device == "cuda" and torch.cuda.get_device_capability() >= (9, 0)):
             skipped += 1
             continue
         lines_above = "\n" * block.string.count("\n", 0, block.start(3))
@@ -41,7 +41,7 @@ def test_a_pages_snippets_run_in_order_and_print_what_they_say(device, page, cap
         assert printed in block[3]
     torch.compiler.reset()
     if skipped:
-        pytest.skip(f"{skipped} of the snippets need a CUDA GPU; the others ran")
+        pytest.skip(f"{skipped} of the snippets need a GPU with FP8; the others ran")
 
 
 @pytest.mark.parametrize("name", fusednorm.functional.__all__)
