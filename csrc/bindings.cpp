@@ -277,5 +277,4 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("take_launches", probes::take_launches);
   module.def("pretend_device", probes::pretend_device);
   module.def("force_tile", force_tile);
-  module.def("experiment", probes::experiment);
 }

@@ -60,7 +60,9 @@ struct Shape {
 // One tensor of a call. Strides are in bytes, and zero where it is broadcast.
 struct Operand {
   char* data = nullptr;  // Null when the call has no such operand.
-  char* end = nullptr;   // One past its last byte.
+  // Rows that start in this range are contiguous, and whole aligned vectors that cover them do not
+  // reach outside the tensor.
+  uintptr_t covered_from = 0, covered_to = 0;
   int64_t row_strides[kRowDims] = {};
   int64_t column_stride = 0;
   DType dtype = DType::kFloat32;
@@ -81,14 +83,16 @@ struct Tile {
   int threads = 0;  // Per row in one block: a power of two up to 32, else a multiple of 32.
   int rows = 1;     // Per block.
   int cluster = 1;  // Blocks that share a row.
-  int stages = 1;   // Tiles that shared memory holds at once; 0 if operands are reread instead.
+  int stages = 1;   // Tiles that shared memory holds at once; 0 if operands are held or reread.
   int blocks_per_multiprocessor = 1;  // Persistent kernels only.
 };
 
-// Dynamic shared memory, in bytes: block scratch, reduction shares, then one region of slots per warp.
+// Dynamic shared memory, in bytes: block scratch, reduction shares, then one region of slots per
+// warp.
 struct SharedLayout {
   int row_shares = 0;  // Partial sums of one row: a pair from each of its warps, in every block.
-  int sinks_offset = 0;  // Row forward: a word for each thread, to warm L1 with.
+  // Rows: a word for each thread, to warm L1 with. Column backward: the tile's statistics.
+  int extra_offset = 0;
   int slots_offset = 0;
   int stats_offset = 0;  // Of the row statistics, within a stage.
   int stage_bytes = 0;   // Per warp.
@@ -135,7 +139,6 @@ struct KernelParams {
   SharedLayout shared;
   Pace pace;
   Options options;
-  int experiment = 0;
   Operand x, weight, bias, stats, branch_scale, gate, scale, cos, sin;
 };
 

@@ -39,13 +39,16 @@ struct Variant {
   int vectors;  // Per thread; 0 if chosen at run time.
 };
 
+// A forward variant with a fixed count of vectors holds x in registers. It needs x to be the only
+// full-size input, and the weight and bias to have x's dtype and no offset.
+constexpr int kMostHeldVectors = 4;
+
 constexpr int kMaxForwardThreads = 1024;
 // Leaves each thread 128 registers, which its column sums need.
 constexpr int kMaxBackwardThreads = 512;
 
 inline constexpr Variant kVariants[] = {
     {Family::kRowForward, 0, 0},
-    {Family::kRowForward, 0, 1},
     {Family::kRowForward, 0, 2},
     {Family::kRowForward, 0, 3},
     {Family::kRowForward, 0, 4},

@@ -9,6 +9,9 @@ FUSEDNORM_DEVICE float* block_partial(const Partials& partials, int sum) {
   return partials.sums[sum] + int64_t{blockIdx.x} * partials.pitch;
 }
 
+template <int N>
+struct alignas(kVectorBytes) AlignedValues : Values<N> {};
+
 // In registers, until the block folds its rows into one partial.
 template <int N, int kVectors>
 class ColumnSums {
@@ -20,36 +23,54 @@ class ColumnSums {
   }
 
   // Every thread of the block must call this, after its last row: it reuses the slots.
-  FUSEDNORM_DEVICE void finish() const {
+  FUSEDNORM_DEVICE void finish() {
     if (!p_.partials.sums[which_]) return;
-    float4* all = reinterpret_cast<float4*>(arch::shared_memory() + p_.shared.slots_offset);
-    const int quads = kVectors * blockDim.x * N / 4;
-    arch::sync_block();
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-#pragma unroll
-      for (int i = 0; i < N; i += 4) {
-        all[threadIdx.y * quads + ((first_vector(kVectors) + v * run_lanes()) * N + i) / 4] = {
-            sums_[v][i], sums_[v][i + 1], sums_[v][i + 2], sums_[v][i + 3]};
-      }
-    }
-    arch::sync_block();
-    const int first = blockIdx.y * quads * 4;
-    float* partial = arch::as_global(block_partial(p_.partials, which_));
+    const int rows = blockDim.y, row = threadIdx.y;
+    const auto slot = [&](int owner, int v, int quad) -> Quad& {
+      Quad* all = reinterpret_cast<Quad*>(arch::shared_memory() + p_.shared.slots_offset);
+      return all[((owner * kVectors + v) * (N / 4) + quad) * blockDim.x + threadIdx.x];
+    };
+    if (rows > 1) arch::sync_block();
+    // Each round, the upper half of the rows that are left hand their sums to the lower half.
 #pragma unroll 1
-    for (int quad = thread_in_block(); quad < quads && first + quad * 4 < p_.shape.width;
-         quad += blockDim.x * blockDim.y) {
-      float4 total = all[quad];
-#pragma unroll 4
-      for (int row = 1; row < static_cast<int>(blockDim.y); ++row) {
-        const float4 next = all[row * quads + quad];
-        total = {total.x + next.x, total.y + next.y, total.z + next.z, total.w + next.w};
+    for (int left = rows; left > 1; left = (left + 1) / 2) {
+      const int lower = (left + 1) / 2;
+      if (row >= lower && row < left) {
+        for_each_quad([&](int v, int quad, Quad& own) { slot(row, v, quad) = own; });
       }
-      *reinterpret_cast<float4*>(partial + first + quad * 4) = total;
+      arch::sync_block();
+      if (row + lower < left) {
+        for_each_quad([&](int v, int quad, Quad& own) {
+          own = Quad{own + Quad(slot(row + lower, v, quad))};
+        });
+      }
     }
+    if (row > 0) return;
+    float* partial = arch::as_global(block_partial(p_.partials, which_));
+    const int first = blockIdx.y * kVectors * blockDim.x + first_vector(kVectors);
+    for_each_quad([&](int v, int quad, Quad& own) {
+      const int column = (first + v * run_lanes()) * N + quad * 4;
+      if (column < p_.shape.width) *reinterpret_cast<Quad*>(partial + column) = own;
+    });
   }
 
  private:
+  using Quad = AlignedValues<4>;
+
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_quad(Visit visit) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+      for (int quad = 0; quad < N / 4; ++quad) {
+        Quad own{tabulate<4>([&](int i) { return sums_[v][quad * 4 + i]; })};
+        visit(v, quad, own);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums_[v][quad * 4 + i] = own[i];
+      }
+    }
+  }
+
   const BackwardParams& p_;
   ColumnSum which_;
   Values<N> sums_[kVectors] = {};
@@ -65,7 +86,7 @@ class ColumnSums<N, 0> {
   FUSEDNORM_DEVICE void add(const Spot& spot, const Values<N>& a, const Values<N>& b,
                             bool first_row) {
     if (!p_.partials.sums[which_] || spot.remaining <= 0) return;
-    struct alignas(kVectorBytes) Aligned : Values<N> {};
+    using Aligned = AlignedValues<N>;
     auto* sums = reinterpret_cast<Aligned*>(
         arch::as_global(block_partial(p_.partials, which_) + spot.column));
     Aligned before{};

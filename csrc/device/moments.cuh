@@ -5,7 +5,7 @@
 
 namespace fusednorm {
 
-struct Moments {
+struct alignas(8) Moments {
   float mean;
   float rstd;
 

@@ -10,13 +10,13 @@ namespace fusednorm {
 FUSEDNORM_GLOBAL uint4 progress;
 
 // When memory is saturated, some multiprocessors get half as much again as others. Blocks then
-// drift apart, their accesses stop sharing DRAM pages, and a tenth of the bandwidth is lost. Handing
-// tiles out on demand would cure that but make the sums' order vary, so instead a block that is
-// ahead of the average idles in proportion to its lead. No block ever waits for another.
+// drift apart, their accesses stop sharing DRAM pages, and a tenth of the bandwidth is lost.
+// Handing tiles out on demand would cure that but make the sums' order vary, so instead a block
+// that is ahead of the average idles in proportion to its lead. No block ever waits for another.
 class Pacer {
  public:
-  FUSEDNORM_DEVICE explicit Pacer(const KernelParams& p)
-      : p_(p), leads_(p.pace.cycles > 0.f && thread_in_block() == 0) {}
+  FUSEDNORM_DEVICE Pacer(const KernelParams& p, bool paced)
+      : p_(p), paced_(paced), leads_(paced && thread_in_block() == 0) {}
 
   FUSEDNORM_DEVICE void join() const {
     if (leads_) arch::add_relaxed(&progress.y, 1u);
@@ -43,24 +43,25 @@ class Pacer {
       const float lead = asked - average - p_.pace.slack;
       if (lead > 0.f && lead < kMostLead) arch::idle(lead * p_.pace.cycles);
     }
-    if (p_.pace.synchronises) arch::sync_block();
+    if (paced_ && p_.pace.synchronises) arch::sync_block();
   }
 
  private:
   static FUSEDNORM_DEVICE BlockScratch& scratch() { return block_scratch(); }
 
   const KernelParams& p_;
+  bool paced_;
   bool leads_;
 };
 
 // Runs process(step, stage) for steps 0 to `steps` - 1, each after the copies that
 // fetch(step, stage) started for it have landed, while those of the next steps are in flight.
 // start() runs once, behind the first copies.
-template <class Fetch, class Start, class Process>
+template <bool kPaced, class Fetch, class Start, class Process>
 FUSEDNORM_DEVICE void run_ring(const KernelParams& p, int steps, Fetch fetch, Start start,
                                Process process) {
   const int ahead = p.tile.stages > 0 ? p.tile.stages - 1 : 0;
-  const Pacer pacer(p);
+  const Pacer pacer(p, kPaced && p.pace.cycles > 0.f);
   pacer.join();
   int stage = 0;
 #pragma unroll 1

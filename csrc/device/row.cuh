@@ -193,7 +193,7 @@ class Row {
   }
 
   FUSEDNORM_DEVICE void warm(const Cursor& from, int column) const {
-    char* sink = arch::shared_memory() + p_.shared.sinks_offset + thread_in_block() * sizeof(float);
+    char* sink = arch::shared_memory() + p_.shared.extra_offset + thread_in_block() * sizeof(float);
     arch::touch(sink, from.start + byte_offset(column, size_of(from.operand.dtype)));
   }
 
@@ -216,7 +216,7 @@ class Row {
     char* target = to.start + byte_offset(spot.column, P::element_bytes(dtype));
     if constexpr (kIsRagged) {
       store_ragged<P>(target, bits, dtype, spot.remaining, lane_in_run() == 0,
- lane_in_run() == run_lanes() - 1);
+                      lane_in_run() == run_lanes() - 1);
     } else {
       P::store(target, bits, dtype);
     }
@@ -280,13 +280,9 @@ class Row {
     return reinterpret_cast<Bits*>(slots_ + operand.slot + spot.vector * pitch);
   }
 
-  // Whether the aligned vectors that cover the row all lie inside the operand.
   FUSEDNORM_DEVICE bool moves_in_vectors(const Operand& operand, const char* start) const {
-    const int size = P::element_bytes(operand.dtype);
-    const int shift = misalignment<P>(start, operand.dtype);
-    const int covered = (shift + width_ * size + N * size - 1) & -(N * size);
-    return exists() && operand.column_stride == size && start - operand.data >= shift &&
-           operand.end - start >= covered - shift;
+    const auto address = reinterpret_cast<uintptr_t>(start);
+    return exists() & (address >= operand.covered_from) & (address < operand.covered_to);
   }
 
   static FUSEDNORM_DEVICE Bits gather_at(const Cursor& from, int column, int count, DType dtype) {

@@ -33,23 +33,25 @@ FUSEDNORM_DEVICE Gate<P::kSize> activate(const typename P::Vector& gate, Activat
 }
 
 // weight + weight_offset, or ones.
-template <int N, class Read>
+template <int N, bool kOffsets = true, class Read>
 FUSEDNORM_DEVICE Values<N> effective_weight(const KernelParams& p, Read weight) {
-  return p.weight ? weight() + p.options.weight_offset : splat<N>(1.f);
+  if (!p.weight) return splat<N>(1.f);
+  return kOffsets ? weight() + p.options.weight_offset : weight();
 }
 
-template <class P, class Read>
+template <class P, bool kOffsets = true, class Read>
 FUSEDNORM_DEVICE typename P::Vector apply_weight(typename P::Vector y, const ForwardParams& p,
                                                  Read weight) {
   y = P::round(y, p.rounding.normed);
-  if (p.weight) y = P::round(y * effective_weight<P::kSize>(p, weight), p.rounding.weighted);
+  if (p.weight)
+    y = P::round(y * effective_weight<P::kSize, kOffsets>(p, weight), p.rounding.weighted);
   return y;
 }
 
-template <class P, class ReadWeight, class ReadBias>
+template <class P, bool kOffsets = true, class ReadWeight, class ReadBias>
 FUSEDNORM_DEVICE typename P::Vector apply_affine(typename P::Vector y, const ForwardParams& p,
                                                  ReadWeight weight, ReadBias bias) {
-  y = apply_weight<P>(y, p, weight);
+  y = apply_weight<P, kOffsets>(y, p, weight);
   if (p.bias) y = y + bias();
   return y;
 }

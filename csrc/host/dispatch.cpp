@@ -18,7 +18,6 @@ struct Probes {
   int multiprocessors = 0, shared_bytes = 0;
   bool clusters = true;
   std::optional<Tile> tile;
-  int experiment = 0;
 } probe_state;
 
 void record(std::string name) {
@@ -43,7 +42,6 @@ DeviceFacts device_facts(int device) {
       facts.resident_clusters[size] = std::max(1, facts.multiprocessors / size);
     }
   }
-  if (probe_state.experiment & 1) facts.overlaps_launches = false;
   return facts;
 }
 
@@ -120,10 +118,7 @@ Plan plan_call(Problem problem, KernelParams& p, Operands inputs, Operands outpu
   const Plan plan = make_plan(problem, device_facts(device), probe_state.tile);
   p.tile = plan.tile;
   p.shared = plan.shared;
-  p.experiment = probe_state.experiment;
-  p.pace.cycles = plan.pace.cycles * (p.experiment >> 8 & 255) / 100;
-  p.pace.slack = ((p.experiment >> 16 & 255) - 10) / 10.f + (p.experiment >> 24) * 100 / plan.pace.cycles;
-  p.pace.synchronises = p.pace.cycles > 0 && plan.tile.threads <= kWarpSize && problem.family == Family::kRowBackward;
+  p.pace = plan.pace;
   int stream = 0;
   for (Operand* input : inputs) {
     if (input->staged()) input->slot = stream++ * plan.stream_bytes;
@@ -181,6 +176,10 @@ Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
                      (p.scale ? kModulate : 0u) | (p.cos ? kRotate : 0u) |
                      (p.quantisation.values ? kQuantise : 0u);
   problem.group_rows = p.shape.rows;
+  problem.plain_parameters = p.options.weight_offset == 0.f &&
+                             all_present({&p.weight, &p.bias}, [&](const Operand& parameter) {
+                               return parameter.dtype == p.x.dtype;
+                             });
   const Rounding& r = p.rounding;
   const Plan plan = plan_call(
       problem, p,
@@ -189,7 +188,7 @@ Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
       {&p.out, &p.summed},
       {r.branch, r.normed, r.weighted, r.affine, r.factor, r.modulated, r.cosine, r.sine, r.result},
       p.quantisation.scaling == Scaling::kPerGroup ? kScaleGroup : 0, device);
-  p.cold_blocks = p.experiment & 2 ? 0 : p.experiment & 8 ? ~0u : 132 * 2048 / (plan.tile.threads * plan.tile.rows);
+  p.cold_blocks = plan.cold_blocks;
   p.summed.slot = p.x.slot;  // The sum replaces x on chip.
   return plan;
 }
@@ -247,9 +246,11 @@ int BackwardLaunch::plan_finalize(FinalizeParams& finalize) const {
     job.terms[0] = first;
     job.terms[1] = second;
     split_blocks(job, p.shape, p.partials);
-    // Threads add about four partial sums each, and a warp reads whole 128-byte lines.
-    const int64_t depth = ceil_div(int64_t{job.outer} * job.inner.value, 4);
-    job.lanes = kFinalizeThreads / power_of_two_above(std::min<int64_t>(depth, 32));
+    // Threads add about five partial sums each. A warp reads whole 128-byte lines, unless the rows
+    // are so narrow that this would leave most multiprocessors idle.
+    const int64_t depth = ceil_div(int64_t{job.outer} * job.inner.value, 5);
+    const int deepest = int64_t{job.kept} * p.shape.width <= 2048 ? 128 : 32;
+    job.lanes = kFinalizeThreads / power_of_two_above(std::min<int64_t>(depth, deepest));
     job.column_blocks = Divisor(ceil_div(p.shape.width, job.lanes * kFinalizeColumns));
   };
   add(gradients_.weight, {sums[kNormedSum], scale, p.options.scale_offset});
@@ -315,7 +316,6 @@ void pretend_device(int multiprocessors, int shared_bytes, bool clusters) {
 }
 
 void force_tile(const std::optional<Tile>& tile) { probe_state.tile = tile; }
-void experiment(int bits) { probe_state.experiment = bits; }
 
 }  // namespace probes
 }  // namespace fusednorm

@@ -43,7 +43,6 @@ std::vector<std::string> take_launches();
 // Plans for a smaller device than the real one. Zero keeps the real figure.
 void pretend_device(int multiprocessors, int shared_bytes, bool clusters);
 void force_tile(const std::optional<Tile>& tile);
-void experiment(int bits);
 
 }  // namespace probes
 }  // namespace fusednorm

@@ -37,14 +37,19 @@ void RowLayout::bind(Operand& operand, const View& view, bool splits_groups) {
   operand.column_stride = columns > 1  ? view.strides[view.column_dim] * size
                           : width_ > 1 ? 0
                                        : size;
-  operand.end = view.data + (columns - 1) * operand.column_stride + size;
+  const auto first_row = reinterpret_cast<uintptr_t>(view.data);
+  uintptr_t last_row = first_row;
   for (int i = 0; i < rank_; ++i) {
     const int dim = row_dim(view, dims_[i].from_end);
     const bool varies = dim >= 0 && view.sizes[dim] > 1;
     const int64_t stride = varies ? view.strides[dim] * size : 0;
     dims_[i].strides[operand_count_] = stride;
     dims_[i].splits_groups |= varies && splits_groups;
-    operand.end += (dims_[i].size - 1) * stride;
+    last_row += (dims_[i].size - 1) * stride;
+  }
+  if (operand.column_stride == size) {
+    operand.covered_from = first_row + -first_row % kVectorBytes;
+    operand.covered_to = last_row + 1 - (last_row + columns * size) % kVectorBytes;
   }
   operands_[operand_count_++] = &operand;
 }

@@ -45,21 +45,25 @@ int rows_per_lane(const Problem& problem) {
 
 int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
 
+// Negative if no kernel can run the tile.
+int find_variant(const Problem& problem, const Tile& tile) {
+  const bool holds =
+      problem.family == Family::kRowForward && tile.stages == 0 && !(problem.features & kStreaming);
+  if (holds && (problem.streams > 1 || !problem.plain_parameters)) return -1;
+  if (is_column(problem.family) && (tile.stages == 0) != (rows_per_lane(problem) == 1)) return -1;
+  const bool fixed =
+      holds || (problem.family == Family::kRowBackward && !(problem.features & kStreaming));
+  for (int i = 0; i < kVariantCount; ++i) {
+    if (serves(kVariants[i], problem) && kVariants[i].vectors == (fixed ? tile.vectors : 0))
+      return i;
+  }
+  return -1;
+}
+
 // Chooses the kernel for a tile and lays out its shared memory. Empty if either is impossible.
 std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts& device) {
   constexpr int kPair = 2 * sizeof(float);
-  Plan plan{problem.format, -1, tile};
-  const bool hold =
-      tile.stages == 0 && problem.family == Family::kRowForward && !(problem.features & kStreaming);
-  if (hold && problem.streams > 1) return {};
-  for (int i = 0; i < kVariantCount; ++i) {
-    const Variant& variant = kVariants[i];
-    if (!serves(variant, problem)) continue;
-    if (problem.family == Family::kRowForward
-            ? variant.vectors == (hold ? tile.vectors : 0)
-            : variant.vectors == 0 || variant.vectors == tile.vectors)
-      plan.variant = i;
-  }
+  Plan plan{problem.format, find_variant(problem, tile), tile};
   if (plan.variant < 0) return {};
 
   const int warps = tile.threads * tile.rows / kWarpSize;
@@ -68,9 +72,9 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
                       ? (1 + warps) * tile.rows * rows_per_lane(problem) * kPair
                       : 2 * warps * tile.cluster * kPair;
   shared.row_shares = tile.threads / kWarpSize * tile.cluster;
-  bytes = shared.sinks_offset = round_up(kBlockScratchBytes + static_cast<int>(bytes), 128);
-  const bool warms = problem.family == Family::kRowForward || problem.features & kRotate;
-  if (warms && !(problem.features & kRagged)) bytes += warps * kWarpSize * sizeof(float);
+  bytes = shared.extra_offset = round_up(kBlockScratchBytes + static_cast<int>(bytes), 128);
+  bytes += is_column(problem.family) ? round_up(tile.rows * rows_per_lane(problem) * kPair, 128)
+                                     : warps * kWarpSize * sizeof(float);
   shared.slots_offset = static_cast<int>(bytes);
   if (tile.stages > 0) {
     constexpr int kWarpBytes = kWarpSize * kVectorBytes;
@@ -84,10 +88,14 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
     }
     bytes += int64_t{warps} * tile.stages * shared.stage_bytes;
   }
-  if (problem.family == Family::kColumnBackward &&
-      bytes + int64_t{problem.width} * kPair <= device.shared_bytes) {
-    shared.sums_offset = static_cast<int>(bytes);
-    bytes += problem.width * kPair;
+  if (problem.family == Family::kColumnBackward) {
+    const bool per_lane = tile.stages > 0;
+    const int64_t sums =
+        int64_t{problem.width} * (per_lane ? tile.rows * kPair + sizeof(float) : kPair);
+    if (per_lane || bytes + sums <= device.shared_bytes) {
+      shared.sums_offset = static_cast<int>(bytes);
+      bytes += sums;
+    }
   }
   if (bytes > device.shared_bytes) return {};
   shared.bytes = static_cast<int>(bytes);
@@ -111,12 +119,21 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
     const int unit = fewest_rows(tile);
     tile.rows = std::min<int64_t>(tile.rows, ceil_div(share, unit) * unit);
   }
+  // Registers are a little faster than slots and give the same bits. Wide fp32 rows and clusters
+  // are the exceptions: they need the higher occupancy that slots allow.
+  const bool lean = problem.format != kMixed || tile.threads <= 128;
+  if (problem.family == Family::kRowForward && tile.cluster == 1 && tile.threads <= 512 && lean) {
+    Tile held = tile;
+    held.stages = 0;
+    if (auto plan = realise(problem, held, device)) return plan;
+  }
   for (;;) {
     if (auto plan = realise(problem, tile, device)) return plan;
-    if (tile.stages > 2 || (is_column(problem.family) && tile.stages > 0)) {
+    if (tile.stages > 2 || (is_column(problem.family) && tile.stages > 1)) {
       --tile.stages;
     } else if (is_column(problem.family)) {
-      return {};
+      if (tile.rows == 1 || tile.threads * tile.rows == kWarpSize) return {};
+      tile.rows /= 2;
     } else if (tile.rows > fewest_rows(tile)) {
       tile.rows -= fewest_rows(tile);
     } else if (2 * tile.cluster <= max_cluster && tile.threads > 2 * kWarpSize) {
@@ -130,7 +147,7 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
   }
 }
 
-Plan stream(Problem problem, const DeviceFacts& device) {
+Plan stream(Problem& problem, const DeviceFacts& device) {
   problem.features = covering_features(problem.family, problem.features | kStreaming);
   Tile tile;
   tile.threads = problem.family == Family::kRowForward ? kMaxForwardThreads : kMaxBackwardThreads;
@@ -148,7 +165,8 @@ Plan force(const Problem& problem, const Tile& tile, const DeviceFacts& device) 
   const bool forward = problem.family == Family::kRowForward;
   const bool valid =
       tile.vectors > 0 && tile.rows > 0 && threads > 0 && threads % kWarpSize == 0 &&
-      threads <= (forward ? kMaxForwardThreads : kMaxBackwardThreads) &&
+      threads <= (forward || problem.family == Family::kColumnForward ? kMaxForwardThreads
+                                                                      : kMaxBackwardThreads) &&
       (lanes <= kWarpSize ? lanes == power_of_two_above(lanes)
                           : !column && lanes % kWarpSize == 0) &&
       (!forward || tile.rows == 1 || tile.threads <= kWarpSize) && tile.cluster >= 1 &&
@@ -187,16 +205,19 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const int tile_rows = tile.rows * (is_column(problem.family) ? rows_per_lane(problem) : 1);
   if (problem.family == Family::kRowForward || problem.family == Family::kColumnForward) {
     plan.blocks = static_cast<uint32_t>(ceil_div(problem.rows, tile_rows));
+    // A cluster's weights do not fit in L1, so warming it would fetch them twice.
+    const int first_wave = device.multiprocessors * (2048 / (tile.threads * tile.rows));
+    plan.cold_blocks = tile.cluster == 1 ? first_wave : 0;
     return;
   }
   const int64_t resident =
       std::clamp<int64_t>(kMaxPartialBytes / (int64_t{problem.width} * sizeof(float)), 1,
                           device.resident_clusters[tile.cluster] * tile.blocks_per_multiprocessor);
   const uint32_t groups = problem.rows / problem.group_rows;
-  plan.slices = choose_slices(groups, ceil_div(problem.group_rows, tile_rows), resident);
+  const int64_t tiles = ceil_div(problem.group_rows, tile_rows);
+  plan.slices = choose_slices(groups, tiles, resident);
   plan.blocks = groups * plan.slices;
-  plan.pace.cycles = 1.f * tile.blocks_per_multiprocessor * tile_rows * problem.width / tile.cluster *
-                     size_of(problem.format) * (problem.streams + 1) / 11.5f;
+  if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / plan.slices);
 }
 
 }  // namespace
@@ -206,6 +227,10 @@ Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optio
   problem.features = covering_features(problem.family, problem.features);
   std::optional<Plan> plan =
       forced ? force(problem, *forced, device) : fit_on_chip(problem, device);
+  if (!plan && is_column(problem.family)) {
+    problem.features |= kRagged;  // Which stages nothing, and so takes any number of channels.
+    plan = fit_on_chip(problem, device).value();
+  }
   if (!plan) plan = stream(problem, device);
   size_grid(*plan, problem, device);
   return *plan;

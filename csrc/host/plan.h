@@ -18,18 +18,20 @@ struct Problem {
   int streams;  // Full-size inputs, each of which is staged.
   uint32_t rows;
   uint32_t group_rows;
-  int least_threads = 1;  // Per row: a power of two up to a warp.
+  bool plain_parameters = false;  // The weight and bias have x's dtype and no offset.
+  int least_threads = 1;          // Per row: a power of two up to a warp.
 };
 
 struct Plan {
   Format format;
   int variant;
   Tile tile;
-  SharedLayout shared;
-  Pace pace;
-  int stream_bytes;  // Of one stream in one warp's stage.
-  uint32_t blocks;   // Not counting a cluster's ranks.
-  uint32_t slices;   // Backward: blocks per group.
+  SharedLayout shared = {};
+  Pace pace = {};
+  int stream_bytes = 0;      // Of one stream in one warp's stage.
+  uint32_t blocks = 0;       // Not counting a cluster's ranks.
+  uint32_t cold_blocks = 0;  // Forward: those that warm L1 with the weight and bias.
+  uint32_t slices = 0;       // Backward: blocks per group.
 };
 
 // What decides a row's bits (kernel, vectors, threads, cluster) never depends on the row count.

@@ -73,6 +73,8 @@ DeviceFacts query_device(int device) {
   facts.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   facts.overlaps_launches = compiled.ptxVersion >= 90;
   facts.clusters = compiled.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device);
+  facts.paces =
+      compiled.ptxVersion >= 90 && attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
   facts.resident_clusters[1] = facts.multiprocessors;
   // A cluster cannot span two groups of multiprocessors, whose sizes only the driver knows.
   for (unsigned size = 2; facts.clusters && size <= kMaxCluster; ++size) {

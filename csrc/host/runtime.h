@@ -13,6 +13,7 @@ struct DeviceFacts {
   // Both need the kernels to have been compiled for sm_90 or newer, not only to run there.
   bool clusters = false;
   bool overlaps_launches = false;
+  bool paces = false;  // Only on the architecture that the pace was measured on.
   // By cluster size: how many clusters fit at once with one block on each multiprocessor.
   int resident_clusters[kMaxCluster + 1] = {};
 };

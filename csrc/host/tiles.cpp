@@ -1,61 +1,198 @@
+// The figures come from `python -m benchmarks.tune` on an H100 (docs/performance.md).
 #include "host/tiles.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace fusednorm {
 namespace {
 
-int row_threads(int64_t at_least) {
-  return at_least <= kWarpSize ? power_of_two_above(at_least)
-                               : static_cast<int>(ceil_div(at_least, kWarpSize)) * kWarpSize;
+// For plain norms of 16-bit rows.
+struct Tuned {
+  int width;
+  struct {
+    int vectors, threads, rows;
+  } forward;
+  Tile backward;
+};
+
+// clang-format off
+constexpr Tuned kTuned[] = {
+    {64,    {3, 4, 32},  {2, 4, 80, 1, 4, 1}},
+    {128,   {3, 8, 16},  {2, 8, 32, 1, 2, 2}},
+    {192,   {3, 8, 32},  {3, 8, 32, 1, 3, 1}},
+    {256,   {3, 16, 16}, {2, 16, 24, 1, 3, 1}},
+    {320,   {3, 16, 16}, {3, 16, 16, 1, 2, 2}},
+    {384,   {3, 16, 16}, {3, 16, 24, 1, 2, 1}},
+    {512,   {3, 32, 4},  {2, 32, 12, 1, 3, 1}},
+    {640,   {4, 32, 4},  {3, 32, 8, 1, 2, 2}},
+    {768,   {4, 32, 8},  {3, 32, 8, 1, 3, 1}},
+    {1024,  {2, 64, 1},  {2, 64, 6, 1, 3, 1}},
+    {1152,  {3, 64, 1},  {3, 64, 4, 1, 2, 2}},
+    {1280,  {3, 64, 1},  {3, 64, 8, 1, 2, 1}},
+    {1536,  {3, 64, 1},  {3, 64, 4, 1, 3, 1}},
+    {1600,  {3, 96, 1},  {4, 64, 3, 1, 2, 2}},
+    {1792,  {2, 128, 1}, {3, 96, 2, 1, 3, 2}},
+    {2048,  {2, 128, 1}, {3, 96, 5, 1, 2, 1}},
+    {2240,  {3, 96, 1},  {3, 96, 2, 1, 2, 2}},
+    {2560,  {3, 128, 1}, {3, 128, 4, 1, 2, 1}},
+    {3072,  {3, 128, 1}, {3, 128, 2, 1, 3, 1}},
+    {3584,  {3, 160, 1}, {2, 224, 2, 1, 3, 1}},
+    {4096,  {2, 256, 1}, {2, 256, 2, 1, 2, 1}},
+    {5120,  {4, 160, 1}, {3, 224, 2, 1, 2, 1}},
+    {6144,  {3, 256, 1}, {3, 256, 2, 1, 2, 1}},
+    {7168,  {4, 224, 1}, {2, 448, 1, 1, 3, 1}},
+    {8192,  {4, 256, 1}, {2, 512, 1, 1, 3, 1}},
+    {12288, {4, 384, 1}, {3, 256, 2, 2, 2, 1}},
+    {16384, {4, 512, 1}, {2, 512, 1, 2, 3, 1}},
+};
+// clang-format on
+
+const Tuned* find_tuned(const Problem& problem) {
+  if (problem.format == kMixed) return nullptr;
+  const auto found = std::find_if(std::begin(kTuned), std::end(kTuned),
+                                  [&](const Tuned& tuned) { return tuned.width == problem.width; });
+  return found == std::end(kTuned) ? nullptr : found;
 }
 
-Tile split(int vectors, int wanted, int most, int max_threads) {
-  Tile best;
-  double best_cost = 1e30;
-  for (int each = 1; each <= most; ++each) {
-    const int threads = row_threads(ceil_div(vectors, each));
-    if (threads > max_threads) continue;
-    const double cost = 1.0 * each * threads / vectors + 0.1 * std::abs(each - wanted);
-    if (cost < best_cost) best_cost = cost, best.vectors = each, best.threads = threads;
+int vectors_in_row(const Problem& problem) {
+  return static_cast<int>(ceil_div(problem.width, vector_size(problem.format)));
+}
+
+// The split of `vectors` with the least cost(vectors per thread, threads); none if no split has few
+// enough threads.
+template <class Cost>
+std::optional<Tile> cheapest_split(int vectors, int most_each, int most_threads, Cost cost) {
+  std::optional<Tile> best;
+  double best_cost = 0;
+  for (int each = 1; each <= most_each; ++each) {
+    const int needed = static_cast<int>(ceil_div(vectors, each));
+    const int threads =
+        needed <= kWarpSize ? power_of_two_above(needed) : round_up(needed, kWarpSize);
+    if (threads > most_threads) continue;
+    // With fewer than four lanes, a request covers parts of too many lines.
+    const double total = cost(each, threads) + (threads < 4 && vectors > 8 ? 1 : 0);
+    if (!best || total < best_cost) best = Tile{each, threads}, best_cost = total;
   }
   return best;
+}
+
+// The share of `room` threads that whole blocks, or rows, of `threads` can fill.
+double filled(int room, int threads) {
+  const int unit = std::max(threads, kWarpSize);
+  return 1.0 * (room / unit * unit) / room;
+}
+
+std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
+  // Past this many vectors, too few blocks share a multiprocessor to hide each other's phases.
+  constexpr int kMostPerBlock = 2560, kShareInCluster = 1280;
+  const int vectors = vectors_in_row(problem);
+  const bool odd = problem.width % vector_size(problem.format) != 0;
+  // These have more arithmetic than the memory system hides, and most of it is per thread.
+  const bool busy =
+      odd || problem.features & kRotate || (problem.features & kQuantise && problem.streams == 1);
+  const bool alone = problem.streams == 1 && !busy;
+
+  const Tuned* tuned = alone ? find_tuned(problem) : nullptr;
+  if (tuned) return Tile{tuned->forward.vectors, tuned->forward.threads, tuned->forward.rows};
+
+  const int64_t load = int64_t{vectors} * problem.streams;
+  const int cluster =
+      load <= kMostPerBlock ? 1 : std::min<int64_t>(max_cluster, ceil_div(load, kShareInCluster));
+  const int share = static_cast<int>(ceil_div(vectors, cluster));
+  const double wanted = busy ? 4.5 : share * problem.streams > 1024 ? 4 : alone ? 3 : 2;
+  const int most_each = alone && share <= 2048 && cluster == 1 ? kMostHeldVectors : 16;
+  std::optional<Tile> tile =
+      cheapest_split(share, most_each, kMaxForwardThreads, [&](int each, int threads) {
+        return 1.0 * each * threads / share / filled(odd ? 1024 : 1536, threads) +
+               0.2 * std::abs(std::log2(each / wanted));
+      });
+  if (!tile) return {};
+  tile->cluster = cluster;
+  tile->rows = tile->threads <= kWarpSize ? 128 / tile->threads : 1;
+  return tile;
+}
+
+std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster) {
+  const Tuned* tuned =
+      problem.streams == 2 && !(problem.features & kRotate) ? find_tuned(problem) : nullptr;
+  if (tuned && tuned->backward.vectors <= max_vectors && tuned->backward.cluster <= max_cluster) {
+    return tuned->backward;
+  }
+
+  // Wide rows do best with two in a block, on 256 threads each: that halves the partial sums.
+  const int vectors = vectors_in_row(problem);
+  int cluster = 1;
+  if (vectors > max_vectors * 384) {
+    while (2 * cluster <= max_cluster && vectors > cluster * max_vectors * 256) cluster *= 2;
+  }
+  const int share = static_cast<int>(ceil_div(vectors, cluster));
+  std::optional<Tile> tile =
+      cheapest_split(share, max_vectors, kMaxBackwardThreads, [&](int each, int threads) {
+        const double work = (each + 0.5) * threads / share / filled(kMaxBackwardThreads, threads);
+        return work + (each == 4 ? 0.2 : 0) + (cluster > 1 && threads > 256 ? 0.2 : 0);
+      });
+  if (!tile) return {};
+
+  // About 48 KiB of loads for each multiprocessor in a step, unless arithmetic is the limit.
+  const bool odd = problem.width % vector_size(problem.format) != 0;
+  const int unit = std::max(tile->threads, kWarpSize), unit_rows = unit / tile->threads;
+  const int unit_bytes = unit_rows * share * problem.streams * kVectorBytes;
+  const int wanted = std::max<int>(ceil_div(256, unit), (48 * 1024 + unit_bytes / 2) / unit_bytes);
+  const int units = std::min(kMaxBackwardThreads / unit, odd ? kMaxBackwardThreads : wanted);
+  // Two blocks fill each other's waits at barriers.
+  const bool halves =
+      units % 2 == 0 && cluster == 1 && (odd ? tile->threads > kWarpSize : tile->threads <= 64);
+  tile->blocks_per_multiprocessor = halves ? 2 : 1;
+  tile->rows = units / tile->blocks_per_multiprocessor * unit_rows;
+  tile->cluster = cluster;
+  tile->stages = units * unit_bytes <= 28 * 1024 ? 3 : 2;
+  return tile;
+}
+
+// Threads take about six channels each, and the rest of the block lies along the rows.
+Tile column_tile(const Problem& problem) {
+  constexpr int kThreads = 512;
+  const bool forward = problem.family == Family::kColumnForward;
+  Tile tile;
+  if (problem.features & kRagged) {
+    tile.threads = kThreads / kWarpSize, tile.stages = 0;
+  } else {
+    const int least = !forward && problem.width > 64 ? 32 : vector_size(problem.format);
+    const int most = problem.width <= 2048 ? kThreads / 2 : kThreads;
+    tile.threads = std::clamp(power_of_two_above(ceil_div(problem.width, 6)), least, most);
+    tile.stages = forward ? 1 : 2;
+  }
+  tile.rows = std::min(kThreads / tile.threads, kWarpSize);
+  tile.vectors = static_cast<int>(ceil_div(problem.width, tile.threads));
+  tile.blocks_per_multiprocessor = kThreads / (tile.threads * tile.rows);
+  return tile;
 }
 
 }  // namespace
 
 std::optional<Tile> preferred_tile(const Problem& problem, int max_vectors, int max_cluster) {
-  const int vectors = static_cast<int>(ceil_div(problem.width, vector_size(problem.format)));
-  Tile tile;
-  if (problem.family == Family::kRowForward) {
-    const int cluster =
-        std::min<int>(max_cluster, ceil_div(int64_t{vectors} * problem.streams, 4096));
-    tile = split(ceil_div(vectors, cluster), vectors <= 64 ? 2 : 4, 16, kMaxForwardThreads);
-    if (!tile.vectors) return {};
-    tile.cluster = cluster;
-    tile.rows = tile.threads <= kWarpSize ? 128 / tile.threads : 1;
-  } else if (problem.family == Family::kRowBackward) {
-    const int cluster = ceil_div(vectors, max_vectors * kMaxBackwardThreads);
-    if (cluster > max_cluster) return {};
-    tile = split(ceil_div(vectors, cluster), 2, max_vectors, kMaxBackwardThreads);
-    tile.cluster = cluster;
-    tile.rows = kMaxBackwardThreads / tile.threads;
-    const int bytes = tile.rows * problem.streams * ceil_div(vectors, cluster) * kVectorBytes;
-    tile.stages = std::clamp(1 + (48 * 1024 + bytes / 2) / bytes, 2, 4);
-  } else {
-    const bool forward = problem.family == Family::kColumnForward;
-    const bool single = problem.features & kRagged;
-    tile.rows = single ? 32 : std::clamp(power_of_two_above(1024 / problem.width + 1), 2, 16);
-    tile.threads = (forward && !single && problem.width <= 1024 ? 256 : 512) / tile.rows;
-    tile.vectors = ceil_div(problem.width, tile.threads);
-    tile.stages = single ? 0 : forward ? 1 : 2;
-  }
-  return tile;
+  if (problem.family == Family::kRowForward) return forward_tile(problem, max_cluster);
+  if (problem.family == Family::kRowBackward)
+    return backward_tile(problem, max_vectors, max_cluster);
+  return column_tile(problem);
+}
+
+Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps) {
+  // A multiprocessor's share of the bandwidth, and how old a reading of the others' progress is.
+  constexpr float kBytesPerCycle = 11.5f, kReadingCycles = 2000.f;
+  // Blocks need a while to drift apart, and ragged rows never saturate the memory.
+  if (problem.family != Family::kRowBackward || problem.features & kRagged || steps < 10) return {};
+  const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
+                      tile.cluster * size_of(problem.format) * (problem.streams + 1);
+  const float step_cycles = bytes / kBytesPerCycle;
+  return {step_cycles / 2, kReadingCycles / step_cycles, tile.threads <= kWarpSize};
 }
 
 std::vector<int> tuned_widths() {
-  return {64,   128,  192,  256,  320,  384,  512,  640,  768,  1024, 1152, 1280,  1536,
-          1792, 2048, 2240, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 12288, 16384};
+  std::vector<int> widths;
+  for (const Tuned& tuned : kTuned) widths.push_back(tuned.width);
+  return widths;
 }
 
 }  // namespace fusednorm

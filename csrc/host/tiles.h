@@ -12,6 +12,9 @@ namespace fusednorm {
 // `max_vectors` vectors per thread, so a row may be too wide for any.
 std::optional<Tile> preferred_tile(const Problem& problem, int max_vectors, int max_cluster);
 
+// For a persistent kernel whose blocks each take about `steps` tiles.
+Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps);
+
 std::vector<int> tuned_widths();
 
 }  // namespace fusednorm

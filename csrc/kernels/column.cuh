@@ -2,7 +2,7 @@
 // vector holds one column of N adjacent rows. Blocks are (lanes along the rows, threads per row).
 #pragma once
 
-#include "device/column_sums.cuh"
+#include "device/channel_sums.cuh"
 #include "device/moments.cuh"
 #include "device/reduce.cuh"
 #include "device/ring.cuh"
@@ -43,7 +43,6 @@ class Strip {
 
   FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
     if constexpr (N > 1) {
-      if (!staged()) return;
       const Cursor from = cursor(operand);
       for_each_channel([&](const Spot& spot) {
         P::copy_async(slot(operand, spot), address(from, spot), operand.dtype);
@@ -53,7 +52,8 @@ class Strip {
 
   FUSEDNORM_DEVICE Values<N> read(const Cursor& from, const Spot& spot) const {
     const DType dtype = from.operand.dtype;
-    return P::unpack(staged() ? *slot(from.operand, spot) : P::load(address(from, spot), dtype),
+    // Single elements are too small to copy asynchronously, and are reread through the caches.
+    return P::unpack(N > 1 ? *slot(from.operand, spot) : P::load(address(from, spot), dtype),
                      dtype);
   }
 
@@ -67,8 +67,6 @@ class Strip {
   }
 
  private:
-  // Single elements are too small to copy asynchronously, and are reread through the caches.
-  FUSEDNORM_DEVICE bool staged() const { return N > 1 && p_.tile.stages > 0; }
   static FUSEDNORM_DEVICE char* address(const Cursor& cursor, const Spot& spot) {
     return cursor.start + static_cast<unsigned>(spot.column) * cursor.operand.column_stride;
   }
@@ -150,93 +148,41 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   });
 }
 
-// A block's running sums for each channel: in shared memory if they fit, else in its partial. Only
-// the first lane of the thread row that owns a channel ever touches its sums.
-class ChannelSums {
- public:
-  FUSEDNORM_DEVICE explicit ChannelSums(const BackwardParams& p) : p_(p) {}
-
-  FUSEDNORM_DEVICE bool wanted() const {
-    return p_.partials.sums[kNormedSum] || p_.partials.sums[kGradSum];
-  }
-
-  // `sums` holds this lane's share of (kGradSum, kNormedSum). Every lane must call this.
-  FUSEDNORM_DEVICE void add(int channel, float2 sums, bool first_tile) const {
-    sums = sum_lanes(sums, blockDim.x);
-    if (threadIdx.x != 0 || channel >= p_.shape.width) return;
-    if (p_.shared.sums_offset >= 0) {
-      on_chip()[channel] = first_tile ? sums : on_chip()[channel] + sums;
-    } else {
-      add_to_partials(channel, sums, first_tile);
-    }
-  }
-
-  // Every thread of the block must call this.
-  FUSEDNORM_DEVICE void finish() const {
-    // Finalize reads whole vectors, padding included.
-    const int padding = p_.shape.width + thread_in_block();
-    if (padding < p_.partials.pitch) add_to_partials(padding, {0.f, 0.f}, true);
-    if (!wanted() || p_.shared.sums_offset < 0) return;
-    arch::sync_block();
-    for (int c = thread_in_block(); c < p_.shape.width; c += blockDim.x * blockDim.y) {
-      add_to_partials(c, on_chip()[c], true);
-    }
-  }
-
- private:
-  FUSEDNORM_DEVICE float2* on_chip() const {
-    return reinterpret_cast<float2*>(arch::shared_memory() + p_.shared.sums_offset);
-  }
-
-  FUSEDNORM_DEVICE void add_to_partials(int channel, float2 sums, bool first) const {
-    const auto add = [&](ColumnSum which, float value) {
-      if (!p_.partials.sums[which]) return;
-      float* sum = arch::as_global(block_partial(p_.partials, which) + channel);
-      *sum = first ? value : *sum + value;
-    };
-    add(kGradSum, sums.x);
-    add(kNormedSum, sums.y);
-  }
-
-  const BackwardParams& p_;
-};
-
-template <class P>
+// `hand_over` runs between the tile's two barriers, in the threads whose threadIdx.y is below N.
+template <class P, class HandOver>
 FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip<P>& strip,
-                                           const Moments (&moments)[P::kSize], bool first_tile) {
+                                           const Moments (&moments)[P::kSize],
+                                           const ChannelSums<P::kSize>& channels, bool first_tile,
+                                           HandOver hand_over) {
   constexpr int N = P::kSize;
-  const ChannelSums channel_sums(p);
   const Cursor x = strip.cursor(p.x), upstream = strip.cursor(p.grad_out);
+  const auto grad_normed = [&](const Spot& spot) {
+    return strip.read(upstream, spot) * splat<N>(channels.weight(spot.column));
+  };
 
   float2 sums[N] = {};
-  // All lanes go round together, for the shuffles in ChannelSums::add.
-#pragma unroll 1
-  for (int v = 0; v < p.tile.vectors; ++v) {
-    const Spot spot{v, static_cast<int>(v * blockDim.y + threadIdx.y), 0};
+  channels.add(strip, first_tile, [&](const Spot& spot) {
+    const Values<N> normed = normalise(strip.read(x, spot), moments);
+    const Values<N> grad_out = strip.read(upstream, spot), grad = grad_normed(spot);
     float2 channel{0.f, 0.f};
-    if (strip.exists() && spot.column < p.shape.width) {
-      const Values<N> normed = normalise(strip.read(x, spot), moments);
-      const Values<N> grad_out = strip.read(upstream, spot);
-      const Values<N> grad_normed =
-          grad_out * effective_weight<N>(p, strip.parameter(p.weight, spot));
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        add_gradient_terms(sums[i], grad_normed[i], normed[i]);
-        add_gradient_terms(channel, grad_out[i], normed[i]);
-      }
+    for (int i = 0; i < N; ++i) {
+      add_gradient_terms(sums[i], grad[i], normed[i]);
+      add_gradient_terms(channel, grad_out[i], normed[i]);
     }
-    if (channel_sums.wanted()) channel_sums.add(spot.column, channel, first_tile);
-  }
+    return channel;
+  });
+  sum_over_channels(sums, [&](float2 total) {
+    hand_over();
+    return gradient_means(total, p, p.options.centre);
+  });
   if (!p.grad_x) return;
 
-  sum_over_channels(sums, [&](float2 total) { return gradient_means(total, p, p.options.centre); });
   const Cursor grad_x = strip.cursor(p.grad_x);
   strip.for_each_channel([&](const Spot& spot) {
-    const Values<N> normed = normalise(strip.read(x, spot), moments);
-    const Values<N> grad_normed =
-        strip.read(upstream, spot) * effective_weight<N>(p, strip.parameter(p.weight, spot));
+    const Values<N> normed = normalise(strip.read(x, spot), moments), grad = grad_normed(spot);
     strip.write(grad_x, spot, tabulate<N>([&](int i) {
-                  return moments[i].input_gradient(grad_normed[i], normed[i], sums[i]);
+                  return moments[i].input_gradient(grad[i], normed[i], sums[i]);
                 }));
   });
 }
@@ -249,30 +195,36 @@ column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
   const auto strip_at = [&](int step, int stage) {
     return Strip<P>(p, blockIdx.x + step * gridDim.x, stage);
   };
-  const auto load_stats = [&](Moments(&moments)[N], const Strip<P>& strip) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      moments[i] = load_moments(arch::as_global(strip.stats(i)), p.options.centre);
-    }
+  // One thread loads a row's statistics, a tile ahead, and hands them over in shared memory.
+  auto* shared_moments = reinterpret_cast<Moments*>(arch::shared_memory() + p.shared.extra_offset);
+  Moments loaded;
+  const auto load = [&](int step) {
+    if (threadIdx.y >= N) return;
+    loaded = load_moments(arch::as_global(strip_at(step, 0).stats(threadIdx.y)), p.options.centre);
   };
-  // Loaded a tile ahead, so that their latency hides behind the previous tile.
-  Moments next[N];
+  const auto hand_over = [&] { shared_moments[thread_in_block()] = loaded; };
+  const ChannelSums<N> channels(p);
+
   arch::wait_for_previous_kernel();
-  run_ring(
+  load(0);
+  channels.start();
+  if (threadIdx.y < N) hand_over();
+  arch::sync_block();
+  run_ring<false>(
       p, (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x,
       [&](int step, int stage) {
         const Strip<P> strip = strip_at(step, stage);
         strip.fetch(p.x), strip.fetch(p.grad_out);
       },
-      [&] { load_stats(next, strip_at(0, 0)); },
+      [] {},
       [&](int step, int stage) {
         Moments moments[N];
 #pragma unroll
-        for (int i = 0; i < N; ++i) moments[i] = next[i];
-        load_stats(next, strip_at(step + 1, 0));
-        column_backward_tile(p, strip_at(step, stage), moments, step == 0);
+        for (int i = 0; i < N; ++i) moments[i] = shared_moments[i * blockDim.x + threadIdx.x];
+        load(step + 1);
+        column_backward_tile(p, strip_at(step, stage), moments, channels, step == 0, hand_over);
       });
-  ChannelSums(p).finish();
+  channels.finish();
 }
 
 }  // namespace fusednorm

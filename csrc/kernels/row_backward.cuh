@@ -36,7 +36,10 @@ class RowBackward {
       const uint32_t row = first + step * stride + threadIdx.y;
       return ThisRow(p_, seat, group_start + row, row < partials.group_rows, stage);
     };
-    run_ring(
+    // Ahead of the ring's first copies, which would otherwise delay each of start's loads in turn.
+    const ThisRow first_row(p_, seat, group_start, true, 0);
+    first_row.warm(first_row.cursor(p_.weight)), first_row.warm(first_row.cursor(p_.scale));
+    run_ring<!ThisRow::kIsRagged>(
         p_, (partials.group_rows - first + stride - 1) / stride,
         [&](int step, int stage) { fetch(row_at(step, stage)); },
         [&] { start(ThisRow(p_, seat, group_start, true, 0)); },

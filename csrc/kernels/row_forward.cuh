@@ -43,6 +43,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
   using ThisRow = Row<P, kFeatures, kVectors>;
   const ThisRow row(p, typename ThisRow::Seat(p), index, index < p.shape.rows, 0);
+  constexpr bool kIsHeld = kVectors > 0;
   const bool adds = (kFeatures & kAdd) && p.residual;
   const bool gates = (kFeatures & kGate) && p.gate;
   const bool modulates = (kFeatures & kModulate) && p.scale;
@@ -61,9 +62,8 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     return kFeatures & kGate ? row.cursor(operand) : Cursor{operand, operand.data};
   };
 
-  // A fixed count of vectors means that x is the only full-size input, and stays in registers.
-  Bits held[kVectors > 0 ? kVectors : 1];
-  if constexpr (kVectors > 0) {
+  Bits held[kIsHeld ? kVectors : 1];
+  if constexpr (kIsHeld) {
     const Cursor x = row.cursor(p.x);
     arch::wait_for_previous_kernel();
     row.for_each_vector([&](const Spot& spot) { held[spot.vector] = row.load_packed(x, spot); });
@@ -72,10 +72,8 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     for_each_input([&](const Operand& operand) { row.fetch(operand); });
   }
   if (blockIdx.x < p.cold_blocks) row.warm(parameter(p.weight)), row.warm(parameter(p.bias));
-  if (!(p.experiment & 4)) {
   if (adds) row.warm(row.cursor(p.branch_scale));
   if (modulates) row.warm(row.cursor(p.scale)), row.warm(row.cursor(p.shift));
-  }
   if constexpr (kFeatures & kRotate) Rotary<P, ThisRow>(p, row).warm();
   arch::end_copy_batch();
   RowReducer reducer(p);
@@ -97,7 +95,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     return activate<P>(row.read(p.gate, spot), p.options.activation).value;
   };
   const auto input = [&](const Spot& spot) {
-    if constexpr (kVectors > 0) return P::unpack(arch::keep_packed(held[spot.vector]), p.x.dtype);
+    if constexpr (kIsHeld) return P::unpack(arch::keep_packed(held[spot.vector]), p.x.dtype);
     const Values<N> x = row.read(adds ? p.summed : p.x, spot);
     return gates && p.options.gate_first ? x * gate(spot) : x;
   };
@@ -111,8 +109,11 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const auto output = [&](const Spot& spot) {
     const Values<N> x = input(spot);
     Values<N> y = tabulate<N>([&](int i) { return moments.normalise(x[i]); });
-    y = apply_affine<P>(
-        y, p, [&] { return row.load(weight, spot); }, [&] { return row.load(bias, spot); });
+    const auto read = [&](const Cursor& from) {
+      return kIsHeld ? P::unpack(row.load_packed(from, spot), from.operand.dtype)
+                     : row.load(from, spot);
+    };
+    y = apply_affine<P, !kIsHeld>(y, p, [&] { return read(weight); }, [&] { return read(bias); });
     if (modulates && P::kStorage != kMixed && !row.kIsRagged && modulates_in_pairs<P>(p)) {
       y = modulate_pairs<P>(
           y, p, [&] { return row.read_packed(scale, spot); },

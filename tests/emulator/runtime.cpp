@@ -13,7 +13,9 @@ const char* const kDeviceType = "cpu";
 
 std::string probe(int) { return ""; }
 
-DeviceFacts query_device(int) { return {4, 227 * 1024, true, false, {0, 4, 2, 2, 2, 2, 2, 2, 2}}; }
+DeviceFacts query_device(int) {
+  return {4, 227 * 1024, true, false, true, {0, 4, 2, 2, 2, 2, 2, 2, 2}};
+}
 
 void launch(int device, const Launch& launch, const void* params) {
   const unsigned threads = launch.block[0] * launch.block[1];
