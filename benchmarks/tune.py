@@ -1,4 +1,4 @@
-"""Times every tile that can run a call, to fill the table and check the rules in csrc/host/tiles.cpp.
+"""Times every tile that can run a call, to fill the table and check the rules in tiles.cpp.
 
     python -m benchmarks.tune --out results/tiles.json
     python -m benchmarks.tune --kinds add gate --widths 4096 --dtypes bfloat16
@@ -190,7 +190,8 @@ def main(show: Callable[[str], None] = print) -> None:
             results.append(result)
             best = "{1}% with {0}".format(*result["tiles"][0]) if result["tiles"] else "none"
             show(
-                f"{kind} {dtype} {width} {result['direction']}: planned {result['planned']}%, best {best}"
+                f"{kind} {dtype} {width} {result['direction']}: "
+                f"planned {result['planned']}%, best {best}"
             )
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     arguments.out.write_text(
