@@ -31,8 +31,7 @@ class Rotary {
   FUSEDNORM_DEVICE void forward(const ForwardParams& p, float rstd) const {
     const Cursor out = row_.cursor(p.out), weight{p.weight, p.weight.data};
     const auto weighted = [&](const Vector& x, auto read_weight) {
-      const Vector n = tabulate<N>([&](int i) { return Moments{0.f, rstd}.normalise(x[i]); });
-      return apply_weight<P>(n, p, read_weight);
+      return apply_weight<P>(normalise(x, rstd), p, read_weight);
     };
     const auto rotate = [&](const Vector& y, const Vector& turned, const Spot& spot) {
       const Vector sum = P::round(y * table(cos_, spot), p.rounding.cosine) +
@@ -42,6 +41,9 @@ class Rotary {
     // One thread takes both vectors of a pair, so that neither is normalised twice.
     const bool in_pairs = !Row::kIsRagged && !p.options.interleaved;
     arch::sync_warp();
+    if constexpr (P::kStorage != kMixed && !Row::kIsRagged) {
+      if (stays_packed(p)) return forward_packed(p, rstd, weight, out);
+    }
     row_.for_each_vector([&](const Spot& spot) {
       const bool rotated = spot.column < width();
       if (in_pairs && rotated && spot.column >= half()) return;
@@ -77,6 +79,40 @@ class Rotary {
   }
 
  private:
+  static FUSEDNORM_DEVICE Vector normalise(const Vector& x, float rstd) {
+    return tabulate<N>([&](int i) { return Moments{0.f, rstd}.normalise(x[i]); });
+  }
+
+  // Qwen3's case: whole heads in halves, with every operand and rounding in one 16-bit dtype.
+  FUSEDNORM_DEVICE bool stays_packed(const ForwardParams& p) const {
+    return p.rounding.result == P::kStorage && p.weight && p.options.weight_offset == 0.f &&
+           !p.options.interleaved && width() == p.shape.width;
+  }
+
+  // The same bits as forward gives then, in a third of the instructions.
+  FUSEDNORM_DEVICE void forward_packed(const ForwardParams& p, float rstd, const Cursor& weight,
+                                       const Cursor& out) const {
+    const auto times = [&](Bits bits, const Cursor& factor, const Spot& spot) {
+      return P::pairwise([](auto a, auto b) { return __hmul2_rn(a, b); }, bits,
+                         row_.load_packed(factor, spot));
+    };
+    const auto weighted = [&](const Vector& x, const Spot& spot) {
+      return times(P::pack(normalise(x, rstd), P::kStorage), weight, spot);
+    };
+    row_.for_each_vector([&](const Spot& first) {
+      if (first.column >= half()) return;
+      const Spot second{0, first.column + half(), N};
+      const Bits y = weighted(row_.read(p.x, first), first);
+      const Bits partner = weighted(row_.read_across(p.x, second.column), second);
+      const Bits low = P::pairwise([](auto a, auto b) { return __hsub2_rn(a, b); },
+                                   times(y, cos_, first), times(partner, sin_, first));
+      const Bits high = P::pairwise([](auto a, auto b) { return __hadd2_rn(a, b); },
+                                    times(partner, cos_, second), times(y, sin_, second));
+      P::store(out.start + first.column * int64_t{size_of(P::kStorage)}, low, P::kStorage);
+      P::store(out.start + second.column * int64_t{size_of(P::kStorage)}, high, P::kStorage);
+    });
+  }
+
   FUSEDNORM_DEVICE int width() const { return p_.options.rotary_width; }
   FUSEDNORM_DEVICE int half() const { return p_.options.rotary_width >> 1; }
   FUSEDNORM_DEVICE int partner_of(int column) const {
