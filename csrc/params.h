@@ -158,7 +158,7 @@ struct Quantisation {
 
 struct ForwardParams : KernelParams {
   Rounding rounding;
-  uint32_t cold_blocks = 0;  // The first wave, which does not find the weight and bias in L1.
+  uint32_t cold_blocks = 0;  // The first blocks, which warm L1 with the weight and bias.
   Operand out, residual, summed, shift;
   Quantisation quantisation;
 };

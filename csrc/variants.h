@@ -27,6 +27,7 @@ enum Feature : unsigned {
   kStreaming = 1 << 6,  // Rows too wide to stay on chip, which are read again for each pass.
   kRotate = 1 << 7,     // cos and sin, after a weight alone.
   kQuantise = 1 << 8,   // Forward: FP8 output.
+  kHeld = 1 << 9,       // Implied by a forward variant's fixed count of vectors.
 };
 constexpr unsigned kForwardStages = kAdd | kGate | kModulate;
 constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
@@ -66,33 +67,26 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kRagged | kRotate, 0},
     {Family::kRowForward, kRagged | kRotate | kStreaming, 0},
     {Family::kRowForward, kQuantise, 0},
+    {Family::kRowForward, kQuantise, 4},
     {Family::kRowForward, kAdd | kQuantise, 0},
     {Family::kRowForward, kRagged | kAdd | kQuantise, 0},
     {Family::kRowForward, kRagged | kAdd | kQuantise | kStreaming, 0},
 
-    {Family::kRowBackward, 0, 1},
     {Family::kRowBackward, 0, 2},
     {Family::kRowBackward, 0, 3},
     {Family::kRowBackward, 0, 4},
-    {Family::kRowBackward, kCentre, 1},
     {Family::kRowBackward, kCentre, 2},
     {Family::kRowBackward, kCentre, 3},
     {Family::kRowBackward, kCentre, 4},
-    {Family::kRowBackward, kAdd | kCentre, 1},
     {Family::kRowBackward, kAdd | kCentre, 2},
     {Family::kRowBackward, kAdd | kCentre, 3},
-    {Family::kRowBackward, kGate, 1},
     {Family::kRowBackward, kGate, 2},
     {Family::kRowBackward, kGate, 3},
-    {Family::kRowBackward, kBackwardStages & ~kGate, 1},
     {Family::kRowBackward, kBackwardStages & ~kGate, 2},
-    {Family::kRowBackward, kRagged | kCentre, 1},
     {Family::kRowBackward, kRagged | kCentre, 2},
     {Family::kRowBackward, kRagged | kCentre, 3},
-    {Family::kRowBackward, kRagged | kBackwardStages, 1},
     {Family::kRowBackward, kRagged | kBackwardStages, 2},
     {Family::kRowBackward, kRagged | kBackwardStages | kStreaming, 0},
-    {Family::kRowBackward, kRotate, 1},
     {Family::kRowBackward, kRotate, 2},
     {Family::kRowBackward, kRagged | kRotate, 1},
     {Family::kRowBackward, kRagged | kRotate | kStreaming, 0},

@@ -24,7 +24,7 @@ class Rotary {
   FUSEDNORM_DEVICE void warm() const {
     const int column = lane_in_warp() * 8;
     if (Row::kIsRagged || !row_.exists() || column >= width()) return;
-    row_.warm(cos_, column), row_.warm(sin_, column);
+    row_.toucher(cos_)(column), row_.toucher(sin_)(column);
   }
 
   // Normalises, weights, rotates and stores the row. Every lane of the warp must call this.

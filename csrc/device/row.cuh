@@ -34,6 +34,7 @@ class Row {
   static constexpr int N = P::kSize;
   static constexpr bool kIsRagged = kFeatures & kRagged;
   static constexpr bool kIsStreaming = kFeatures & kStreaming;
+  static constexpr bool kIsHeld = kFeatures & kHeld;
   using Vector = Values<N>;
 
   // What stays the same for a thread from row to row.
@@ -95,9 +96,15 @@ class Row {
   // For work that every lane takes part in, so in any row it goes on past the end.
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_vector_together(Visit visit) const {
+    const auto spot = [&](int v) {
+      return Spot{v, first_column_ + v * step(), width_ - first_column_ - v * step()};
+    };
+    if constexpr (kVectors > 0) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) visit(spot(v));
+    } else {
 #pragma unroll 1
-    for (int v = 0, column = first_column_; v < vectors(p_); ++v, column += step()) {
-      visit(Spot{v, column, width_ - column});
+      for (int v = 0; v < vectors(p_); ++v) visit(spot(v));
     }
   }
 
@@ -123,6 +130,9 @@ class Row {
       if (lane_in_run() == 0 && spill > 0) {
         copy(slot(operand, {vectors(p_), 0, 0}), first_column_ + stretch_columns());
       }
+    } else if constexpr (kIsHeld) {
+      for_each_vector(
+          [&](const Spot& spot) { keep(operand, spot, load_packed({operand, start}, spot)); });
     } else {
       for_each_vector([&](const Spot& spot) {
         P::copy_async(slot(operand, spot), start + byte_offset(spot.column, size), operand.dtype);
@@ -154,7 +164,8 @@ class Row {
   // A full-size operand, which was fetched unless the row is streamed.
   FUSEDNORM_DEVICE Vector read(const Operand& operand, const Spot& spot) const {
     if constexpr (kIsStreaming) return load({operand, address(operand)}, spot);
-    return P::unpack(*slot(operand, spot), operand.dtype);
+    Bits& bits = *slot(operand, spot);
+    return P::unpack(kIsHeld ? arch::keep_packed(bits) : bits, operand.dtype);
   }
 
   // Any vector of an aligned row: from the slot of the lane that owns it, if the row lies within
@@ -173,12 +184,13 @@ class Row {
 
   // An operand that may be either full-size or broadcast over rows.
   FUSEDNORM_DEVICE Vector read_either(const Cursor& from, const Spot& spot) const {
-    return !kIsStreaming && from.operand.staged() ? read(from.operand, spot) : load(from, spot);
+    return !kIsStreaming && !kIsHeld && from.operand.staged() ? read(from.operand, spot)
+                                                              : load(from, spot);
   }
 
   // As read_either, for an operand of the format's own dtype in a row that is not ragged.
   FUSEDNORM_DEVICE Bits read_packed(const Cursor& from, const Spot& spot) const {
-    return from.operand.staged() ? *slot(from.operand, spot) : load_packed(from, spot);
+    return !kIsHeld && from.operand.staged() ? *slot(from.operand, spot) : load_packed(from, spot);
   }
 
   FUSEDNORM_DEVICE Bits load_packed(const Cursor& from, const Spot& spot) const {
@@ -189,12 +201,17 @@ class Row {
   // Gets a broadcast operand on its way to L1, so that its misses overlap the row's own.
   FUSEDNORM_DEVICE void warm(const Cursor& from) const {
     if (kIsRagged || !from.operand || from.operand.staged()) return;
-    for_each_vector([&](const Spot& spot) { warm(from, spot.column); });
+    const auto touch = toucher(from);
+    for_each_vector([&](const Spot& spot) { touch(spot.column); });
   }
 
-  FUSEDNORM_DEVICE void warm(const Cursor& from, int column) const {
-    char* sink = arch::shared_memory() + p_.shared.extra_offset + thread_in_block() * sizeof(float);
-    arch::touch(sink, from.start + byte_offset(column, size_of(from.operand.dtype)));
+  // A function that does so for the sector of one column.
+  FUSEDNORM_DEVICE auto toucher(const Cursor& from) const {
+    char* sink = arch::keep_shared(arch::shared_memory() + p_.shared.extra_offset +
+                                   thread_in_block() * sizeof(float));
+    char* start = arch::keep_global(from.start);
+    const int size = arch::keep(size_of(from.operand.dtype));
+    return [=](int column) { arch::touch(sink, start + byte_offset(column, size)); };
   }
 
   // Straight from global memory. The operand may be fp32 whatever the format.
@@ -207,6 +224,10 @@ class Row {
       }
     }
     return load_as<P>(from, spot, 0, P::resolve(from.operand.dtype));
+  }
+
+  FUSEDNORM_DEVICE Vector load_parameter(const Cursor& from, const Spot& spot) const {
+    return kIsHeld ? P::unpack(load_packed(from, spot), from.operand.dtype) : load(from, spot);
   }
 
   // Outputs have contiguous rows. In a ragged row every lane of the warp must call this.
@@ -276,6 +297,7 @@ class Row {
   }
 
   FUSEDNORM_DEVICE Bits* slot(const Operand& operand, const Spot& spot) const {
+    if constexpr (kIsHeld) return &held_[spot.vector];
     const int pitch = (kIsRagged ? run_lanes() : kWarpSize) * kVectorBytes;
     return reinterpret_cast<Bits*>(slots_ + operand.slot + spot.vector * pitch);
   }
@@ -308,6 +330,7 @@ class Row {
   int width_;
   int first_column_;
   char* slots_;
+  mutable Bits held_[kIsHeld ? kVectors : 1];  // In place of x's slots.
 };
 
 }  // namespace fusednorm

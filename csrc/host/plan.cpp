@@ -73,8 +73,11 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
                       : 2 * warps * tile.cluster * kPair;
   shared.row_shares = tile.threads / kWarpSize * tile.cluster;
   bytes = shared.extra_offset = round_up(kBlockScratchBytes + static_cast<int>(bytes), 128);
-  bytes += is_column(problem.family) ? round_up(tile.rows * rows_per_lane(problem) * kPair, 128)
-                                     : warps * kWarpSize * sizeof(float);
+  if (is_column(problem.family)) {
+    bytes += round_up(tile.rows * rows_per_lane(problem) * kPair, 128);
+  } else if (!(problem.features & kRagged)) {
+    bytes += warps * kWarpSize * sizeof(float);
+  }
   shared.slots_offset = static_cast<int>(bytes);
   if (tile.stages > 0) {
     constexpr int kWarpBytes = kWarpSize * kVectorBytes;
@@ -206,8 +209,7 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   if (problem.family == Family::kRowForward || problem.family == Family::kColumnForward) {
     plan.blocks = static_cast<uint32_t>(ceil_div(problem.rows, tile_rows));
     // A cluster's weights do not fit in L1, so warming it would fetch them twice.
-    const int first_wave = device.multiprocessors * (2048 / (tile.threads * tile.rows));
-    plan.cold_blocks = tile.cluster == 1 ? first_wave : 0;
+    plan.cold_blocks = tile.cluster == 1 ? 2 * device.multiprocessors : 0;
     return;
   }
   const int64_t resident =

@@ -65,7 +65,7 @@ template <class Cost>
 std::optional<Tile> cheapest_split(int vectors, int most_each, int most_threads, Cost cost) {
   std::optional<Tile> best;
   double best_cost = 0;
-  for (int each = 1; each <= most_each; ++each) {
+  for (int each = std::min(2, most_each); each <= most_each; ++each) {
     const int needed = static_cast<int>(ceil_div(vectors, each));
     const int threads =
         needed <= kWarpSize ? power_of_two_above(needed) : round_up(needed, kWarpSize);
@@ -100,8 +100,9 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
   const int cluster =
       load <= kMostPerBlock ? 1 : std::min<int64_t>(max_cluster, ceil_div(load, kShareInCluster));
   const int share = static_cast<int>(ceil_div(vectors, cluster));
-  const double wanted = busy ? 4.5 : share * problem.streams > 1024 ? 4 : alone ? 3 : 2;
-  const int most_each = alone && share <= 2048 && cluster == 1 ? kMostHeldVectors : 16;
+  const double wanted = odd ? 4.5 : busy || share * problem.streams > 1024 ? 4 : alone ? 3 : 2;
+  const bool holdable = problem.streams == 1 && !odd && !(problem.features & kRotate);
+  const int most_each = holdable && share <= 2048 && cluster == 1 ? kMostHeldVectors : 16;
   std::optional<Tile> tile =
       cheapest_split(share, most_each, kMaxForwardThreads, [&](int each, int threads) {
         return 1.0 * each * threads / share / filled(odd ? 1024 : 1536, threads) +

@@ -41,16 +41,15 @@ FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
 row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   constexpr int N = P::kSize;
   const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
-  using ThisRow = Row<P, kFeatures, kVectors>;
+  using ThisRow = Row<P, kFeatures | (kVectors > 0 ? kHeld : 0u), kVectors>;
   const ThisRow row(p, typename ThisRow::Seat(p), index, index < p.shape.rows, 0);
-  constexpr bool kIsHeld = kVectors > 0;
   const bool adds = (kFeatures & kAdd) && p.residual;
   const bool gates = (kFeatures & kGate) && p.gate;
   const bool modulates = (kFeatures & kModulate) && p.scale;
   const auto for_each_input = [&](auto visit) {
     visit(p.x);
     const auto if_staged = [&](const Operand& operand) {
-      if (operand.staged()) visit(operand);
+      if (!ThisRow::kIsHeld && operand.staged()) visit(operand);
     };
     if (adds) visit(p.residual), if_staged(p.branch_scale);
     if (gates) visit(p.gate);
@@ -62,15 +61,8 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     return kFeatures & kGate ? row.cursor(operand) : Cursor{operand, operand.data};
   };
 
-  Bits held[kIsHeld ? kVectors : 1];
-  if constexpr (kIsHeld) {
-    const Cursor x = row.cursor(p.x);
-    arch::wait_for_previous_kernel();
-    row.for_each_vector([&](const Spot& spot) { held[spot.vector] = row.load_packed(x, spot); });
-  } else {
-    arch::wait_for_previous_kernel();
-    for_each_input([&](const Operand& operand) { row.fetch(operand); });
-  }
+  arch::wait_for_previous_kernel();
+  for_each_input([&](const Operand& operand) { row.fetch(operand); });
   if (blockIdx.x < p.cold_blocks) row.warm(parameter(p.weight)), row.warm(parameter(p.bias));
   if (adds) row.warm(row.cursor(p.branch_scale));
   if (modulates) row.warm(row.cursor(p.scale)), row.warm(row.cursor(p.shift));
@@ -95,7 +87,6 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     return activate<P>(row.read(p.gate, spot), p.options.activation).value;
   };
   const auto input = [&](const Spot& spot) {
-    if constexpr (kIsHeld) return P::unpack(arch::keep_packed(held[spot.vector]), p.x.dtype);
     const Values<N> x = row.read(adds ? p.summed : p.x, spot);
     return gates && p.options.gate_first ? x * gate(spot) : x;
   };
@@ -109,11 +100,9 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const auto output = [&](const Spot& spot) {
     const Values<N> x = input(spot);
     Values<N> y = tabulate<N>([&](int i) { return moments.normalise(x[i]); });
-    const auto read = [&](const Cursor& from) {
-      return kIsHeld ? P::unpack(row.load_packed(from, spot), from.operand.dtype)
-                     : row.load(from, spot);
-    };
-    y = apply_affine<P, !kIsHeld>(y, p, [&] { return read(weight); }, [&] { return read(bias); });
+    y = apply_affine<P, !ThisRow::kIsHeld>(
+        y, p, [&] { return row.load_parameter(weight, spot); },
+        [&] { return row.load_parameter(bias, spot); });
     if (modulates && P::kStorage != kMixed && !row.kIsRagged && modulates_in_pairs<P>(p)) {
       y = modulate_pairs<P>(
           y, p, [&] { return row.read_packed(scale, spot); },

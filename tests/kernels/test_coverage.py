@@ -13,26 +13,7 @@ from tests.support.families import ROW_FAMILIES, Case, in_every_family
 FORMATS = {"fp16": FP16, "bf16": BF16, "mixed": FP32}
 STAGES = ("layer", "rms", "add_layer", "ada_sample", "add_ada", "gate_first", "rope")
 # The planner is free to choose any tile, so the kernels are found by trying widths.
-WIDTHS = (
-    8,
-    16,
-    24,
-    32,
-    64,
-    96,
-    192,
-    384,
-    768,
-    1024,
-    1536,
-    2048,
-    3072,
-    4096,
-    6144,
-    8192,
-    12288,
-    16384,
-)
+WIDTHS = (8, 16, 24, 32, 64, 96, 192, 384, 768, 1024, 1600, 2048, 3072, 4096, 8192, 16384, 32768)
 
 
 def candidates(extension):

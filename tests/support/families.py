@@ -19,7 +19,7 @@ ROW_FAMILIES = {
 COLUMN_FAMILIES = {
     "column": ((2, 72, 97), {}),
     "ragged_column": ((3, 35, 96), {}),
-    "tall_column": ((2, 8, 4104), {"shared_bytes": 32 * KIB}),
+    "tall_ragged_column": ((2, 8, 4104), {"shared_bytes": 32 * KIB}),
 }
 # These share their code with the families above, and are slow to emulate.
 COMBINED_FAMILIES = {
