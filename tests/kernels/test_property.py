@@ -137,7 +137,8 @@ def problems(draw, device):
             return draw_layout(draw, tensor) if sometimes(draw, 2) else tensor
 
         call, upstream = call.mapped(scattered), {n: scattered(g) for n, g in upstream.items()}
-    wanted = tuple(name for name in call.tensors if sometimes(draw, 4) == (name in TABLES))
+    used = [name for name, tensor in call.tensors.items() if tensor.numel()]
+    wanted = tuple(name for name in used if sometimes(draw, 4) == (name in TABLES))
     return functools.partial(check, call, upstream if wanted else {}, wanted)
 
 
