@@ -91,7 +91,8 @@ struct Tile {
 // warp.
 struct SharedLayout {
   int row_shares = 0;  // Partial sums of one row: a pair from each of its warps, in every block.
-  // Rows: a word for each thread, to warm L1 with. Column backward: the tile's statistics.
+  // Aligned rows: a word for each thread, to warm L1 with. Ragged forward: the ends of the weight
+  // and bias. Column backward: the tile's statistics.
   int extra_offset = 0;
   int slots_offset = 0;
   int stats_offset = 0;  // Of the row statistics, within a stage.

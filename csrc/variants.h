@@ -40,8 +40,8 @@ struct Variant {
   int vectors;  // Per thread; 0 if chosen at run time.
 };
 
-// A forward variant with a fixed count of vectors holds x in registers. It needs x to be the only
-// full-size input, and the weight and bias to have x's dtype and no offset.
+// A forward variant with a fixed count of vectors holds x in registers, and needs x to be the only
+// full-size input. It and the plain ragged variant need Problem::plain_parameters.
 constexpr int kMostHeldVectors = 4;
 
 constexpr int kMaxForwardThreads = 1024;

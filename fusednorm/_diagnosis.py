@@ -12,7 +12,7 @@ from ._pipeline import KERNEL_DTYPES
 
 #: The widths with a measured tile. Every other width runs fused too.
 TUNED_HIDDEN_SIZES: tuple[int, ...] = (
-    64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1152, 1280, 1536, 1792, 2048, 2240, 2560,
+    64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1152, 1280, 1536, 1600, 1792, 2048, 2240, 2560,
     3072, 3584, 4096, 5120, 6144, 7168, 8192, 12288, 16384,
 )  # fmt: skip
 

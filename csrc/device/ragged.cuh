@@ -11,22 +11,16 @@ namespace fusednorm {
 FUSEDNORM_RARE Bits gather(const char* source, int64_t stride, int count, bool is_float) {
   uint32_t words[4] = {};
   source = arch::as_global(source);
-  const auto halves = [&](int64_t step) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t half = i < count ? load_bytes<2>(source + i * step).x : 0;
-      words[i / 2] |= half << (i % 2 * 16);
-    }
-  };
   if (is_float) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (i < count) words[i] = load_bytes<4>(source + i * stride).x;
     }
-  } else if (stride == 2) {
-    halves(2);  // The end of every odd row's weight, so worth its constant offsets.
   } else {
-    halves(stride);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < count) words[i / 2] |= load_bytes<2>(source + i * stride).x << (i % 2 * 16);
+    }
   }
   return {words[0], words[1], words[2], words[3]};
 }

@@ -35,6 +35,7 @@ class Row {
   static constexpr bool kIsRagged = kFeatures & kRagged;
   static constexpr bool kIsStreaming = kFeatures & kStreaming;
   static constexpr bool kIsHeld = kFeatures & kHeld;
+  static constexpr bool kHasPlainParameters = kIsHeld || kFeatures == kRagged;
   using Vector = Values<N>;
 
   // What stays the same for a thread from row to row.
@@ -226,8 +227,26 @@ class Row {
     return load_as<P>(from, spot, 0, P::resolve(from.operand.dtype));
   }
 
+  // Forward's weight or bias.
   FUSEDNORM_DEVICE Vector load_parameter(const Cursor& from, const Spot& spot) const {
-    return kIsHeld ? P::unpack(load_packed(from, spot), from.operand.dtype) : load(from, spot);
+    if constexpr (!kHasPlainParameters) return load(from, spot);
+    const DType dtype = P::resolve(from.operand.dtype);
+    const bool whole = !kIsRagged || spot.remaining >= N;
+    return P::unpack(whole ? load_packed(from, spot) : *end_slot(from.operand), dtype);
+  }
+
+  // In a ragged row, starts copying the part of a vector that a plain parameter ends in.
+  FUSEDNORM_DEVICE void fetch_end(const Operand& parameter) const {
+    if constexpr (kIsRagged && kHasPlainParameters) {
+      const int size = P::element_bytes(parameter.dtype);
+      const int whole = p_.shape.width & -N;
+      if (!parameter || lane_in_run() != 0 || whole == p_.shape.width) return;
+      P::with_bytes(parameter.dtype, [&](auto bytes) {
+        arch::copy_first_async<Word<decltype(bytes)::value>>(
+            end_slot(parameter), parameter.data + byte_offset(whole, size),
+            (p_.shape.width - whole) * size);
+      });
+    }
   }
 
   // Outputs have contiguous rows. In a ragged row every lane of the warp must call this.
@@ -288,6 +307,13 @@ class Row {
   }
 
   static FUSEDNORM_DEVICE int step() { return (kIsStreaming ? blockDim.x : run_lanes()) * N; }
+  // Each run has one for the weight and one for the bias.
+  FUSEDNORM_DEVICE Bits* end_slot(const Operand& parameter) const {
+    const int run = thread_in_block() >> (__ffs(run_lanes()) - 1);
+    return reinterpret_cast<Bits*>(arch::shared_memory() + p_.shared.extra_offset) + 2 * run +
+           (&parameter == &p_.bias);
+  }
+
   FUSEDNORM_DEVICE int stretch_columns() const { return vectors(p_) * run_lanes() * N; }
 
   // Unsigned, so that it is one multiply-add.

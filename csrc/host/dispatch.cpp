@@ -176,10 +176,13 @@ Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
                      (p.scale ? kModulate : 0u) | (p.cos ? kRotate : 0u) |
                      (p.quantisation.values ? kQuantise : 0u);
   problem.group_rows = p.shape.rows;
-  problem.plain_parameters = p.options.weight_offset == 0.f &&
-                             all_present({&p.weight, &p.bias}, [&](const Operand& parameter) {
-                               return parameter.dtype == p.x.dtype;
-                             });
+  problem.main_streams = p.residual || p.gate ? 2 : 1;
+  const auto plain = [&](const Operand& parameter) {
+    return parameter.dtype == p.x.dtype &&
+           moves_in_vectors(parameter, parameter.column_stride, kVectorBytes);
+  };
+  problem.plain_parameters =
+      p.options.weight_offset == 0.f && all_present({&p.weight, &p.bias}, plain);
   const Rounding& r = p.rounding;
   const Plan plan = plan_call(
       problem, p,

@@ -77,6 +77,8 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
     bytes += round_up(tile.rows * rows_per_lane(problem) * kPair, 128);
   } else if (!(problem.features & kRagged)) {
     bytes += warps * kWarpSize * sizeof(float);
+  } else if (problem.family == Family::kRowForward && problem.features == kRagged) {
+    bytes += warps * fewest_rows(tile) * 2 * kVectorBytes;
   }
   shared.slots_offset = static_cast<int>(bytes);
   if (tile.stages > 0) {
@@ -226,6 +228,10 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
 
 Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optional<Tile>& forced) {
   Problem problem = asked;
+  if (problem.family == Family::kRowForward && problem.features == kRagged &&
+      !problem.plain_parameters) {
+    problem.features |= kForwardStages;
+  }
   problem.features = covering_features(problem.family, problem.features);
   std::optional<Plan> plan =
       forced ? force(problem, *forced, device) : fit_on_chip(problem, device);

@@ -18,7 +18,10 @@ struct Problem {
   int streams;  // Full-size inputs, each of which is staged.
   uint32_t rows;
   uint32_t group_rows;
-  bool plain_parameters = false;  // The weight and bias have x's dtype and no offset.
+  // Forward: x and a residual or gate. Operands that are full-size only in some shapes are left
+  // out, so that the tile, and with it a row's bits, stay the same in the others.
+  int main_streams = 1;
+  bool plain_parameters = false;  // The weight and bias are aligned, of x's dtype, and not offset.
   int least_threads = 1;          // Per row: a power of two up to a warp.
 };
 

@@ -89,19 +89,19 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
   const int vectors = vectors_in_row(problem);
   const bool odd = problem.width % vector_size(problem.format) != 0;
   // These have more arithmetic than the memory system hides, and most of it is per thread.
-  const bool busy =
-      odd || problem.features & kRotate || (problem.features & kQuantise && problem.streams == 1);
-  const bool alone = problem.streams == 1 && !busy;
+  const bool busy = odd || problem.features & kRotate ||
+                    (problem.features & kQuantise && problem.main_streams == 1);
+  const bool alone = problem.main_streams == 1 && !busy;
 
   const Tuned* tuned = alone ? find_tuned(problem) : nullptr;
   if (tuned) return Tile{tuned->forward.vectors, tuned->forward.threads, tuned->forward.rows};
 
-  const int64_t load = int64_t{vectors} * problem.streams;
+  const int64_t load = int64_t{vectors} * problem.main_streams;
   const int cluster =
       load <= kMostPerBlock ? 1 : std::min<int64_t>(max_cluster, ceil_div(load, kShareInCluster));
   const int share = static_cast<int>(ceil_div(vectors, cluster));
-  const double wanted = odd ? 4.5 : busy || share * problem.streams > 1024 ? 4 : alone ? 3 : 2;
-  const bool holdable = problem.streams == 1 && !odd && !(problem.features & kRotate);
+  const double wanted = odd ? 4.5 : busy || share * problem.main_streams > 1024 ? 4 : alone ? 3 : 2;
+  const bool holdable = problem.main_streams == 1 && !odd && !(problem.features & kRotate);
   const int most_each = holdable && share <= 2048 && cluster == 1 ? kMostHeldVectors : 16;
   std::optional<Tile> tile =
       cheapest_split(share, most_each, kMaxForwardThreads, [&](int each, int threads) {
@@ -157,7 +157,10 @@ Tile column_tile(const Problem& problem) {
   const bool forward = problem.family == Family::kColumnForward;
   Tile tile;
   if (problem.features & kRagged) {
-    tile.threads = kThreads / kWarpSize, tile.stages = 0;
+    // A thread's sums are serial, so it must not take too many channels.
+    tile.threads =
+        std::clamp(power_of_two_above(problem.width / 128), kThreads / kWarpSize, kThreads);
+    tile.stages = 0;
   } else {
     const int least = !forward && problem.width > 64 ? 32 : vector_size(problem.format);
     const int most = problem.width <= 2048 ? kThreads / 2 : kThreads;

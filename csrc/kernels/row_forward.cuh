@@ -63,6 +63,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
 
   arch::wait_for_previous_kernel();
   for_each_input([&](const Operand& operand) { row.fetch(operand); });
+  row.fetch_end(p.weight), row.fetch_end(p.bias);
   if (blockIdx.x < p.cold_blocks) row.warm(parameter(p.weight)), row.warm(parameter(p.bias));
   if (adds) row.warm(row.cursor(p.branch_scale));
   if (modulates) row.warm(row.cursor(p.scale)), row.warm(row.cursor(p.shift));
@@ -100,7 +101,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const auto output = [&](const Spot& spot) {
     const Values<N> x = input(spot);
     Values<N> y = tabulate<N>([&](int i) { return moments.normalise(x[i]); });
-    y = apply_affine<P, !ThisRow::kIsHeld>(
+    y = apply_affine<P, !ThisRow::kHasPlainParameters>(
         y, p, [&] { return row.load_parameter(weight, spot); },
         [&] { return row.load_parameter(bias, spot); });
     if (modulates && P::kStorage != kMixed && !row.kIsRagged && modulates_in_pairs<P>(p)) {

@@ -74,7 +74,7 @@ def test_scratch_does_not_grow_with_the_rows(case, extension):
     case.plan(extension, multiprocessors=1)
     _, _, width = case.shape
     scratch = []
-    for multiple in (1, 2):
+    for multiple in (2, 4):  # Either has rows enough for as many blocks as are ever used.
         call = case.call(BF16, (1, multiple * 6 * (1 + 2**14 // width), width)).requiring_grad()
         upstream, outputs = random_upstream(call), call()
         with kernels_must_run(), pytorch_activity(case.device) as activity:
