@@ -30,7 +30,7 @@ def requirements(extras: list[str]) -> list[str]:
         if listed is None:
             sys.exit(f"pyproject.toml has no extra named {key!r}")
         found += ast.literal_eval(listed[1])
-    return found
+    return list(dict.fromkeys(found))
 
 
 def installed(requirement: str, folders: list[str]) -> str | None:
