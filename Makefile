@@ -17,9 +17,11 @@ help: ## List these targets
 demo: ## Train a small transformer with PyTorch's norms and with ours
 	@$(call python) -m examples.train_transformer $(ARGS)
 
+# pip's ninja goes first: another version would not reuse the objects of `pip install .`.
 build: ## Compile the extension into fusednorm/
 	@echo "Building the extension: a few minutes the first time"
-	@$(call python) setup.py --quiet build_ext --inplace
+	@python="$$($(PYTHON) scripts/environment.py $(EXTRAS))" \
+	  && PATH="$$(dirname "$$python"):$$PATH" "$$python" setup.py --quiet build_ext --inplace
 
 test: build ## Run the tests, on the GPU or else on the CPU emulator
 	@export OMP_NUM_THREADS=1; $(call python,test) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
