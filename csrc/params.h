@@ -176,6 +176,8 @@ enum ColumnSum : int {
 // that have the same weight, scale and branch_scale.
 struct Partials {
   float* sums[kColumnSums] = {};  // [block][pitch]; null where no gradient needs the sum.
+  // When one block has all the rows, its sums are the gradients, and are written in their dtypes.
+  DType dtypes[kColumnSums] = {};
   int pitch = 0;
   uint32_t group_rows = 0;
   Divisor slices;

@@ -88,6 +88,8 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kRagged | kBackwardStages, 2},
     {Family::kRowBackward, kRagged | kBackwardStages | kStreaming, 0},
     {Family::kRowBackward, kRotate, 2},
+    {Family::kRowBackward, kRotate, 3},
+    {Family::kRowBackward, kRotate, 4},
     {Family::kRowBackward, kRagged | kRotate, 1},
     {Family::kRowBackward, kRagged | kRotate | kStreaming, 0},
 

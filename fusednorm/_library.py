@@ -49,8 +49,8 @@ norm = torch.ops.fusednorm.norm.default
 norm_backward = torch.ops.fusednorm.norm_backward.default
 
 _OPERAND_COUNT = len(Operands._fields)
-_X, _RESIDUAL, _BRANCH_SCALE, _COS = map(
-    Operands._fields.index, ("x", "residual", "branch_scale", "cos")
+_X, _RESIDUAL, _BRANCH_SCALE, _SHIFT, _COS = map(
+    Operands._fields.index, ("x", "residual", "branch_scale", "shift", "cos")
 )
 
 
@@ -70,10 +70,18 @@ def gradients(call: Backward) -> list[Tensor | None]:
     shared = call.branch_scale is None and dtypes[_X] == dtypes[_RESIDUAL]
     if shared:
         dtypes[_RESIDUAL] = None
+    # A shift with a value for every element has the output's own gradient.
+    passes_shift = dtypes[_SHIFT] == call.grad_out.dtype and (
+        call.scale is not None and call.scale.shape == call.saved.shape
+    )
+    if passes_shift:
+        dtypes[_SHIFT] = None
     computed = iter(norm_backward(*call[:-1], *dtypes))
     grads = [next(computed) if dtype else None for dtype in dtypes]
     if shared:
         grads[_RESIDUAL] = grads[_X]
+    if passes_shift:
+        grads[_SHIFT] = call.grad_out
     return grads
 
 

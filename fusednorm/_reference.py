@@ -235,9 +235,12 @@ def _native(x: Tensor, weight: Tensor | None, bias: Tensor | None, spec: Spec) -
 
 def _native_serves(spec: Spec) -> bool:
     # Torch's ops would lose x's layout along another dimension. Their forward-mode rules treat
-    # the statistics as constants, which makes second derivatives wrong. The ONNX exporter built on
-    # torch.jit.trace has no rms_norm.
-    return spec.dim == -1 and forward_ad._current_level < 0 and not torch.jit.is_tracing()
+    # the statistics as constants, which makes second derivatives wrong. The ONNX exporters have no
+    # rms_norm: one not at all, and the other not on CUDA.
+    exports = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    return (
+        spec.dim == -1 and forward_ad._current_level < 0 and not (exports or torch.jit.is_tracing())
+    )
 
 
 def _is_torchs_own(operands: Operands, spec: Spec) -> bool:

@@ -46,11 +46,13 @@ class ColumnSums {
       }
     }
     if (row > 0) return;
-    float* partial = arch::as_global(block_partial(p_.partials, which_));
+    char* partial = reinterpret_cast<char*>(block_partial(p_.partials, which_));
+    const DType dtype = p_.partials.dtypes[which_];
     const int first = blockIdx.y * kVectors * blockDim.x + first_vector(kVectors);
     for_each_quad([&](int v, int quad, Quad& own) {
       const int column = (first + v * run_lanes()) * N + quad * 4;
-      if (column < p_.shape.width) *reinterpret_cast<Quad*>(partial + column) = own;
+      if (column >= p_.shape.width) return;
+      Pack<kMixed>::store(partial + column * size_of(dtype), Pack<kMixed>::pack(own, dtype), dtype);
     });
   }
 

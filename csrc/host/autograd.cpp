@@ -101,10 +101,16 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
                         is_plain(grad_out) && is_plain(grad_summed) &&
                         std::all_of(kept.begin(), kept.end(), is_plain);
     TORCH_CHECK(direct || backward_fallback(), "fusednorm: no backward fallback is registered");
+    // A shift with a value for every element has the output's own gradient.
+    const bool passes_shift = direct && !record.in_place &&
+                              wanted[kShift] == grad_out.scalar_type() &&
+                              saved.scale.sizes() == grad_out.sizes();
+    if (passes_shift) wanted[kShift].reset();
     Tensors grads = direct ? fusednorm::backward(grad_out, grad_summed, saved, record.formula,
                                                  wanted, record.in_place)
                            : backward_fallback()(grad_out, grad_summed, saved, record.formula,
                                                  wanted, record.in_place);
+    if (passes_shift) grads[kShift] = grad_out;
     std::move(grads.begin(), grads.end(), result.begin());
     return result;
   }

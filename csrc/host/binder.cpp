@@ -1,5 +1,7 @@
 #include "host/binder.h"
 
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
@@ -123,9 +125,18 @@ void check_given_scale(const Tensor& scale, const Tensor& x) {
               " of shape ", scale.sizes());
 }
 
+Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, const Tensor& x) {
+  // In deterministic mode at::empty also fills the tensor.
+  if (!x.is_cuda() || at::globalContext().deterministicAlgorithms()) {
+    return at::empty(sizes, x.options().dtype(dtype));
+  }
+  return at::detail::empty_generic(sizes, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype,
+                                   std::nullopt);
+}
+
 Tensor empty_output(const Tensor& x, int64_t dim, at::ScalarType dtype) {
-  const at::TensorOptions options = x.options().dtype(dtype);
-  return dim == -1 ? at::empty(x.sizes(), options) : at::empty_like(x, options);
+  return dim == -1 ? allocate(x.sizes(), dtype, x) : at::empty_like(x, x.options().dtype(dtype));
 }
 
 c10::SmallVector<int64_t, 6> stats_sizes(const Tensor& x, const Formula& formula) {

@@ -20,6 +20,8 @@ void check_broadcasts(const char* name, const at::Tensor& tensor, const at::Tens
 void check_rotation(const at::Tensor& cos, const at::Tensor& sin, const at::Tensor& x);
 void check_given_scale(const at::Tensor& scale, const at::Tensor& x);
 
+// As at::empty on x's device, which must be the current one, but without the dispatcher's cost.
+at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, const at::Tensor& x);
 // Contiguous when `dim` is -1, else in x's memory format.
 at::Tensor empty_output(const at::Tensor& x, int64_t dim, at::ScalarType dtype);
 c10::SmallVector<int64_t, 6> stats_sizes(const at::Tensor& x, const Formula& formula);

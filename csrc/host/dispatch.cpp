@@ -228,7 +228,14 @@ bool BackwardLaunch::needs(int sum) const {
   return static_cast<bool>(g.branch_scale);
 }
 
+bool BackwardLaunch::sums_are_gradients() const {
+  const Variant& variant = kVariants[plan_.variant];
+  return plan_.blocks == 1 && variant.family == Family::kRowBackward &&
+         !(variant.features & kRagged) && !params_.scale && !gradients_.branch_scale;
+}
+
 int64_t BackwardLaunch::scratch_floats() const {
+  if (sums_are_gradients()) return 0;
   const int sums = needs(kNormedSum) + needs(kGradSum) + needs(kBranchSum);
   return int64_t{sums} * plan_.blocks * params_.partials.pitch;
 }
@@ -268,6 +275,14 @@ int BackwardLaunch::plan_finalize(FinalizeParams& finalize) const {
 }
 
 void BackwardLaunch::run(float* scratch) {
+  if (sums_are_gradients()) {
+    for (const auto& [sum, gradient] :
+         {std::pair{kNormedSum, &gradients_.weight}, std::pair{kGradSum, &gradients_.bias}}) {
+      params_.partials.sums[sum] = reinterpret_cast<float*>(gradient->data);
+      params_.partials.dtypes[sum] = gradient->dtype;
+    }
+    return launch(plan_, &params_, device_);
+  }
   for (int sum = 0; sum < kColumnSums; ++sum) {
     if (!needs(sum)) continue;
     params_.partials.sums[sum] = scratch;

@@ -26,6 +26,7 @@ class BackwardLaunch {
 
  private:
   bool needs(int sum) const;
+  bool sums_are_gradients() const;
   int plan_finalize(FinalizeParams& finalize) const;
 
   BackwardParams& params_;

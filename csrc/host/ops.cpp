@@ -191,7 +191,7 @@ Tensors empty_gradients(const Tensor& grad_out, const Saved& saved, int64_t dim,
     } else if (i == kResidual && wanted[kX] == wanted[i] && !saved.branch_scale.defined()) {
       grads[i] = grads[kX];
     } else {
-      grads[i] = at::empty(shapes[i]->sizes(), x.options().dtype(*wanted[i]));
+      grads[i] = allocate(shapes[i]->sizes(), *wanted[i], x);
     }
   }
   return grads;
@@ -210,7 +210,7 @@ ForwardResult run_checked(const Tensors& in, const Formula& formula, const Forwa
     TORCH_CHECK(dtypes.summed, "fusednorm: a residual needs a dtype for the sum");
     result.summed = empty_output(x, formula.dim, *dtypes.summed);
   }
-  if (keep_stats) result.stats = at::empty(stats_sizes(x, formula), x.options().dtype(at::kFloat));
+  if (keep_stats) result.stats = allocate(stats_sizes(x, formula), at::kFloat, x);
   if (x.numel() == 0) {
     if (keep_stats) result.stats.zero_();
     return result;
@@ -294,7 +294,7 @@ Tensors backward(const Tensor& grad_out, const Tensor& grad_summed, const Saved&
     at::DimVector sizes(saved.branch_scale.sizes());
     sizes.back() = x.size(-1);
     saved.branch_scale = saved.branch_scale.expand(sizes);
-    targets[kBranchScale] = at::empty(sizes, x.options().dtype(at::kFloat));
+    targets[kBranchScale] = allocate(sizes, at::kFloat, x);
   }
 
   // With no input gradient to write, only the layout that it would have matters.
@@ -316,8 +316,7 @@ Tensors backward(const Tensor& grad_out, const Tensor& grad_summed, const Saved&
         BackwardLaunch launch(params, shared, binder.layout().group_rows(),
                               binder.has_contiguous_rows(), x.get_device());
         const int64_t floats = launch.scratch_floats();
-        const Tensor scratch =
-            floats ? at::empty({floats}, x.options().dtype(at::kFloat)) : Tensor();
+        const Tensor scratch = floats ? allocate({floats}, at::kFloat, x) : Tensor();
         launch.run(floats ? scratch.mutable_data_ptr<float>() : nullptr);
         return true;
       });

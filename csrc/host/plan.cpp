@@ -107,6 +107,12 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
   return plan;
 }
 
+// One block needs no second launch for its sums, which is worth a few more steps.
+bool suits_one_block(const Problem& problem, const Tile& tile) {
+  return problem.family == Family::kRowBackward && problem.rows == problem.group_rows &&
+         !(problem.features & kRagged) && problem.rows <= 4u * tile.rows;
+}
+
 // Gives up depth, then rows, then adds blocks to the cluster, until the tile fits in shared memory.
 std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& device) {
   const int max_cluster = largest_cluster(device);
@@ -119,8 +125,8 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
   }
   if (problem.family == Family::kRowBackward) {
     // Few rows are better spread over the device than stacked in a few blocks.
-    const int64_t share =
-        std::min<int64_t>(problem.group_rows, ceil_div(problem.rows, device.multiprocessors));
+    const int blocks = suits_one_block(problem, tile) ? 1 : device.multiprocessors;
+    const int64_t share = std::min<int64_t>(problem.group_rows, ceil_div(problem.rows, blocks));
     const int unit = fewest_rows(tile);
     tile.rows = std::min<int64_t>(tile.rows, ceil_div(share, unit) * unit);
   }
@@ -219,7 +225,7 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
                           device.resident_clusters[tile.cluster] * tile.blocks_per_multiprocessor);
   const uint32_t groups = problem.rows / problem.group_rows;
   const int64_t tiles = ceil_div(problem.group_rows, tile_rows);
-  plan.slices = choose_slices(groups, tiles, resident);
+  plan.slices = suits_one_block(problem, tile) ? 1 : choose_slices(groups, tiles, resident);
   plan.blocks = groups * plan.slices;
   if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / plan.slices);
 }

@@ -59,6 +59,8 @@ int vectors_in_row(const Problem& problem) {
   return static_cast<int>(ceil_div(problem.width, vector_size(problem.format)));
 }
 
+bool is_odd(const Problem& problem) { return problem.width % vector_size(problem.format) != 0; }
+
 // The split of `vectors` with the least cost(vectors per thread, threads); none if no split has few
 // enough threads.
 template <class Cost>
@@ -70,8 +72,9 @@ std::optional<Tile> cheapest_split(int vectors, int most_each, int most_threads,
     const int threads =
         needed <= kWarpSize ? power_of_two_above(needed) : round_up(needed, kWarpSize);
     if (threads > most_threads) continue;
-    // With fewer than four lanes, a request covers parts of too many lines.
-    const double total = cost(each, threads) + (threads < 4 && vectors > 8 ? 1 : 0);
+    // With very few lanes to a row, a request covers parts of too many lines.
+    const int enough = vectors >= 8 ? 4 : std::min(2, vectors - 1);
+    const double total = cost(each, threads) + (threads < enough ? 1 : 0);
     if (!best || total < best_cost) best = Tile{each, threads}, best_cost = total;
   }
   return best;
@@ -87,7 +90,7 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
   // Past this many vectors, too few blocks share a multiprocessor to hide each other's phases.
   constexpr int kMostPerBlock = 2560, kShareInCluster = 1280;
   const int vectors = vectors_in_row(problem);
-  const bool odd = problem.width % vector_size(problem.format) != 0;
+  const bool odd = is_odd(problem);
   // These have more arithmetic than the memory system hides, and most of it is per thread.
   const bool busy = odd || problem.features & kRotate ||
                     (problem.features & kQuantise && problem.main_streams == 1);
@@ -101,17 +104,51 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
       load <= kMostPerBlock ? 1 : std::min<int64_t>(max_cluster, ceil_div(load, kShareInCluster));
   const int share = static_cast<int>(ceil_div(vectors, cluster));
   const double wanted = odd ? 4.5 : busy || share * problem.main_streams > 1024 ? 4 : alone ? 3 : 2;
-  const bool holdable = problem.main_streams == 1 && !odd && !(problem.features & kRotate);
-  const int most_each = holdable && share <= 2048 && cluster == 1 ? kMostHeldVectors : 16;
+  const bool holdable = alone && share <= 2048 && cluster == 1;
+  const int most_each = holdable ? kMostHeldVectors : 16;
   std::optional<Tile> tile =
       cheapest_split(share, most_each, kMaxForwardThreads, [&](int each, int threads) {
-        return 1.0 * each * threads / share / filled(odd ? 1024 : 1536, threads) +
-               0.2 * std::abs(std::log2(each / wanted));
+        return 1.0 * each * threads / share / filled(busy ? 1024 : 1536, threads) +
+               (busy ? 0.12 : 0.2) * std::abs(std::log2(each / wanted));
       });
   if (!tile) return {};
   tile->cluster = cluster;
   tile->rows = tile->threads <= kWarpSize ? 128 / tile->threads : 1;
   return tile;
+}
+
+// Instructions for each vector of the row, roughly, as a multiple of the fewest possible. Padding
+// and missing warps count, and a step's own work is that of half a vector.
+double backward_work(const Tile& tile, int vectors) {
+  return (tile.vectors + 0.5) * tile.threads * tile.cluster / vectors /
+         filled(kMaxBackwardThreads, tile.threads);
+}
+
+// The vectors, threads and cluster.
+std::optional<Tile> backward_split(int vectors, bool odd, int max_vectors, int max_cluster) {
+  const bool wide = vectors > max_vectors * 384;
+  const auto cost = [&](const Tile& tile) {
+    const double work = backward_work(tile, vectors);
+    if (!wide) return work + (tile.vectors == 4 ? 0.2 : 0);
+    // Other sizes of cluster leave multiprocessors idle. Two rows in a block halve the partial
+    // sums, which matters unless arithmetic is the limit.
+    return work + (tile.cluster != power_of_two_above(tile.cluster) ? 0.15 : 0) +
+           (odd                  ? 0.04 * tile.cluster
+            : tile.threads > 256 ? 0.2
+                                 : 0);
+  };
+  const int largest = wide ? power_of_two_above(ceil_div(vectors, max_vectors * 256)) : 1;
+  std::optional<Tile> best;
+  for (int cluster = 1; cluster <= std::min(largest, max_cluster); ++cluster) {
+    const int share = static_cast<int>(ceil_div(vectors, cluster));
+    std::optional<Tile> tile =
+        cheapest_split(share, max_vectors, kMaxBackwardThreads,
+                       [&](int each, int threads) { return cost({each, threads, 1, cluster}); });
+    if (!tile) continue;
+    tile->cluster = cluster;
+    if (!best || cost(*tile) < cost(*best)) best = tile;
+  }
+  return best;
 }
 
 std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster) {
@@ -121,32 +158,23 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
     return tuned->backward;
   }
 
-  // Wide rows do best with two in a block, on 256 threads each: that halves the partial sums.
   const int vectors = vectors_in_row(problem);
-  int cluster = 1;
-  if (vectors > max_vectors * 384) {
-    while (2 * cluster <= max_cluster && vectors > cluster * max_vectors * 256) cluster *= 2;
-  }
-  const int share = static_cast<int>(ceil_div(vectors, cluster));
-  std::optional<Tile> tile =
-      cheapest_split(share, max_vectors, kMaxBackwardThreads, [&](int each, int threads) {
-        const double work = (each + 0.5) * threads / share / filled(kMaxBackwardThreads, threads);
-        return work + (each == 4 ? 0.2 : 0) + (cluster > 1 && threads > 256 ? 0.2 : 0);
-      });
+  const bool odd = is_odd(problem);
+  std::optional<Tile> tile = backward_split(vectors, odd, max_vectors, max_cluster);
   if (!tile) return {};
+  const int cluster = tile->cluster, share = static_cast<int>(ceil_div(vectors, cluster));
 
   // About 48 KiB of loads for each multiprocessor in a step, unless arithmetic is the limit.
-  const bool odd = problem.width % vector_size(problem.format) != 0;
   const int unit = std::max(tile->threads, kWarpSize), unit_rows = unit / tile->threads;
   const int unit_bytes = unit_rows * share * problem.streams * kVectorBytes;
   const int wanted = std::max<int>(ceil_div(256, unit), (48 * 1024 + unit_bytes / 2) / unit_bytes);
-  const int units = std::min(kMaxBackwardThreads / unit, odd ? kMaxBackwardThreads : wanted);
+  const int most = kMaxBackwardThreads / unit;
+  const int units = odd || problem.features & kRotate ? most : std::min(most, wanted);
   // Two blocks fill each other's waits at barriers.
   const bool halves =
       units % 2 == 0 && cluster == 1 && (odd ? tile->threads > kWarpSize : tile->threads <= 64);
   tile->blocks_per_multiprocessor = halves ? 2 : 1;
   tile->rows = units / tile->blocks_per_multiprocessor * unit_rows;
-  tile->cluster = cluster;
   tile->stages = units * unit_bytes <= 28 * 1024 ? 3 : 2;
   return tile;
 }
@@ -187,6 +215,11 @@ Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps) {
   constexpr float kBytesPerCycle = 11.5f, kReadingCycles = 2000.f;
   // Blocks need a while to drift apart, and ragged rows never saturate the memory.
   if (problem.family != Family::kRowBackward || problem.features & kRagged || steps < 10) return {};
+  // Nor do padded clusters of LayerNorm, where any block's idling holds up all the others.
+  if (tile.cluster > 1 && problem.features & kCentre && problem.format != kMixed &&
+      backward_work(tile, vectors_in_row(problem)) > 1.35) {
+    return {};
+  }
   const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
                       tile.cluster * size_of(problem.format) * (problem.streams + 1);
   const float step_cycles = bytes / kBytesPerCycle;

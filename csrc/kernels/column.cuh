@@ -30,7 +30,8 @@ class Strip {
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_channel(Visit visit) const {
     const int width = exists() ? p_.shape.width : 0;
-#pragma unroll 2
+    // Without staging, only unrolling puts several loads in flight.
+#pragma unroll(N == 1 ? 8 : 2)
     for (int v = 0, channel = threadIdx.y; channel < width; ++v, channel += blockDim.y) {
       visit(Spot{v, channel, width - channel});
     }

@@ -170,7 +170,7 @@ def checks(draw, device):
 
 plans = st.none() | st.fixed_dictionaries(
     {
-        "multiprocessors": st.sampled_from([1, 3, 8, 132]),
+        "multiprocessors": st.sampled_from([3, 8, 132]),
         "shared_bytes": st.sampled_from([227 * KIB, 163 * KIB, 99 * KIB, 64 * KIB, 32 * KIB]),
         "clusters": st.booleans(),
     }

@@ -4,6 +4,7 @@ import gc
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -71,10 +72,10 @@ def test_backward_saves_the_operands_and_at_most_8_bytes_a_row(case):
 
 @in_every_family()
 def test_scratch_does_not_grow_with_the_rows(case, extension):
-    case.plan(extension, multiprocessors=1)
+    case.plan(extension, multiprocessors=3)  # As many as a call has frames, so none is left over.
     _, _, width = case.shape
     scratch = []
-    for multiple in (2, 4):  # Either has rows enough for as many blocks as are ever used.
+    for multiple in (4, 8):  # Either has rows enough for as many blocks as are ever used.
         call = case.call(BF16, (1, multiple * 6 * (1 + 2**14 // width), width)).requiring_grad()
         upstream, outputs = random_upstream(call), call()
         with kernels_must_run(), pytorch_activity(case.device) as activity:
@@ -102,9 +103,11 @@ def test_ten_thousand_steps_leak_nothing(extension, device, fusion):
         on_device = torch.cuda.memory_allocated() if device == "cuda" else 0
         return _resident_bytes(), len(gc.get_objects()), on_device
 
-    before, after = use_after(500), use_after(10_000)
-    host, objects, on_device = (end - start for start, end in zip(before, after, strict=True))
-    assert host < 10_000 * 100  # A leaked tensor or autograd node is several hundred bytes.
+    use = np.array([use_after(steps) for steps in (500, 2000, 2000, 2000, 2000, 2000)])
+    # A leak shows in every interval, whereas the driver and the allocator grow now and then.
+    host = np.median(np.diff(use[:, 0]))
+    _, objects, on_device = use[-1] - use[0]
+    assert host < 2000 * 100  # A leaked tensor or autograd node is several hundred bytes.
     assert objects < 100
     assert on_device == 0
 
