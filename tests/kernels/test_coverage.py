@@ -61,6 +61,9 @@ def test_every_fp8_kernel_is_launched_and_checked(extension, device, kernel_form
         case = Case(fusion, family, device)
         case.plan(extension)
         launched.update(fp8.check(case.call(FORMATS[kernel_format])).forward)
+    plan_for(extension)
+    held_in_registers = make_call("rms", (2, 3, 4096), FORMATS[kernel_format], device)
+    launched.update(fp8.check(held_in_registers).forward)
     names = [name for name in extension.kernel_names() if "quantise" in name]
     assert launched == {name for name in names if f"<{kernel_format}" in name}
 
