@@ -62,8 +62,9 @@ def test_every_fp8_kernel_is_launched_and_checked(extension, device, kernel_form
         case.plan(extension)
         launched.update(fp8.check(case.call(FORMATS[kernel_format])).forward)
     plan_for(extension)
-    held_in_registers = make_call("rms", (2, 3, 4096), FORMATS[kernel_format], device)
-    launched.update(fp8.check(held_in_registers).forward)
+    for width in WIDTHS:  # Some of these are held in registers.
+        call = make_call("rms", (1, 3, width), FORMATS[kernel_format], device)
+        launched.update(fp8.check(call).forward)
     names = [name for name in extension.kernel_names() if "quantise" in name]
     assert launched == {name for name in names if f"<{kernel_format}" in name}
 
