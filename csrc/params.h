@@ -91,9 +91,10 @@ struct Tile {
 // warp.
 struct SharedLayout {
   int row_shares = 0;  // Partial sums of one row: a pair from each of its warps, in every block.
-  // Aligned rows: a word for each thread, to warm L1 with. Ragged forward: the ends of the weight
+  // Aligned rows: the sinks that warming L1 copies to. Ragged forward: the ends of the weight
   // and bias. Column backward: the tile's statistics.
   int extra_offset = 0;
+  int sinks = 0;  // Words per thread and warmed operand.
   int slots_offset = 0;
   int stats_offset = 0;  // Of the row statistics, within a stage.
   int stage_bytes = 0;   // Per warp.

@@ -43,6 +43,7 @@ struct Variant {
 // A forward variant with a fixed count of vectors holds x in registers, and needs x to be the only
 // full-size input. It and the plain ragged variant need Problem::plain_parameters.
 constexpr int kMostHeldVectors = 4;
+constexpr int kMostHeldThreads = 576;  // Two such blocks fit in a multiprocessor's registers.
 
 constexpr int kMaxForwardThreads = 1024;
 // Leaves each thread 128 registers, which its column sums need.
@@ -88,8 +89,6 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kRagged | kBackwardStages, 2},
     {Family::kRowBackward, kRagged | kBackwardStages | kStreaming, 0},
     {Family::kRowBackward, kRotate, 2},
-    {Family::kRowBackward, kRotate, 3},
-    {Family::kRowBackward, kRotate, 4},
     {Family::kRowBackward, kRagged | kRotate, 1},
     {Family::kRowBackward, kRagged | kRotate | kStreaming, 0},
 

@@ -7,17 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from . import _extension, _library, _reference, _subclasses
 from ._pipeline import Operands, Spec
 
 # Under torch.jit.trace, comparing sizes warns. Ours are argument checks, as in torch's own modules.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fusednorm\.")
-
-# benchmarks/models has models on both sides of these.
-_COMPILED_MIN_ELEMENTS = 2**22
-_COMPILED_MIN_WIDTH = 512
 
 
 def run(operands: Operands, spec: Spec, in_place: bool) -> tuple[Tensor, Any]:
@@ -48,23 +44,6 @@ def run(operands: Operands, spec: Spec, in_place: bool) -> tuple[Tensor, Any]:
             return result
     outputs = _library.norm(*operands, *spec)
     return outputs[0], None if operands.residual is None else outputs[2]
-
-
-def leave_to_compiler(x: Tensor, dim: int | None = None) -> bool:
-    """Whether a patched module, being compiled, is better off with its original `forward`.
-
-    Inductor fuses a norm's formula into its neighbours, such as the rotation after a narrow
-    query norm, and launches its own kernels in less host time. Our operator wins that back only
-    on large inputs. Sizes that are not known to be large count as small, which adds no guard.
-    Without `dim`, only the number of elements is judged.
-    """
-    if not is_compiling():
-        return False
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    if not statically_known_true(x.numel() >= _COMPILED_MIN_ELEMENTS):
-        return True
-    return dim is not None and not statically_known_true(x.shape[dim] >= _COMPILED_MIN_WIDTH)
 
 
 def uses_kernels(device_type: str, index: int) -> bool:

@@ -116,20 +116,6 @@ FUSEDNORM_DEVICE void copy_async(void* target, const void* source) {
 #endif
 }
 
-// As copy_async, but reads only the Word's first `bytes`, an even number.
-template <class Word>
-FUSEDNORM_DEVICE void copy_first_async(void* target, const void* source, int bytes) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)),
-               "l"(source), "n"(sizeof(Word)), "r"(bytes)
-               : "memory");
-#else
-  for (int i = 0; i < bytes / 2; ++i) {
-    static_cast<uint16_t*>(target)[i] = as_global(static_cast<const uint16_t*>(source))[i];
-  }
-#endif
-}
-
 // Brings a word's sector into L1, as a copy to `sink` that nothing reads. The prefetch instruction
 // would go to L2 even on a hit, where every block would queue for the same lines.
 FUSEDNORM_DEVICE void touch([[maybe_unused]] void* sink, [[maybe_unused]] const void* source) {

@@ -21,10 +21,10 @@ class Rotary {
 
   // Heads share the tables, so they are not staged, and would otherwise be asked for only once the
   // row has arrived. A warp's rows are usually heads of one token, so each lane asks for one piece.
-  FUSEDNORM_DEVICE void warm() const {
+  FUSEDNORM_DEVICE void warm(int stage) const {
     const int column = lane_in_warp() * 8;
     if (Row::kIsRagged || !row_.exists() || column >= width()) return;
-    row_.toucher(cos_)(column), row_.toucher(sin_)(column);
+    row_.toucher(cos_, 2)(column, stage), row_.toucher(sin_, 3)(column, stage);
   }
 
   // Normalises, weights, rotates and stores the row. Every lane of the warp must call this.

@@ -199,20 +199,32 @@ class Row {
     return P::load(from.start + byte_offset(spot.column, P::element_bytes(dtype)), dtype);
   }
 
-  // Gets a broadcast operand on its way to L1, so that its misses overlap the row's own.
-  FUSEDNORM_DEVICE void warm(const Cursor& from) const {
+  // Gets a broadcast operand on its way to L1, so that its misses overlap the row's own. Operands
+  // of one kernel must have different numbers.
+  FUSEDNORM_DEVICE void warm(const Cursor& from, int number) const {
     if (kIsRagged || !from.operand || from.operand.staged()) return;
-    const auto touch = toucher(from);
-    for_each_vector([&](const Spot& spot) { touch(spot.column); });
+    const auto touch = toucher(from, number);
+    // A sector holds two vectors.
+    const int start = first_column_ - lane_in_run() * N;
+    const int stop = width_ < start + stretch_columns() ? width_ : start + stretch_columns();
+#pragma unroll(kVectors > 0 ? (kVectors + 1) / 2 : 1)
+    for (int sink = 0; sink < (vectors(p_) + 1) / 2; ++sink) {
+      const int column = start + 2 * (lane_in_run() * N + sink * step());
+      if (column < stop) touch(column, sink);
+    }
   }
 
-  // A function that does so for the sector of one column.
-  FUSEDNORM_DEVICE auto toucher(const Cursor& from) const {
-    char* sink = arch::keep_shared(arch::shared_memory() + p_.shared.extra_offset +
-                                   thread_in_block() * sizeof(float));
+  // A function that does so for one column's sector. Each touch in flight needs its own sink.
+  FUSEDNORM_DEVICE auto toucher(const Cursor& from, int number) const {
+    const int pitch = arch::keep(blockDim.x * blockDim.y * sizeof(float));
+    char* sinks =
+        arch::keep_shared(arch::shared_memory() + p_.shared.extra_offset +
+                          number * p_.shared.sinks * pitch + thread_in_block() * sizeof(float));
     char* start = arch::keep_global(from.start);
     const int size = arch::keep(size_of(from.operand.dtype));
-    return [=](int column) { arch::touch(sink, start + byte_offset(column, size)); };
+    return [=](int column, int sink) {
+      arch::touch(sinks + sink * pitch, start + byte_offset(column, size));
+    };
   }
 
   // Straight from global memory. The operand may be fp32 whatever the format.
@@ -235,17 +247,18 @@ class Row {
     return P::unpack(whole ? load_packed(from, spot) : *end_slot(from.operand), dtype);
   }
 
-  // In a ragged row, starts copying the part of a vector that a plain parameter ends in.
-  FUSEDNORM_DEVICE void fetch_end(const Operand& parameter) const {
+  // In a ragged row, stages the part of a vector that a plain parameter ends in. The warp must
+  // synchronise before it is read.
+  FUSEDNORM_DEVICE void stage_end(const Operand& parameter) const {
     if constexpr (kIsRagged && kHasPlainParameters) {
+      if (!parameter) return;
       const int size = P::element_bytes(parameter.dtype);
-      const int whole = p_.shape.width & -N;
-      if (!parameter || lane_in_run() != 0 || whole == p_.shape.width) return;
-      P::with_bytes(parameter.dtype, [&](auto bytes) {
-        arch::copy_first_async<Word<decltype(bytes)::value>>(
-            end_slot(parameter), parameter.data + byte_offset(whole, size),
-            (p_.shape.width - whole) * size);
-      });
+      const int64_t whole = byte_offset(p_.shape.width & -N, size);
+      auto* target = reinterpret_cast<uint16_t*>(end_slot(parameter));
+#pragma unroll 1
+      for (int i = lane_in_run(); i < (p_.shape.width & (N - 1)) * size / 2; i += run_lanes()) {
+        target[i] = arch::as_global(reinterpret_cast<const uint16_t*>(parameter.data + whole))[i];
+      }
     }
   }
 

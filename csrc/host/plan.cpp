@@ -45,6 +45,13 @@ int rows_per_lane(const Problem& problem) {
 
 int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
 
+// How many numbers the row kernels give to the operands that they warm L1 with.
+int warmed_operands(const Problem& problem) {
+  if (problem.features & kRotate) return 4;
+  if (problem.family == Family::kRowBackward) return 2;
+  return problem.features & kModulate ? 5 : problem.features & kAdd ? 3 : 2;
+}
+
 // Negative if no kernel can run the tile.
 int find_variant(const Problem& problem, const Tile& tile) {
   const bool holds =
@@ -76,7 +83,8 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
   if (is_column(problem.family)) {
     bytes += round_up(tile.rows * rows_per_lane(problem) * kPair, 128);
   } else if (!(problem.features & kRagged)) {
-    bytes += warps * kWarpSize * sizeof(float);
+    shared.sinks = std::max((tile.vectors + 1) / 2, problem.features & kRotate ? tile.stages : 0);
+    bytes += int64_t{warmed_operands(problem)} * shared.sinks * warps * kWarpSize * sizeof(float);
   } else if (problem.family == Family::kRowForward && problem.features == kRagged) {
     bytes += warps * fewest_rows(tile) * 2 * kVectorBytes;
   }
@@ -133,7 +141,8 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
   // Registers are a little faster than slots and give the same bits. Wide fp32 rows and clusters
   // are the exceptions: they need the higher occupancy that slots allow.
   const bool lean = problem.format != kMixed || tile.threads <= 128;
-  if (problem.family == Family::kRowForward && tile.cluster == 1 && tile.threads <= 512 && lean) {
+  if (problem.family == Family::kRowForward && tile.cluster == 1 &&
+      tile.threads <= kMostHeldThreads && lean) {
     Tile held = tile;
     held.stages = 0;
     if (auto plan = realise(problem, held, device)) return plan;
@@ -227,6 +236,12 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const int64_t tiles = ceil_div(problem.group_rows, tile_rows);
   plan.slices = suits_one_block(problem, tile) ? 1 : choose_slices(groups, tiles, resident);
   plan.blocks = groups * plan.slices;
+  // Where one block more than planned fits, a launch that overlaps the previous kernel may stack
+  // blocks on some multiprocessors and leave others empty. Unused shared memory prevents that.
+  if (device.overlaps_launches && 2 * int64_t{plan.blocks} > resident) {
+    const int crowding = device.shared_bytes / (tile.blocks_per_multiprocessor + 1);
+    plan.shared.bytes = std::max(plan.shared.bytes, crowding);
+  }
   if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / plan.slices);
 }
 

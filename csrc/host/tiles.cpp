@@ -26,8 +26,8 @@ constexpr Tuned kTuned[] = {
     {384,   {3, 16, 16}, {3, 16, 24, 1, 2, 1}},
     {512,   {3, 32, 4},  {2, 32, 12, 1, 3, 1}},
     {640,   {4, 32, 4},  {3, 32, 8, 1, 2, 2}},
-    {768,   {4, 32, 8},  {3, 32, 8, 1, 3, 1}},
-    {1024,  {2, 64, 1},  {2, 64, 6, 1, 3, 1}},
+    {768,   {4, 32, 8},  {2, 64, 4, 1, 3, 2}},
+    {1024,  {2, 64, 1},  {2, 64, 8, 1, 2, 1}},
     {1152,  {3, 64, 1},  {3, 64, 4, 1, 2, 2}},
     {1280,  {3, 64, 1},  {3, 64, 8, 1, 2, 1}},
     {1536,  {3, 64, 1},  {3, 64, 4, 1, 3, 1}},
@@ -104,13 +104,18 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
       load <= kMostPerBlock ? 1 : std::min<int64_t>(max_cluster, ceil_div(load, kShareInCluster));
   const int share = static_cast<int>(ceil_div(vectors, cluster));
   const double wanted = odd ? 4.5 : busy || share * problem.main_streams > 1024 ? 4 : alone ? 3 : 2;
-  const bool holdable = alone && share <= 2048 && cluster == 1;
+  const bool holdable = alone && share <= kMostHeldVectors * kMostHeldThreads && cluster == 1;
+  const int room = odd ? 1344 : busy ? 1024 : 1536;  // Threads that their registers allow.
+  // Four lanes would write halves of sectors.
+  const bool straddles = !odd && vectors > 12 && vectors % 2 != 0;
   const int most_each = holdable ? kMostHeldVectors : 16;
   std::optional<Tile> tile =
-      cheapest_split(share, most_each, kMaxForwardThreads, [&](int each, int threads) {
-        return 1.0 * each * threads / share / filled(busy ? 1024 : 1536, threads) +
-               (busy ? 0.12 : 0.2) * std::abs(std::log2(each / wanted));
-      });
+      cheapest_split(share, most_each, holdable ? kMostHeldThreads : kMaxForwardThreads,
+                     [&](int each, int threads) {
+                       return 1.0 * each * threads / share / filled(room, threads) +
+                              (threads < 8 && straddles ? 0.2 : 0) +
+                              (busy ? 0.12 : 0.2) * std::abs(std::log2(each / wanted));
+                     });
   if (!tile) return {};
   tile->cluster = cluster;
   tile->rows = tile->threads <= kWarpSize ? 128 / tile->threads : 1;
@@ -132,7 +137,7 @@ std::optional<Tile> backward_split(int vectors, bool odd, int max_vectors, int m
     if (!wide) return work + (tile.vectors == 4 ? 0.2 : 0);
     // Other sizes of cluster leave multiprocessors idle. Two rows in a block halve the partial
     // sums, which matters unless arithmetic is the limit.
-    return work + (tile.cluster != power_of_two_above(tile.cluster) ? 0.15 : 0) +
+    return work + (tile.cluster != power_of_two_above(tile.cluster) ? 0.3 : 0) +
            (odd                  ? 0.04 * tile.cluster
             : tile.threads > 256 ? 0.2
                                  : 0);
@@ -169,7 +174,8 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
   const int unit_bytes = unit_rows * share * problem.streams * kVectorBytes;
   const int wanted = std::max<int>(ceil_div(256, unit), (48 * 1024 + unit_bytes / 2) / unit_bytes);
   const int most = kMaxBackwardThreads / unit;
-  const int units = odd || problem.features & kRotate ? most : std::min(most, wanted);
+  const int units =
+      odd || cluster > 1 || problem.features & kRotate ? most : std::min(most, wanted);
   // Two blocks fill each other's waits at barriers.
   const bool halves =
       units % 2 == 0 && cluster == 1 && (odd ? tile->threads > kWarpSize : tile->threads <= 64);

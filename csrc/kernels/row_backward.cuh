@@ -38,10 +38,10 @@ class RowBackward {
     };
     // Ahead of the ring's first copies, which would otherwise delay each of start's loads in turn.
     const ThisRow first_row(p_, seat, group_start, true, 0);
-    first_row.warm(first_row.cursor(p_.weight)), first_row.warm(first_row.cursor(p_.scale));
+    first_row.warm(first_row.cursor(p_.weight), 0), first_row.warm(first_row.cursor(p_.scale), 1);
     run_ring<!ThisRow::kIsRagged>(
         p_, (partials.group_rows - first + stride - 1) / stride,
-        [&](int step, int stage) { fetch(row_at(step, stage)); },
+        [&](int step, int stage) { fetch(row_at(step, stage), stage); },
         [&] { start(ThisRow(p_, seat, group_start, true, 0)); },
         [&](int step, int stage) { process(row_at(step, stage), step == 0); });
     normed_sums_.finish();
@@ -68,10 +68,10 @@ class RowBackward {
     if constexpr (kFeatures & kModulate) if_staged(p_.scale);
   }
 
-  FUSEDNORM_DEVICE void fetch(const ThisRow& row) const {
+  FUSEDNORM_DEVICE void fetch(const ThisRow& row, int stage) const {
     if (ThisRow::kIsStreaming || !row.exists()) return;
     for_each_input([&](const Operand& operand) { row.fetch(operand); });
-    if constexpr (kFeatures & kRotate) Rotary<P, ThisRow>(p_, row).warm();
+    if constexpr (kFeatures & kRotate) Rotary<P, ThisRow>(p_, row).warm(stage);
     if (centres()) {
       arch::copy_async<float2>(row.stats_slot(), row.address(p_.stats));
     } else {

@@ -63,11 +63,11 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
 
   arch::wait_for_previous_kernel();
   for_each_input([&](const Operand& operand) { row.fetch(operand); });
-  row.fetch_end(p.weight), row.fetch_end(p.bias);
-  if (blockIdx.x < p.cold_blocks) row.warm(parameter(p.weight)), row.warm(parameter(p.bias));
-  if (adds) row.warm(row.cursor(p.branch_scale));
-  if (modulates) row.warm(row.cursor(p.scale)), row.warm(row.cursor(p.shift));
-  if constexpr (kFeatures & kRotate) Rotary<P, ThisRow>(p, row).warm();
+  row.stage_end(p.weight), row.stage_end(p.bias);
+  if (blockIdx.x < p.cold_blocks) row.warm(parameter(p.weight), 0), row.warm(parameter(p.bias), 1);
+  if (adds) row.warm(row.cursor(p.branch_scale), 2);
+  if (modulates) row.warm(row.cursor(p.scale), 3), row.warm(row.cursor(p.shift), 4);
+  if constexpr (kFeatures & kRotate) Rotary<P, ThisRow>(p, row).warm(0);
   arch::end_copy_batch();
   RowReducer reducer(p);
   reducer.connect();

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from .. import _extension, _route
 from .._pipeline import Operands, Spec
-from .._route import leave_to_compiler
 from .formula import Formula, evaluate
 from .probe import Call, Findings, probe
 from .subject import MISSING, Subject, named_arguments, subclass
@@ -141,7 +140,7 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         formula, dim, width, plain = route
         if width and sizes[dim] != width:
             return None
-        if plain and not is_dynamo_compiling() and (extension := _extension.loaded):
+        if plain and (extension := _extension.loaded):
             eps, centre, offset, rounding, out_dtype, any_strides = plain
             if any_strides or x.is_contiguous():
                 out = extension.plain(
@@ -150,8 +149,6 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
                 if out is not None:
                     return out
 
-        if leave_to_compiler(x, dim):
-            return None
         if len(formula.shape) > 1 and sizes[-len(formula.shape) :] != formula.shape:
             return None
         if gate is not None and (gate.shape != sizes or gate.device != x.device):
@@ -159,8 +156,9 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         return evaluate(_pipeline, formula, x, weight, bias, gate)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # First, since all that Dynamo reads becomes a guard, and small calls are bound by the host.
-        if is_dynamo_compiling() and args and _is_small(args[0]):
+        # Inductor fuses the formula into its neighbours, such as a bias add or a rotation. In every
+        # model measured, that was worth more than our faster kernels behind an opaque operator.
+        if is_compiling():
             return original.forward(self, *args, **kwargs)
         out = None
         # Other libraries' hooks may keep this method after `unpatch`.
@@ -176,10 +174,6 @@ def _fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     functools.update_wrapper(forward, probed, updated=())
     setattr(forward, ORIGINAL, probed)
     return forward
-
-
-def _is_small(x: Any) -> bool:
-    return isinstance(x, Tensor) and leave_to_compiler(x)
 
 
 def _route_for(call: Call, formula: Formula) -> tuple:

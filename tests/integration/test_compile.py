@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import fusednorm
-from fusednorm import _route
 from tests.integration.calls import (
     as_function,
     assert_runs_kernels_rightly,
@@ -147,17 +146,6 @@ def test_reduce_overhead_replays_with_new_inputs(device):
             upstream = compare.random_upstream(call)
             compare.assert_matches_formula(call, upstream, differentiate(compiled, call, upstream))
     assert counters["inductor"]["cudagraph_skips"] == skips
-
-
-def test_patched_modules_leave_small_and_narrow_inputs_to_the_compiler():
-    def choose(x):
-        return x + 1 if _route.leave_to_compiler(x, -1) else x[:1]
-
-    compiled = torch.compile(choose, backend="eager", fullgraph=True, dynamic=False)
-    for shape, left in (((8, 4096), True), ((2**16, 128), True), ((4096, 1024), False)):
-        x = torch.empty(shape, device="meta")
-        assert (compiled(x).shape == shape) == left
-        assert not _route.leave_to_compiler(x, -1)
 
 
 def inductor_graphs(function, *leaves):

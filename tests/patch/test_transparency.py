@@ -14,7 +14,6 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import fusednorm
-from fusednorm import _route
 from tests.patch import norms
 from tests.patch.checks import assert_fused_and_same, patched_and_original, randomised
 from tests.patch.norms import WIDTH
@@ -223,13 +222,6 @@ def compiling():
     torch.compiler.reset()
 
 
-@pytest.fixture
-def compiled_calls_are_fused(compiling, monkeypatch):
-    """Inputs this small are otherwise left to the compiler."""
-    monkeypatch.setattr(_route, "_COMPILED_MIN_ELEMENTS", 0)
-    monkeypatch.setattr(_route, "_COMPILED_MIN_WIDTH", 0)
-
-
 class EveryKind(nn.Module):
     def __init__(self):
         super().__init__()
@@ -242,24 +234,24 @@ class EveryKind(nn.Module):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_patched_model_compiles_whole(device, x, compiled_calls_are_fused, dynamic):
+def test_a_patched_model_compiles_to_the_originals_graph(device, x, compiling, dynamic):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([(node.op, node.target) for node in graph.graph.nodes])
+        return graph
+
     patched, original = patched_and_original(EveryKind(), device)
-    compiled = torch.compile(patched, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    assert_fused_and_same(compiled, original, x)
-    with recorded_launches() as launches:
-        compiled(x)
-    assert len(launches) == 5
+    compiled = [
+        torch.compile(model, fullgraph=True, dynamic=dynamic, backend=backend)
+        for model in (patched, original)
+    ]
+    assert torch.equal(compiled[0](x), compiled[1](x))
+    assert len(graphs) == 2 and graphs[0] == graphs[1]
+    assert_fused_and_same(patched, original, x)
 
 
-def test_a_small_compiled_call_is_left_to_the_compiler(models, x, compiling):
-    patched, original = models
-    compiled = torch.compile(patched, fullgraph=True, backend="eager")
-    with torch.autocast(x.device.type, torch.bfloat16):
-        assert_unpatched(compiled, x)
-        assert torch.equal(compiled(x), original(x))
-
-
-def test_equal_blocks_share_one_compilation(device, x, compiled_calls_are_fused):
+def test_equal_blocks_share_one_compilation(device, x, compiling):
     blocks = nn.ModuleList(small_model() for _ in range(3)).to(device)
     fusednorm.patch(blocks)
     graphs = []

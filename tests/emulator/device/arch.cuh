@@ -75,13 +75,6 @@ void copy_async(void* target, const void* source) {
   emulator::copy_later(target, source, sizeof(Word));
 }
 
-template <class Word>
-void copy_first_async(void* target, const void* source, int bytes) {
-  for (int i = 0; i < bytes; i += 2) {
-    emulator::copy_later(static_cast<char*>(target) + i, static_cast<const char*>(source) + i, 2);
-  }
-}
-
 inline void touch(void* sink, const void* source) { copy_async<uint32_t>(sink, source); }
 
 inline void wait_for_previous_kernel() {}
