@@ -31,7 +31,7 @@ def test_shift_weight_and_bias_are_each_optional(device, spelling, norm):
 
 
 @pytest.mark.parametrize(
-    "names", itertools.permutations(("BC", "BF1C", "BLC", "11C"), 2), ids="-".join
+    "names", list(itertools.permutations(("BC", "BF1C", "BLC", "11C"), 2)), ids="-".join
 )
 def test_modulation_operands_may_differ_in_shape(device, names):
     first, second = names

@@ -13,7 +13,7 @@ ROW_FAMILIES = {
     "narrow": ((3, 86, 40), {}),
     "row": ((2, 9, 1544), {}),
     "ragged": ((2, 9, 769), {}),
-    "cluster": ((2, 2, 16392), {"shared_bytes": 32 * KIB}),
+    "cluster": ((2, 2, 18440), {"shared_bytes": 32 * KIB}),
     "streaming": ((2, 2, 8203), {"shared_bytes": 5 * KIB, "clusters": False}),
 }
 COLUMN_FAMILIES = {
