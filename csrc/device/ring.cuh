@@ -5,8 +5,8 @@
 
 namespace fusednorm {
 
-// Steps that all paced blocks have ever taken (x, which wraps), and how many of them are running
-// (y). It affects timing alone, so concurrent kernels can share it and nothing resets it.
+// Steps that this format's paced blocks have ever taken (x, which wraps), and how many of them are
+// running (y). It affects timing alone, so concurrent kernels can share it and nothing resets it.
 FUSEDNORM_GLOBAL uint4 progress;
 
 // When memory is saturated, some multiprocessors get half as much again as others. Blocks then

@@ -1,5 +1,5 @@
-// Shared memory that belongs to one thread. Operands wait there between passes, and arrive without
-// occupying registers. Since no other thread reads a slot, filling one needs no barrier.
+// Shared memory that one thread fills. Operands wait there between passes, and arrive without
+// occupying registers. Whatever reads another thread's slot must synchronise first.
 #pragma once
 
 #include "device/pack.cuh"

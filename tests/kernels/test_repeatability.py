@@ -59,6 +59,24 @@ def test_a_token_alone_equals_that_token_in_its_sequence(device, fusion):
         assert_same_bits({n: alone[n] for n in names}, {n: whole[n][:, start:] for n in names})
 
 
+@pytest.mark.parametrize("fusion", ["ada_sample", "add_ada"])
+def test_a_token_alone_equals_that_token_beside_wider_operands(device, fusion):
+    """Compares the saved statistics, since a bf16 output would hide a change in their last bit."""
+    call = make_call(fusion, (8, 5, 1024), FP32, device)
+    call = call.mapped(lambda t: t.to(BF16), ["x", "residual"])
+    token = call.mapped(lambda t: t[:, -1:], ["x", "residual"])
+    whole, alone = (saved_statistics(each) for each in (call, token))
+    assert torch.equal(alone.flatten(), whole.view(8, 5, 2)[:, -1].flatten())
+
+
+def saved_statistics(call):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        call.requiring_grad()()
+    (statistics,) = (t for t in saved if t.shape[-1] == 2)
+    return statistics
+
+
 @in_every_family()
 def test_inference_gives_the_bits_of_training(case):
     call = case.call(FP32)
