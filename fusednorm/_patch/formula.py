@@ -55,7 +55,7 @@ def evaluate(
         if formula.layout != "rows":
             return pipeline(operands, spec)
         rows = x.movedim(spec.dim, -1).contiguous()
-        return pipeline(Operands(rows, *operands[1:]), _along(spec, -1)).movedim(-1, spec.dim)
+        return pipeline(Operands(rows, *operands[1:]), spec._replace(dim=-1)).movedim(-1, spec.dim)
 
     is_reshaped = len(formula.shape) > 1 or formula.group_size is not None
     order = _memory_order(x) if formula.layout == "input" else None
@@ -67,7 +67,7 @@ def evaluate(
     if gate is not None or is_reshaped:
         return None
     dim = order.index(x.dim() - 1) - x.dim()
-    out = pipeline(Operands(x.permute(order), *operands[1:]), _along(spec, dim))
+    out = pipeline(Operands(x.permute(order), *operands[1:]), spec._replace(dim=dim))
     return out.permute([order.index(dim) for dim in range(x.dim())])
 
 
@@ -79,20 +79,10 @@ def _memory_order(x: Tensor) -> list[int] | None:
     order = list(range(len(sizes)))
     # The others say nothing about the order, and keep their places.
     places = [dim for dim in order if sizes[dim] != 1 and strides[dim] != 0]
-    is_moved = False
-    # An insertion sort, because Dynamo cannot call sorted() on symbolic strides.
-    for end in range(1, len(places)):
-        for index in range(end, 0, -1):
-            outer, inner = places[index - 1], places[index]
-            if strides[order[outer]] >= strides[order[inner]]:
-                break
-            order[outer], order[inner] = order[inner], order[outer]
-            is_moved = True
-    return order if is_moved else None
-
-
-def _along(spec: Spec, dim: int) -> Spec:
-    return Spec(spec.centre, spec.eps, dim, *spec[3:])
+    by_stride = sorted(places, key=lambda dim: -strides[dim])
+    for place, dim in zip(places, by_stride, strict=True):
+        order[place] = dim
+    return None if by_stride == places else order
 
 
 def _flat(parameter: Tensor | None) -> Tensor | None:
