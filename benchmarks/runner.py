@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import platform
+import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -154,7 +155,7 @@ def measure_all(
 
 
 def describe(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200]}"
 
 

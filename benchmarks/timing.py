@@ -4,13 +4,15 @@ GPU time comes from replaying a CUDA graph, so it excludes the host. The graph c
 several copies of the inputs, more than the L2 cache holds, so every byte comes from memory.
 """
 
+import contextlib
 import functools
+import gc
 import math
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -32,13 +34,23 @@ def rotation_length(tensor_bytes: int) -> int:
     return min(max(math.ceil(ROTATION_BYTES / tensor_bytes), 3), 32)
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an earlier contender's graph or handle in the middle of a capture would break it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def replay_us(calls: Sequence[Call], samples: int = 15) -> float:
     """Median GPU microseconds per call. Each of `calls` does the same work on its own copy."""
     for _ in range(2):
         for call in calls[:2]:
             call()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+    with _no_collection(), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         # Held until the capture ends, so that each call writes to memory of its own.
         outputs = [call() for call in calls]
 

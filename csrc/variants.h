@@ -40,8 +40,13 @@ struct Variant {
   int vectors;  // Per thread; 0 if chosen at run time.
 };
 
-// A forward variant with a fixed count of vectors holds x in registers, and needs x to be the only
-// full-size input. It and the plain ragged variant need Problem::plain_parameters.
+// These forward variants need Problem::plain_parameters, and leave other calls to those with kAdd.
+FUSEDNORM_INLINE constexpr bool needs_plain_parameters(unsigned features) {
+  return features == kRagged || features == kQuantise;
+}
+
+// A forward variant with a fixed count of vectors holds x in registers. It needs plain parameters
+// too, and x to be the only full-size input.
 constexpr int kMostHeldVectors = 4;
 constexpr int kMostHeldThreads = 576;  // Two such blocks fit in a multiprocessor's registers.
 

@@ -75,10 +75,30 @@ class Rotary {
         p_.options.interleaved
             ? turn_neighbours(grad * table(sin_, spot))
             : turn_halves(staged_partners(grad_out, spot) * partners(sin_, spot), spot);
-    return where_rotated(multiply_add(grad, table(cos_, spot), -turned), grad, spot);
+    return where_rotated(unrotate(grad, turned, spot), grad, spot);
+  }
+
+  // Whether backward_both applies, as it does to the usual heads of 64, 128 and 256.
+  FUSEDNORM_DEVICE bool owns_partners() const {
+    return !p_.options.interleaved && row_.halves_at(half());
+  }
+
+  // backward() of both of the thread's vectors, which are each other's partners.
+  FUSEDNORM_DEVICE void backward_both(const Operand& grad_out, Vector& first,
+                                      Vector& second) const {
+    if (!row_.exists()) return;
+    const Spot low = row_.spot(0), high = row_.spot(1);
+    const Vector grad_low = row_.read(grad_out, low), grad_high = row_.read(grad_out, high);
+    first = unrotate(grad_low, -(grad_high * table(sin_, high)), low);
+    second = unrotate(grad_high, grad_low * table(sin_, low), high);
   }
 
  private:
+  FUSEDNORM_DEVICE Vector unrotate(const Vector& grad, const Vector& turned,
+                                   const Spot& spot) const {
+    return multiply_add(grad, table(cos_, spot), -turned);
+  }
+
   static FUSEDNORM_DEVICE Vector normalise(const Vector& x, float rstd) {
     return tabulate<N>([&](int i) { return Moments{0.f, rstd}.normalise(x[i]); });
   }

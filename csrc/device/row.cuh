@@ -35,7 +35,7 @@ class Row {
   static constexpr bool kIsRagged = kFeatures & kRagged;
   static constexpr bool kIsStreaming = kFeatures & kStreaming;
   static constexpr bool kIsHeld = kFeatures & kHeld;
-  static constexpr bool kHasPlainParameters = kIsHeld || kFeatures == kRagged;
+  static constexpr bool kHasPlainParameters = kIsHeld || needs_plain_parameters(kFeatures);
   using Vector = Values<N>;
 
   // What stays the same for a thread from row to row.
@@ -97,9 +97,6 @@ class Row {
   // For work that every lane takes part in, so in any row it goes on past the end.
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_vector_together(Visit visit) const {
-    const auto spot = [&](int v) {
-      return Spot{v, first_column_ + v * step(), width_ - first_column_ - v * step()};
-    };
     if constexpr (kVectors > 0) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) visit(spot(v));
@@ -107,6 +104,14 @@ class Row {
 #pragma unroll 1
       for (int v = 0; v < vectors(p_); ++v) visit(spot(v));
     }
+  }
+
+  // Whether the thread's two vectors are `columns` apart, and the whole row twice that.
+  FUSEDNORM_DEVICE bool halves_at(int columns) const {
+    return !kIsRagged && kVectors == 2 && blockDim.x <= kWarpSize && step() == columns;
+  }
+  FUSEDNORM_DEVICE Spot spot(int v) const {
+    return {v, first_column_ + v * step(), width_ - first_column_ - v * step()};
   }
 
   // Zeroes what lies past the row's end. Whatever is summed must pass through here.

@@ -176,10 +176,6 @@ Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
                      (p.scale ? kModulate : 0u) | (p.cos ? kRotate : 0u) |
                      (p.quantisation.values ? kQuantise : 0u);
   problem.group_rows = p.shape.rows;
-  // Staging these would take the mixed format, and change a row's bits with their shape.
-  for (Operand* factor : {&p.branch_scale, &p.scale, &p.shift}) {
-    if (factor->dtype == DType::kFloat32 && p.x.dtype != DType::kFloat32) factor->slot = -1;
-  }
   problem.main_streams = p.residual || p.gate ? 2 : 1;
   const auto plain = [&](const Operand& parameter) {
     return parameter.dtype == p.x.dtype &&

@@ -95,9 +95,18 @@ bool bind_forward(Binder& binder, ForwardParams& p, const Tensors& in, const For
   binder.input(p.gate, in[kGateInput]);
   binder.trailing(p.weight, in[kWeight]);
   binder.trailing(p.bias, in[kBias]);
-  binder.either(p.branch_scale, in[kBranchScale]);
-  binder.either(p.scale, in[kScale]);
-  binder.either(p.shift, in[kShift]);
+  const auto factor = [&](Operand& operand, const Tensor& tensor) {
+    // A sample's own factor is full-size when the sample has one token. Staged, an fp32 one would
+    // take the mixed format, and that token's bits would differ from those in a sequence.
+    const bool per_sample = tensor.defined() && (tensor.dim() < 2 || tensor.size(-2) == 1);
+    if (per_sample && tensor.scalar_type() != in[kX].scalar_type()) {
+      binder.trailing(operand, tensor);
+    } else {
+      binder.either(operand, tensor);
+    }
+  };
+  factor(p.branch_scale, in[kBranchScale]), factor(p.scale, in[kScale]),
+      factor(p.shift, in[kShift]);
   binder.table(p.cos, in[kCos]);
   binder.table(p.sin, in[kSin]);
   if (!p.quantisation.values) binder.output(p.out, out.out);

@@ -249,9 +249,9 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
 
 Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optional<Tile>& forced) {
   Problem problem = asked;
-  if (problem.family == Family::kRowForward && problem.features == kRagged &&
+  if (problem.family == Family::kRowForward && needs_plain_parameters(problem.features) &&
       !problem.plain_parameters) {
-    problem.features |= kForwardStages;
+    problem.features |= kAdd;
   }
   problem.features = covering_features(problem.family, problem.features);
   std::optional<Plan> plan =

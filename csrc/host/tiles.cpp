@@ -114,7 +114,7 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
                      [&](int each, int threads) {
                        return 1.0 * each * threads / share / filled(room, threads) +
                               (threads < 8 && straddles ? 0.2 : 0) +
-                              (busy ? 0.12 : 0.2) * std::abs(std::log2(each / wanted));
+                              (busy && !odd ? 0.12 : 0.2) * std::abs(std::log2(each / wanted));
                      });
   if (!tile) return {};
   tile->cluster = cluster;

@@ -102,6 +102,9 @@ class RowBackward {
   // Undoing the rotation is too dear to repeat, so a row on chip keeps the result in registers.
   FUSEDNORM_DEVICE void unrotate(const ThisRow& row) {
     const Rotary<P, ThisRow> rotary(p_, row);
+    if (rotary.owns_partners()) {
+      return rotary.backward_both(p_.grad_out, unrotated_[0], unrotated_[kVectors - 1]);
+    }
     arch::sync_warp();
     row.for_each_vector(
         [&](const Spot& spot) { unrotated_[spot.vector] = rotary.backward(p_.grad_out, spot); });

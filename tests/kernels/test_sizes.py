@@ -14,7 +14,7 @@ from tests.support.compare import (
 )
 from tests.support.devices import large_memory, reserve
 from tests.support.families import in_every_family
-from tests.support.launches import recorded_launches
+from tests.support.launches import kernels_must_run, recorded_launches
 from tests.support.memory import pytorch_activity
 
 
@@ -79,6 +79,23 @@ def test_strides_beyond_32_bits(case):
 
     with large_memory(9):
         compare()
+
+
+@pytest.mark.parametrize("far", range(3))
+def test_each_row_dimension_can_step_beyond_32_bits(device, far):
+    """The strides do not merge, so the kernels see all three dimensions."""
+    near = torch.randn(2, 2, 2, 64, device=device).to(BF16)
+    strides = [4096, 1024, 128, 1]
+    strides[far] = 2**32 + 2**14
+
+    def step(x):
+        out = fusednorm.layer_norm(x.requires_grad_(), 64)
+        return {"out": out.detach(), "d_x": torch.autograd.grad(out, x, near.flip(-1))[0]}
+
+    with large_memory(9), kernels_must_run():
+        x = reserve(2**32 + 2**15, BF16, device).as_strided(near.shape, strides).copy_(near)
+        assert_same_bits(step(x), step(near.clone()))
+        del x
 
 
 @pytest.mark.gpu
