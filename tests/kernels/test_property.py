@@ -100,7 +100,7 @@ def draw_layout(draw, tensor):
         step=draw(st.sampled_from([1, 1, 1, 2, 3])),
         padding=draw(st.sampled_from([0, 8, 1, 4])),
     )
-    if sometimes(draw, 5):
+    if sometimes(draw, 5) and tensor.numel():
         tensor = tensor.narrow(draw(st.integers(0, last)), 0, 1).expand(tensor.shape)
     return tensor
 
