@@ -104,18 +104,8 @@ def add(
     _checks.no_dim(caller, input, dim)
     _checks.normalised_dim(caller, input, shape, dim)
     _checks.parameters(caller, input, shape, weight, bias)
-    stepwise = _checks.is_stepwise(caller, rounding)
-    _checks.dtype_option(caller, "out_dtype", out_dtype)
-    spec = Spec(
-        centre,
-        _checks.eps(caller, eps, input),
-        -1,
-        _weight_offset(caller, weight, weight_offset),
-        0.0,
-        input.dtype if stepwise else None,
-        out_dtype or (_promoted(input.dtype, weight, bias) if stepwise else input.dtype),
-        _summed_dtype(caller, input, residual, residual_dtype),
-    )
+    options = _options(caller, input, weight, eps, weight_offset, rounding, out_dtype, weight, bias)
+    spec = Spec(centre, *options, _summed_dtype(caller, input, residual, residual_dtype))
     if branch_scale is None and len(shape) == 1:
         return _route.run(Operands(input, weight, bias, residual), spec, in_place)
 
@@ -124,7 +114,7 @@ def add(
         x, branch_scale = _line_up_branch_scale(caller, input, branch_scale, count)
         if x is not input:
             residual = residual.unflatten(1, x.shape[1:3])
-    x, branch_scale = _modulation.scaled_branch(x, branch_scale, stepwise)
+    x, branch_scale = _modulation.scaled_branch(x, branch_scale, spec.step_dtype is not None)
     operands = Operands(x, weight, bias, residual, branch_scale)
     if count > 1:
         operands = Operands(*[merged(tensor, count) for tensor in operands])
@@ -222,20 +212,9 @@ def gated(
     _checks.parameters(caller, x, (width,), weight, bias)
     _checks.choice(caller, "activation", activation, ("silu", "sigmoid"))
     _checks.group_size(caller, group_size, width)
-    stepwise = _checks.is_stepwise(caller, rounding)
-    _checks.dtype_option(caller, "out_dtype", out_dtype)
-    spec = Spec(
-        False,
-        _checks.eps(caller, eps, x),
-        -1,
-        _weight_offset(caller, weight, weight_offset),
-        0.0,
-        x.dtype if stepwise else None,
-        out_dtype or (_promoted(x.dtype, weight, bias) if stepwise and gate_first else x.dtype),
-        None,
-        activation,
-        bool(gate_first),
-    )
+    factors = (weight, bias) if gate_first else ()
+    options = _options(caller, x, weight, eps, weight_offset, rounding, out_dtype, *factors)
+    spec = Spec(False, *options, None, activation, bool(gate_first))
     operands = Operands(x, weight, bias, None, None, gate)
     if group_size is None or group_size == width:
         return _route.run(operands, spec, in_place)[0]
@@ -260,18 +239,8 @@ def rope(
     _checks.has_rows(caller, x)
     _checks.parameters(caller, x, (x.shape[-1],), weight, None)
     width = _checks.rotary_width(caller, x, cos, sin)
-    stepwise = _checks.is_stepwise(caller, rounding)
-    _checks.dtype_option(caller, "out_dtype", out_dtype)
-    spec = Spec(
-        False,
-        _checks.eps(caller, eps, x),
-        -1,
-        _weight_offset(caller, weight, weight_offset),
-        0.0,
-        x.dtype if stepwise else None,
-        out_dtype or (_promoted(x.dtype, weight, cos, sin) if stepwise else x.dtype),
-        interleaved=bool(interleaved),
-    )
+    options = _options(caller, x, weight, eps, weight_offset, rounding, out_dtype, weight, cos, sin)
+    spec = Spec(False, *options, interleaved=bool(interleaved))
     if width == 0:
         return _route.run(Operands(x, weight), spec, False)[0]
     if x.dim() != 4 or x.stride(1) >= x.stride(2):
@@ -347,6 +316,29 @@ def merged(tensor: Any, count: int) -> Any:
 
 def grouped(tensor: Any, groups: tuple[int, int]) -> Any:
     return None if tensor is None else _subclasses.whole(tensor, -1).unflatten(-1, groups)
+
+
+def _options(
+    caller: str,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float | None,
+    weight_offset: float,
+    rounding: str,
+    out_dtype: torch.dtype | None,
+    *factors: Tensor | None,
+) -> tuple[float, int, float, float, torch.dtype | None, torch.dtype]:
+    """Spec's fields from `eps` to `out_dtype`, checked. Stepwise, `factors` promote the output."""
+    stepwise = _checks.is_stepwise(caller, rounding)
+    _checks.dtype_option(caller, "out_dtype", out_dtype)
+    return (
+        _checks.eps(caller, eps, x),
+        -1,
+        _weight_offset(caller, weight, weight_offset),
+        0.0,
+        x.dtype if stepwise else None,
+        out_dtype or (_promoted(x.dtype, *factors) if stepwise else x.dtype),
+    )
 
 
 def _transposed(tensor: Tensor) -> Tensor:
