@@ -79,18 +79,18 @@ class Rotary {
   }
 
   // Whether backward_both applies, as it does to the usual heads of 64, 128 and 256.
-  FUSEDNORM_DEVICE bool owns_partners() const {
-    return !p_.options.interleaved && row_.halves_at(half());
-  }
+  FUSEDNORM_DEVICE bool owns_partners() const { return row_.halves_at(half()); }
 
-  // backward() of both of the thread's vectors, which are each other's partners.
+  // backward() of both of the thread's vectors, which between them hold every partner.
   FUSEDNORM_DEVICE void backward_both(const Operand& grad_out, Vector& first,
                                       Vector& second) const {
     if (!row_.exists()) return;
     const Spot low = row_.spot(0), high = row_.spot(1);
     const Vector grad_low = row_.read(grad_out, low), grad_high = row_.read(grad_out, high);
-    first = unrotate(grad_low, -(grad_high * table(sin_, high)), low);
-    second = unrotate(grad_high, grad_low * table(sin_, low), high);
+    const Vector sine_low = grad_low * table(sin_, low), sine_high = grad_high * table(sin_, high);
+    const bool interleaved = p_.options.interleaved;
+    first = unrotate(grad_low, interleaved ? turn_neighbours(sine_low) : -sine_high, low);
+    second = unrotate(grad_high, interleaved ? turn_neighbours(sine_high) : sine_low, high);
   }
 
  private:
