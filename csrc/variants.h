@@ -28,6 +28,7 @@ enum Feature : unsigned {
   kRotate = 1 << 7,     // cos and sin, after a weight alone.
   kQuantise = 1 << 8,   // Forward: FP8 output.
   kHeld = 1 << 9,       // Implied by a forward variant's fixed count of vectors.
+  kSkewed = 1 << 10,    // Implied by is_skewed.
 };
 constexpr unsigned kForwardStages = kAdd | kGate | kModulate;
 constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
@@ -43,6 +44,12 @@ struct Variant {
 // These forward variants need Problem::plain_parameters, and leave other calls to those with kAdd.
 FUSEDNORM_INLINE constexpr bool needs_plain_parameters(unsigned features) {
   return features == kRagged || features == kQuantise;
+}
+
+// These backward variants skew their rows (device/seat.cuh). They need Problem::plain_parameters,
+// and leave other calls to those with kModulate.
+FUSEDNORM_INLINE constexpr bool is_skewed(Family family, unsigned features) {
+  return family == Family::kRowBackward && features == (kRagged | kCentre);
 }
 
 // A forward variant with a fixed count of vectors holds x in registers. It needs plain parameters

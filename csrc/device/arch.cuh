@@ -39,6 +39,12 @@ FUSEDNORM_DEVICE int keep(int value) {
   return value;
 }
 
+// Stops the compiler from computing ahead of a loop, in a register each, what follows from `value`.
+FUSEDNORM_DEVICE unsigned keep_here(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Stops the compiler from keeping what an earlier pass unpacked, in twice the registers.
 FUSEDNORM_DEVICE uint4 keep_packed(uint4& bits) {
   asm volatile("" : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w));
@@ -66,6 +72,11 @@ FUSEDNORM_DEVICE float shuffle_xor(float value, int mask) {
 
 FUSEDNORM_DEVICE float2 shuffle_xor(float2 value, int mask) {
   return {__shfl_xor_sync(kAllLanes, value.x, mask), __shfl_xor_sync(kAllLanes, value.y, mask)};
+}
+
+// From lane number `lane`, modulo `lanes`, of the caller's aligned run of that many.
+FUSEDNORM_DEVICE float shuffle(float value, int lane, int lanes) {
+  return __shfl_sync(kAllLanes, value, lane, lanes);
 }
 
 FUSEDNORM_DEVICE uint4 from_previous_lane(uint4 value) {

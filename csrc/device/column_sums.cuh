@@ -23,8 +23,10 @@ class ColumnSums {
   }
 
   // Every thread of the block must call this, after its last row: it reuses the slots.
-  FUSEDNORM_DEVICE void finish() {
+  template <class Seat>
+  FUSEDNORM_DEVICE void finish(const Seat& seat) {
     if (!p_.partials.sums[which_]) return;
+    seat.straighten(sums_);
     const int rows = blockDim.y, row = threadIdx.y;
     const auto slot = [&](int owner, int v, int quad) -> Quad& {
       Quad* all = reinterpret_cast<Quad*>(arch::shared_memory() + p_.shared.slots_offset);
@@ -48,10 +50,9 @@ class ColumnSums {
     if (row > 0) return;
     char* partial = reinterpret_cast<char*>(block_partial(p_.partials, which_));
     const DType dtype = p_.partials.dtypes[which_];
-    const int first = blockIdx.y * kVectors * blockDim.x + first_vector(kVectors);
     for_each_quad([&](int v, int quad, Quad& own) {
-      const int column = (first + v * run_lanes()) * N + quad * 4;
-      if (column >= p_.shape.width) return;
+      const int column = seat.first_column + seat.skew + v * seat.step() + quad * 4;
+      if (column >= seat.end) return;
       Pack<kMixed>::store(partial + column * size_of(dtype), Pack<kMixed>::pack(own, dtype), dtype);
     });
   }
@@ -96,7 +97,8 @@ class ColumnSums<N, 0> {
     *sums = Aligned{multiply_add<N>(a, b, before)};
   }
 
-  FUSEDNORM_DEVICE void finish() const {}
+  template <class Seat>
+  FUSEDNORM_DEVICE void finish(const Seat&) const {}
 
  private:
   const BackwardParams& p_;

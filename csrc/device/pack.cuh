@@ -65,6 +65,12 @@ FUSEDNORM_DEVICE Values<N> keep_first(const Values<N>& values, int count) {
   return tabulate<N>([&](int i) { return i < count ? values[i] : 0.f; });
 }
 
+// A bit for each element before `count`, which may be any number.
+template <int N>
+FUSEDNORM_DEVICE unsigned first_elements(int count) {
+  return (1u << (count < 0 ? 0 : count > N ? N : count)) - 1;
+}
+
 template <class To, class From>
 FUSEDNORM_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -7,19 +7,20 @@
 
 namespace fusednorm {
 
-// The first `count` elements, `stride` bytes apart, one at a time; the rest are zero.
-FUSEDNORM_RARE Bits gather(const char* source, int64_t stride, int count, bool is_float) {
+// Elements `first` to `end` - 1, `stride` bytes apart, one at a time; the rest are zero.
+FUSEDNORM_RARE Bits gather(const char* source, int64_t stride, int first, int end, bool is_float) {
   uint32_t words[4] = {};
   source = arch::as_global(source);
   if (is_float) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (i < count) words[i] = load_bytes<4>(source + i * stride).x;
+      if (i >= first && i < end) words[i] = load_bytes<4>(source + i * stride).x;
     }
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (i < count) words[i / 2] |= load_bytes<2>(source + i * stride).x << (i % 2 * 16);
+      if (i >= first && i < end)
+        words[i / 2] |= load_bytes<2>(source + i * stride).x << (i % 2 * 16);
     }
   }
   return {words[0], words[1], words[2], words[3]};
@@ -75,6 +76,24 @@ FUSEDNORM_DEVICE void store_stretch(char* target, const Bits* slots, int count, 
   }
 }
 
+// Stores the elements that have a bit in `wanted`, one at a time.
+template <class P>
+FUSEDNORM_DEVICE void store_elements(char* target, Bits bits, DType dtype, unsigned wanted) {
+  const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+  target = arch::as_global(target);
+  if (P::is_float(dtype)) {
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) {
+      if (wanted >> i & 1) store_bytes<4>(target + 4 * i, {words[i % 4], 0, 0, 0});
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) {
+      if (wanted >> i & 1) store_bytes<2>(target + 2 * i, {words[i / 2] >> (i % 2 * 16), 0, 0, 0});
+    }
+  }
+}
+
 // Stores one vector of a contiguous row that has `remaining` columns from this vector on. Lanes
 // pass their last elements to the next lane, which completes an aligned vector with them; only the
 // ends of a run of lanes store single elements. Every lane of the warp must call this.
@@ -87,7 +106,7 @@ FUSEDNORM_DEVICE void store_ragged(char* target, Bits bits, DType dtype, int rem
   const int head = N - (P::is_float(dtype) ? shift / 4 : shift / 2);
   const Bits previous = arch::from_previous_lane(bits);
 
-  unsigned single = remaining >= N ? (1u << N) - 1 : remaining > 0 ? (1u << remaining) - 1 : 0;
+  unsigned single = first_elements<N>(remaining);
   const unsigned head_mask = (1u << head) - 1;
   if (remaining >= head && (shift == 0 || !first_lane)) {
     const Bits joined = shift ? realign<P>(previous, bits, head * size, dtype) : bits;
@@ -95,21 +114,7 @@ FUSEDNORM_DEVICE void store_ragged(char* target, Bits bits, DType dtype, int rem
     single &= ~head_mask;
   }
   if (remaining >= N + head && !last_lane) single &= head_mask;
-  if (single == 0) return;
-
-  const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-  target = arch::as_global(target);
-  if (P::is_float(dtype)) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (single >> i & 1) store_bytes<4>(target + 4 * i, {words[i % 4], 0, 0, 0});
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (single >> i & 1) store_bytes<2>(target + 2 * i, {words[i / 2] >> (i % 2 * 16), 0, 0, 0});
-    }
-  }
+  if (single != 0) store_elements<P>(target, bits, dtype, single);
 }
 
 }  // namespace fusednorm

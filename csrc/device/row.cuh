@@ -1,17 +1,10 @@
-// One thread's share of one row: which columns it owns, and how it reads and writes them.
+// One thread's share of one row, and how it reads and writes it.
 #pragma once
 
 #include "device/ragged.cuh"
-#include "device/slots.cuh"
+#include "device/seat.cuh"
 
 namespace fusednorm {
-
-// One of the thread's vectors.
-struct Spot {
-  int vector;
-  int column;
-  int remaining;  // Columns of the row from this one on; zero or less past its end.
-};
 
 // Where one row of an operand starts in global memory.
 struct Cursor {
@@ -19,50 +12,28 @@ struct Cursor {
   char* start;
 };
 
-// A run is the lanes of one warp that share a row. It owns one stretch of the row, whose vectors it
-// deals out lane by lane.
-FUSEDNORM_DEVICE int run_lanes() { return blockDim.x < kWarpSize ? blockDim.x : kWarpSize; }
-FUSEDNORM_DEVICE int lane_in_run() { return threadIdx.x % kWarpSize; }
-FUSEDNORM_DEVICE int first_vector(int vectors_per_thread) {
-  return (threadIdx.x - lane_in_run()) * vectors_per_thread + lane_in_run();
-}
-
-// Blocks are (threads per row, rows); blockIdx.y is the block's rank in its cluster.
 template <class P, unsigned kFeatures, int kVectors>
 class Row {
  public:
   static constexpr int N = P::kSize;
   static constexpr bool kIsRagged = kFeatures & kRagged;
+  static constexpr bool kIsSkewed = kFeatures & kSkewed;
   static constexpr bool kIsStreaming = kFeatures & kStreaming;
   static constexpr bool kIsHeld = kFeatures & kHeld;
   static constexpr bool kHasPlainParameters = kIsHeld || needs_plain_parameters(kFeatures);
   using Vector = Values<N>;
-
-  // What stays the same for a thread from row to row.
-  struct Seat {
-    char* slots;
-    int first_column;
-
-    FUSEDNORM_DEVICE explicit Seat(const KernelParams& p) {
-      // In a ragged row each run's slots are in the order of its stretch, and one more follows them
-      // for what spills past its last vector.
-      const int run = blockDim.x < kWarpSize ? lane_in_warp() >> (__ffs(blockDim.x) - 1) : 0;
-      slots = first_slot(p, kIsRagged && !kIsStreaming
-                                ? run * (vectors(p) * blockDim.x + 1) + lane_in_run()
-                                : lane_in_warp());
-      // A streamed row's stretches would lie too far apart, so its warps take turns instead.
-      const int first = first_vector(kIsStreaming ? 1 : vectors(p));
-      first_column = arch::keep((blockIdx.y * vectors(p) * blockDim.x + first) * N);
-    }
-  };
+  using ThisSeat = Seat<N, kFeatures, kVectors>;
 
   // A row that does not exist has no columns: its threads only keep the others company.
-  FUSEDNORM_DEVICE Row(const KernelParams& p, const Seat& seat, uint32_t row, bool exists,
+  FUSEDNORM_DEVICE Row(const KernelParams& p, const ThisSeat& seat, uint32_t row, bool exists,
                        int stage)
       : p_(p),
         index_(p.shape.locate(kIsRagged && !exists ? 0 : row)),
-        width_(arch::keep(exists ? p.shape.width : 0)),
+        width_(arch::keep(exists      ? seat.end
+                          : kIsSkewed ? -N
+                                      : 0)),
         first_column_(seat.first_column),
+        owned_(kIsSkewed && exists ? seat.owned : 0),
         slots_(seat.slots + stage * p.shared.stage_bytes) {}
 
   FUSEDNORM_DEVICE bool exists() const { return width_ > 0; }
@@ -73,7 +44,7 @@ class Row {
     return {operand, arch::keep_global(address(operand))};
   }
 
-  // Ragged rows also visit vectors past their end, because every lane takes part in a store.
+  // Unless skewed, ragged rows also visit vectors past their end: every lane takes part in a store.
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_vector(Visit visit) const {
     const int first = first_column_;
@@ -82,7 +53,7 @@ class Row {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         const Spot spot{v, first + v * step, width_ - first - v * step};
-        if (kIsRagged || spot.remaining > 0) visit(spot);
+        if ((kIsRagged && !kIsSkewed) || spot.remaining > 0) visit(spot);
       }
     } else {
       const int end = first + vectors(p_) * step;
@@ -116,7 +87,13 @@ class Row {
 
   // Zeroes what lies past the row's end. Whatever is summed must pass through here.
   static FUSEDNORM_DEVICE Vector mask(const Vector& values, const Spot& spot) {
-    return kIsRagged && spot.remaining < N ? keep_first(values, spot.remaining) : values;
+    const bool cut = kIsRagged && !kIsSkewed && spot.remaining < N;
+    return cut ? keep_first(values, spot.remaining) : values;
+  }
+
+  // A skewed row is not masked, so a sum over it must take only the elements that have a bit here.
+  FUSEDNORM_DEVICE unsigned counted(const Spot& spot) const {
+    return (kIsSkewed ? arch::keep_here(owned_ >> spot.vector * N) : ~0u) & first_elements<N>(N);
   }
 
   // Starts copying a staged operand into the thread's slots.
@@ -125,17 +102,7 @@ class Row {
     char* start = cursor(operand).start;
     const int size = P::element_bytes(operand.dtype);
     if constexpr (kIsRagged) {
-      if (!moves_in_vectors(operand, start)) return;
-      const int shift = misalignment<P>(start, operand.dtype);
-      const int spill = P::is_float(operand.dtype) ? shift / 4 : shift / 2;
-      const auto copy = [&](Bits* target, int column) {
-        if (column >= width_ + spill) return;
-        P::copy_async(target, start - shift + byte_offset(column, size), operand.dtype);
-      };
-      for_each_vector([&](const Spot& spot) { copy(slot(operand, spot), spot.column); });
-      if (lane_in_run() == 0 && spill > 0) {
-        copy(slot(operand, {vectors(p_), 0, 0}), first_column_ + stretch_columns());
-      }
+      fetch_ragged({operand, start});
     } else if constexpr (kIsHeld) {
       for_each_vector(
           [&](const Spot& spot) { keep(operand, spot, load_packed({operand, start}, spot)); });
@@ -150,19 +117,14 @@ class Row {
   // Every lane of the warp must call this.
   FUSEDNORM_DEVICE void settle(const Operand& operand) const {
     if constexpr (kIsRagged && !kIsStreaming) {
-      char* start = cursor(operand).start;
-      const int shift = misalignment<P>(start, operand.dtype);
+      const int shift = shift_of({operand, address(operand)});
       arch::sync_warp();
-      for_each_vector([&](const Spot& spot) {
+      if (!arch::any_in_warp(shift != 0)) return;
+      for_each_vector_together([&](const Spot& spot) {
         Bits* own = slot(operand, spot);
         const Bits bits = realign<P>(own[0], own[1], shift, operand.dtype);
         arch::sync_warp();
         *own = bits;
-      });
-      if (moves_in_vectors(operand, start)) return;
-      for_each_vector([&](const Spot& spot) {
-        *slot(operand, spot) =
-            gather_at({operand, start}, spot.column, spot.remaining, operand.dtype);
       });
     }
   }
@@ -272,7 +234,14 @@ class Row {
     const DType dtype = to.operand.dtype;
     const Bits bits = P::pack(values, dtype);
     char* target = to.start + byte_offset(spot.column, P::element_bytes(dtype));
-    if constexpr (kIsRagged) {
+    if constexpr (kIsSkewed) {
+      const unsigned wanted = counted(spot);
+      if (wanted == first_elements<N>(N)) {
+        P::store(target, bits, dtype);
+      } else {
+        store_elements<P>(target, bits, dtype, wanted);
+      }
+    } else if constexpr (kIsRagged) {
       store_ragged<P>(target, bits, dtype, spot.remaining, lane_in_run() == 0,
                       lane_in_run() == run_lanes() - 1);
     } else {
@@ -296,7 +265,7 @@ class Row {
   // it in x's slots, from where finish_result moves it with far fewer single elements than write.
   FUSEDNORM_DEVICE void write_result(const Cursor& to, const Spot& spot,
                                      const Vector& values) const {
-    if constexpr (kIsRagged && !kIsStreaming) {
+    if constexpr (kCollectsResult) {
       *slot(p_.x, spot) = P::pack(values, to.operand.dtype);
     } else {
       write(to, spot, values);
@@ -305,7 +274,7 @@ class Row {
 
   // Every lane of the warp must call this.
   FUSEDNORM_DEVICE void finish_result(const Cursor& to) const {
-    if constexpr (kIsRagged && !kIsStreaming) {
+    if constexpr (kCollectsResult) {
       const DType dtype = to.operand.dtype;
       const int first = first_column_ - lane_in_run() * N;
       const int count = width_ - first < stretch_columns() ? width_ - first : stretch_columns();
@@ -320,11 +289,11 @@ class Row {
   FUSEDNORM_DEVICE void* stats_slot() const { return slots_ + p_.shared.stats_offset; }
 
  private:
-  static FUSEDNORM_DEVICE int vectors(const KernelParams& p) {
-    return kVectors ? kVectors : p.tile.vectors;
-  }
+  static constexpr bool kCollectsResult = kIsRagged && !kIsStreaming && !kIsSkewed;
 
-  static FUSEDNORM_DEVICE int step() { return (kIsStreaming ? blockDim.x : run_lanes()) * N; }
+  static FUSEDNORM_DEVICE int vectors(const KernelParams& p) { return ThisSeat::vectors(p); }
+  static FUSEDNORM_DEVICE int step() { return ThisSeat::step(); }
+
   // Each run has one for the weight and one for the bias.
   FUSEDNORM_DEVICE Bits* end_slot(const Operand& parameter) const {
     const int run = thread_in_block() >> (__ffs(run_lanes()) - 1);
@@ -336,6 +305,7 @@ class Row {
 
   // Unsigned, so that it is one multiply-add.
   static FUSEDNORM_DEVICE int64_t byte_offset(int column, int size) {
+    if constexpr (kIsSkewed) return int64_t{column} * size;
     return static_cast<int64_t>(uint64_t{static_cast<unsigned>(column)} *
                                 static_cast<unsigned>(size));
   }
@@ -346,15 +316,45 @@ class Row {
     return reinterpret_cast<Bits*>(slots_ + operand.slot + spot.vector * pitch);
   }
 
-  FUSEDNORM_DEVICE bool moves_in_vectors(const Operand& operand, const char* start) const {
-    const auto address = reinterpret_cast<uintptr_t>(start);
-    return exists() & (address >= operand.covered_from) & (address < operand.covered_to);
+  // How many bytes the thread's vectors lie past aligned ones.
+  FUSEDNORM_DEVICE int shift_of(const Cursor& from) const {
+    const DType dtype = from.operand.dtype;
+    const int lead = kIsSkewed ? first_column_ * P::element_bytes(dtype) : 0;
+    return misalignment<P>(from.start + lead, dtype);
   }
 
+  // Fills the run's slots with the aligned vectors that cover its stretch.
+  FUSEDNORM_DEVICE void fetch_ragged(const Cursor& from) const {
+    const Operand& operand = from.operand;
+    const int size = P::element_bytes(operand.dtype);
+    const int spill = P::is_float(operand.dtype) ? shift_of(from) / 4 : shift_of(from) / 2;
+    const int first = first_column_ - spill;
+    const bool spills = lane_in_run() == 0 && spill > 0;
+    const auto address = reinterpret_cast<uintptr_t>(from.start);
+    if (exists() & (address >= operand.covered_from) & (address < operand.covered_to)) {
+      const char* source = arch::keep_global(from.start + int64_t{first} * size);
+      char* target = arch::keep_shared(reinterpret_cast<char*>(slot(operand, {})));
+      const int left = arch::keep(width_ - first);
+      const auto copy = [&](int v) {
+        if (v * step() >= left || (kIsSkewed && v == 0 && first <= -N)) return;
+        P::copy_async(reinterpret_cast<Bits*>(target) + v * run_lanes(),
+                      source + static_cast<unsigned>(v * step() * size), operand.dtype);
+      };
+      for_each_vector_together([&](const Spot& spot) { copy(spot.vector); });
+      if (spills) copy(vectors(p_));
+      return;
+    }
+#pragma unroll 1
+    for (int v = 0; v < vectors(p_) + spills; ++v) {
+      const int column = first + v * step();
+      *slot(operand, {v, 0, 0}) = gather_at(from, column, width_ - column, operand.dtype);
+    }
+  }
+
+  // Up to `count` elements from `column` on, leaving out any before the row's start.
   static FUSEDNORM_DEVICE Bits gather_at(const Cursor& from, int column, int count, DType dtype) {
     const int64_t stride = from.operand.column_stride;
-    return gather(from.start + column * stride, stride, count < N ? count : N,
-                  dtype == DType::kFloat32);
+    return gather(from.start + column * stride, stride, -column, count, dtype == DType::kFloat32);
   }
 
   template <class As>
@@ -363,8 +363,10 @@ class Row {
     const int size = As::element_bytes(dtype);
     const char* source = from.start + byte_offset(spot.column, size) + skip * size;
     const int count = spot.remaining - skip;
-    const bool whole = !kIsRagged || (count >= As::kSize && from.operand.column_stride == size &&
-                                      misalignment<As>(from.start, dtype) == 0);
+    const bool whole =
+        !kIsRagged || (count >= As::kSize && from.operand.column_stride == size &&
+                       misalignment<As>(kIsSkewed ? source : from.start, dtype) == 0 &&
+                       (!kIsSkewed || spot.column + skip >= 0));
     return As::unpack(
         whole ? As::load(source, dtype) : gather_at(from, spot.column + skip, count, dtype), dtype);
   }
@@ -373,6 +375,7 @@ class Row {
   RowIndex index_;
   int width_;
   int first_column_;
+  unsigned owned_;
   char* slots_;
   mutable Bits held_[kIsHeld ? kVectors : 1];  // In place of x's slots.
 };

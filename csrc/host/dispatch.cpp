@@ -210,6 +210,7 @@ BackwardLaunch::BackwardLaunch(BackwardParams& p, const SharedGradients& gradien
                      (p.options.centre || needs(kGradSum) ? kCentre : 0u) | (p.cos ? kRotate : 0u);
   problem.family = contiguous_rows ? Family::kRowBackward : Family::kColumnBackward;
   problem.group_rows = group_rows;
+  problem.plain_parameters = !p.scale && group_rows == p.shape.rows;
   plan_ = plan_call(problem, p,
                     {&p.x, &p.grad_out, &p.grad_summed, &p.branch, &p.branch_scale, &p.gate,
                      &p.scale, &p.weight, &p.bias, &p.cos, &p.sin},

@@ -1,6 +1,7 @@
 #include "host/plan.h"
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 #include "host/tiles.h"
@@ -178,6 +179,12 @@ Plan stream(Problem& problem, const DeviceFacts& device) {
   return realise(problem, tile, device).value();
 }
 
+int64_t columns_covered(const Problem& problem, const Tile& tile) {
+  const int64_t spare = problem.skewed() ? ceil_div(tile.threads, kWarpSize) : 0;
+  return (int64_t{tile.vectors} * tile.threads - spare) * tile.cluster *
+         (is_column(problem.family) ? 1 : vector_size(problem.format));
+}
+
 Plan force(const Problem& problem, const Tile& tile, const DeviceFacts& device) {
   const bool column = is_column(problem.family);
   const int threads = tile.threads * tile.rows;
@@ -193,10 +200,7 @@ Plan force(const Problem& problem, const Tile& tile, const DeviceFacts& device) 
       tile.cluster <= (column || tile.threads <= kWarpSize ? 1 : largest_cluster(device)) &&
       tile.stages >= (column || forward ? 0 : 1) && tile.stages <= (forward ? 1 : kMaxStages) &&
       tile.blocks_per_multiprocessor > 0 && (!column || tile.threads >= rows_per_lane(problem)) &&
-      tile.threads >= problem.least_threads &&
-      int64_t{tile.vectors} * tile.threads * tile.cluster *
-              (column ? 1 : vector_size(problem.format)) >=
-          problem.width;
+      tile.threads >= problem.least_threads && columns_covered(problem, tile) >= problem.width;
   const std::optional<Plan> plan = valid ? realise(problem, tile, device) : std::nullopt;
   if (!plan) throw std::invalid_argument("fusednorm: the forced tile cannot run this call");
   return *plan;
@@ -235,6 +239,12 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const uint32_t groups = problem.rows / problem.group_rows;
   const int64_t tiles = ceil_div(problem.group_rows, tile_rows);
   plan.slices = suits_one_block(problem, tile) ? 1 : choose_slices(groups, tiles, resident);
+  if (problem.skewed() && plan.slices < tiles) {
+    // A thread's rows must be a whole number of vectors apart.
+    const uint32_t count = vector_size(problem.format);
+    const uint32_t unit = count / std::gcd(count, tile.rows * problem.width % count);
+    plan.slices = std::min<int64_t>(tiles, std::max(unit, plan.slices / unit * unit));
+  }
   plan.blocks = groups * plan.slices;
   // Where one block more than planned fits, a launch that overlaps the previous kernel may stack
   // blocks on some multiprocessors and leave others empty. Unused shared memory prevents that.
@@ -254,6 +264,9 @@ Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optio
     problem.features |= kAdd;
   }
   problem.features = covering_features(problem.family, problem.features);
+  if (problem.skewed() && !problem.plain_parameters) {
+    problem.features = covering_features(problem.family, problem.features | kModulate);
+  }
   std::optional<Plan> plan =
       forced ? force(problem, *forced, device) : fit_on_chip(problem, device);
   if (!plan && is_column(problem.family)) {

@@ -21,8 +21,12 @@ struct Problem {
   // Forward: x and a residual or gate. Operands that are full-size only in some shapes are left
   // out, so that the tile, and with it a row's bits, stay the same in the others.
   int main_streams = 1;
-  bool plain_parameters = false;  // The weight and bias are aligned, of x's dtype, and not offset.
-  int least_threads = 1;          // Per row: a power of two up to a warp.
+  // Forward: the weight and bias are aligned, of x's dtype, and not offset. Backward: there is no
+  // scale, and all rows share one weight, so they are visited in the order of the output.
+  bool plain_parameters = false;
+  int least_threads = 1;  // Per row: a power of two up to a warp.
+
+  bool skewed() const { return is_skewed(family, features); }
 };
 
 struct Plan {

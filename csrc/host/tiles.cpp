@@ -62,15 +62,16 @@ int vectors_in_row(const Problem& problem) {
 bool is_odd(const Problem& problem) { return problem.width % vector_size(problem.format) != 0; }
 
 // The split of `vectors` with the least cost(vectors per thread, threads); none if no split has few
-// enough threads.
+// enough threads. Each warp's share of the row leaves `spare` vectors free.
 template <class Cost>
-std::optional<Tile> cheapest_split(int vectors, int most_each, int most_threads, Cost cost) {
+std::optional<Tile> cheapest_split(int vectors, int spare, int most_each, int most_threads,
+                                   Cost cost) {
   std::optional<Tile> best;
   double best_cost = 0;
   for (int each = std::min(2, most_each); each <= most_each; ++each) {
-    const int needed = static_cast<int>(ceil_div(vectors, each));
-    const int threads =
-        needed <= kWarpSize ? power_of_two_above(needed) : round_up(needed, kWarpSize);
+    const int needed = static_cast<int>(ceil_div(vectors + spare, each));
+    const int warps = static_cast<int>(ceil_div(vectors, each * kWarpSize - spare));
+    const int threads = needed <= kWarpSize ? power_of_two_above(needed) : warps * kWarpSize;
     if (threads > most_threads) continue;
     // With very few lanes to a row, a request covers parts of too many lines.
     const int enough = vectors >= 8 ? 4 : std::min(2, vectors - 1);
@@ -110,7 +111,7 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
   const bool straddles = !odd && vectors > 12 && vectors % 2 != 0;
   const int most_each = holdable ? kMostHeldVectors : 16;
   std::optional<Tile> tile =
-      cheapest_split(share, most_each, holdable ? kMostHeldThreads : kMaxForwardThreads,
+      cheapest_split(share, 0, most_each, holdable ? kMostHeldThreads : kMaxForwardThreads,
                      [&](int each, int threads) {
                        return 1.0 * each * threads / share / filled(room, threads) +
                               (threads < 8 && straddles ? 0.2 : 0) +
@@ -130,7 +131,9 @@ double backward_work(const Tile& tile, int vectors) {
 }
 
 // The vectors, threads and cluster.
-std::optional<Tile> backward_split(int vectors, bool odd, int max_vectors, int max_cluster) {
+std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int max_cluster) {
+  const int vectors = vectors_in_row(problem);
+  const bool odd = is_odd(problem);
   const bool wide = vectors > max_vectors * 384;
   const auto cost = [&](const Tile& tile) {
     const double work = backward_work(tile, vectors);
@@ -147,7 +150,7 @@ std::optional<Tile> backward_split(int vectors, bool odd, int max_vectors, int m
   for (int cluster = 1; cluster <= std::min(largest, max_cluster); ++cluster) {
     const int share = static_cast<int>(ceil_div(vectors, cluster));
     std::optional<Tile> tile =
-        cheapest_split(share, max_vectors, kMaxBackwardThreads,
+        cheapest_split(share, problem.skewed(), max_vectors, kMaxBackwardThreads,
                        [&](int each, int threads) { return cost({each, threads, 1, cluster}); });
     if (!tile) continue;
     tile->cluster = cluster;
@@ -157,15 +160,16 @@ std::optional<Tile> backward_split(int vectors, bool odd, int max_vectors, int m
 }
 
 std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster) {
-  const Tuned* tuned =
-      problem.streams == 2 && !(problem.features & kRotate) ? find_tuned(problem) : nullptr;
+  const Tuned* tuned = problem.streams == 2 && !(problem.features & kRotate) && !problem.skewed()
+                           ? find_tuned(problem)
+                           : nullptr;
   if (tuned && tuned->backward.vectors <= max_vectors && tuned->backward.cluster <= max_cluster) {
     return tuned->backward;
   }
 
   const int vectors = vectors_in_row(problem);
   const bool odd = is_odd(problem);
-  std::optional<Tile> tile = backward_split(vectors, odd, max_vectors, max_cluster);
+  std::optional<Tile> tile = backward_split(problem, max_vectors, max_cluster);
   if (!tile) return {};
   const int cluster = tile->cluster, share = static_cast<int>(ceil_div(vectors, cluster));
 

@@ -15,7 +15,9 @@ template <class P, unsigned kFeatures, int kVectors>
 class RowBackward {
   static constexpr int N = P::kSize;
   using Vector = Values<N>;
-  using ThisRow = Row<P, kFeatures, kVectors>;
+  using ThisRow =
+      Row<P, kFeatures | (is_skewed(Family::kRowBackward, kFeatures) ? kSkewed : 0u), kVectors>;
+  using ThisSeat = typename ThisRow::ThisSeat;
 
  public:
   FUSEDNORM_DEVICE explicit RowBackward(const BackwardParams& p)
@@ -31,7 +33,7 @@ class RowBackward {
     const uint32_t group_start = group * partials.group_rows;
     const uint32_t first = (blockIdx.x - group * partials.slices.value) * blockDim.y;
     const uint32_t stride = partials.slices.value * blockDim.y;
-    const typename ThisRow::Seat seat(p_);
+    const ThisSeat seat(p_, phase_of(first + threadIdx.y));
     const auto row_at = [&](int step, int stage) {
       const uint32_t row = first + step * stride + threadIdx.y;
       return ThisRow(p_, seat, group_start + row, row < partials.group_rows, stage);
@@ -43,10 +45,10 @@ class RowBackward {
         p_, (partials.group_rows - first + stride - 1) / stride,
         [&](int step, int stage) { fetch(row_at(step, stage), stage); },
         [&] { start(ThisRow(p_, seat, group_start, true, 0)); },
-        [&](int step, int stage) { process(row_at(step, stage), step == 0); });
-    normed_sums_.finish();
-    if constexpr (kFeatures & kCentre) grad_sums_.finish();
-    if constexpr (kFeatures & kBranch) branch_sums_.finish();
+        [&](int step, int stage) { process(seat, row_at(step, stage), step == 0); });
+    normed_sums_.finish(seat);
+    if constexpr (kFeatures & kCentre) grad_sums_.finish(seat);
+    if constexpr (kFeatures & kBranch) branch_sums_.finish(seat);
   }
 
  private:
@@ -54,6 +56,13 @@ class RowBackward {
   FUSEDNORM_DEVICE bool gates() const { return (kFeatures & kGate) && p_.gate; }
   FUSEDNORM_DEVICE bool scales_each_row() const {
     return (kFeatures & kModulate) && p_.scale.staged();
+  }
+
+  // Where a row of the input gradient starts within an aligned vector. The planner makes that the
+  // same for all the skewed rows that a thread takes.
+  FUSEDNORM_DEVICE int phase_of(uint32_t row) const {
+    const auto address = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(p_.grad_x.data));
+    return (address / P::element_bytes(p_.grad_x.dtype) + row * p_.shape.width) % N;
   }
 
   template <class Visit>
@@ -150,26 +159,31 @@ class RowBackward {
     return r;
   }
 
-  FUSEDNORM_DEVICE void process(const ThisRow& row, bool first_row) {
+  FUSEDNORM_DEVICE void process(const ThisSeat& seat, const ThisRow& row, bool first_row) {
     for_each_input([&](const Operand& operand) { row.settle(operand); });
     if constexpr ((kFeatures & kRotate) && kVectors > 0) unrotate(row);
     const void* stats = row.stats_slot();
     if constexpr (ThisRow::kIsStreaming) stats = row.address(p_.stats);
     const Moments moments = load_moments(stats, centres());
 
-    float2 sums{0.f, 0.f};
+    float2 sums[ThisSeat::kParts] = {};
     row.for_each_vector([&](const Spot& spot) {
       const Recomputed r = recompute(row, spot, moments);
       const Vector normed = row.mask(r.normed, spot);
       const Vector grad_affine = row.mask(r.grad_affine, spot);
       const Vector grad_normed = grad_affine * gain(row, spot);
+      const unsigned counted = row.counted(spot);
 #pragma unroll
-      for (int i = 0; i < N; ++i) add_gradient_terms(sums, grad_normed[i], normed[i]);
+      for (int i = 0; i < N; ++i) {
+        if (counted >> i & 1) {
+          add_gradient_terms(sums[i % ThisSeat::kParts], grad_normed[i], normed[i]);
+        }
+      }
       normed_sums_.add(spot, grad_affine, normed, first_row);
       if constexpr (kFeatures & kCentre)
         grad_sums_.add(spot, grad_affine, splat<N>(1.f), first_row);
     });
-    const float2 means = gradient_means(reducer_.sum(sums), p_, centres());
+    const float2 means = gradient_means(reducer_.sum(seat.join(sums)), p_, centres());
 
     const Cursor grad_x = row.cursor(p_.grad_x), grad_gate = row.cursor(p_.grad_gate);
     row.for_each_vector([&](const Spot& spot) {

@@ -42,7 +42,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   constexpr int N = P::kSize;
   const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
   using ThisRow = Row<P, kFeatures | (kVectors > 0 ? kHeld : 0u), kVectors>;
-  const ThisRow row(p, typename ThisRow::Seat(p), index, index < p.shape.rows, 0);
+  const ThisRow row(p, typename ThisRow::ThisSeat(p), index, index < p.shape.rows, 0);
   const bool adds = (kFeatures & kAdd) && p.residual;
   const bool gates = (kFeatures & kGate) && p.gate;
   const bool modulates = (kFeatures & kModulate) && p.scale;

@@ -39,6 +39,7 @@ T* as_global(T* pointer) {
 }
 
 inline int keep(int value) { return value; }
+inline unsigned keep_here(unsigned value) { return value; }
 inline uint4 keep_packed(uint4& bits) { return bits; }
 inline char* keep_global(char* pointer) { return pointer; }
 inline char* keep_shared(char* pointer) { return pointer; }
@@ -51,13 +52,20 @@ inline bool any_in_warp(bool value) {
   return value;
 }
 
-inline float2 shuffle_xor(float2 value, int mask) {
+inline float2 from_lane(float2 value, int lane) {
   uint4 bits{};
   std::memcpy(&bits, &value, sizeof(value));
-  std::memcpy(&value, emulator::exchange(bits) + (emulator::lane() ^ mask), sizeof(value));
+  std::memcpy(&value, emulator::exchange(bits) + lane, sizeof(value));
   return value;
 }
 
+inline float shuffle(float value, int lane, int lanes) {
+  return from_lane({value, 0.f}, (emulator::lane() & -lanes) | (lane & (lanes - 1))).x;
+}
+
+inline float2 shuffle_xor(float2 value, int mask) {
+  return from_lane(value, emulator::lane() ^ mask);
+}
 inline float shuffle_xor(float value, int mask) { return shuffle_xor(float2{value, 0.f}, mask).x; }
 
 inline uint4 from_previous_lane(uint4 value) {
