@@ -102,6 +102,18 @@ struct SharedLayout {
   int bytes = 0;
 };
 
+// Each operand that a kernel warms L1 with has its own sinks. Those that never meet share a number.
+enum Sink : int {
+  kWeightSink = 0,
+  kBiasSink = 1,
+  kBackwardScaleSink = 1,
+  kBranchScaleSink = 2,
+  kCosSink = 2,
+  kScaleSink = 3,
+  kSinSink = 3,
+  kShiftSink = 4,
+};
+
 // How a persistent block that runs ahead of the others is held back.
 struct Pace {
   float cycles = 0.f;         // To idle for each step of lead; 0 if blocks run freely.
@@ -182,6 +194,7 @@ struct Partials {
   int pitch = 0;
   uint32_t group_rows = 0;
   Divisor slices;
+  Divisor step_rows;  // How many of a group's rows its blocks take between them in a step.
 };
 
 // `x` is what forward normalised: the sum, if there was a residual. Only operands with a value per

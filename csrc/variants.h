@@ -27,11 +27,16 @@ enum Feature : unsigned {
   kStreaming = 1 << 6,  // Rows too wide to stay on chip, which are read again for each pass.
   kRotate = 1 << 7,     // cos and sin, after a weight alone.
   kQuantise = 1 << 8,   // Forward: FP8 output.
-  kHeld = 1 << 9,       // Implied by a forward variant's fixed count of vectors.
-  kSkewed = 1 << 10,    // Implied by is_skewed.
+  kFlat = 1 << 9,       // A twin for flat rows whose operands are in phase.
+  kSmall = 1 << 10,     // A twin for flat rows that take one wave, where latency is all.
+  kHeld = 1 << 11,      // Implied by kSmall, and by a forward variant's fixed count of vectors.
+  kSkewed = 1 << 12,    // Implied by is_skewed.
 };
 constexpr unsigned kForwardStages = kAdd | kGate | kModulate;
 constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
+
+// A twin gives the bits of the variant without that feature, in fewer instructions. So the planner
+// is free to choose it by a call's layout and size.
 
 enum class Family { kRowForward, kRowBackward, kColumnForward, kColumnBackward };
 
@@ -46,10 +51,10 @@ FUSEDNORM_INLINE constexpr bool needs_plain_parameters(unsigned features) {
   return features == kRagged || features == kQuantise;
 }
 
-// These backward variants skew their rows (device/seat.cuh). They need Problem::plain_parameters,
+// These backward variants skew their rows (device/seat.cuh). They need Problem::one_group,
 // and leave other calls to those with kModulate.
 FUSEDNORM_INLINE constexpr bool is_skewed(Family family, unsigned features) {
-  return family == Family::kRowBackward && features == (kRagged | kCentre);
+  return family == Family::kRowBackward && (features & ~kFlat) == (kRagged | kCentre);
 }
 
 // A forward variant with a fixed count of vectors holds x in registers. It needs plain parameters
@@ -84,6 +89,9 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kAdd | kQuantise, 0},
     {Family::kRowForward, kRagged | kAdd | kQuantise, 0},
     {Family::kRowForward, kRagged | kAdd | kQuantise | kStreaming, 0},
+    {Family::kRowForward, kSmall, 2},
+    {Family::kRowForward, kSmall, 3},
+    {Family::kRowForward, kSmall, 4},
 
     {Family::kRowBackward, 0, 2},
     {Family::kRowBackward, 0, 3},
@@ -103,6 +111,12 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kRotate, 2},
     {Family::kRowBackward, kRagged | kRotate, 1},
     {Family::kRowBackward, kRagged | kRotate | kStreaming, 0},
+    {Family::kRowBackward, kSmall, 2},
+    {Family::kRowBackward, kSmall, 3},
+    {Family::kRowBackward, kSmall | kCentre, 2},
+    {Family::kRowBackward, kSmall | kCentre, 3},
+    {Family::kRowBackward, kFlat | kRagged | kCentre, 2},
+    {Family::kRowBackward, kFlat | kRagged | kCentre, 3},
 
     {Family::kColumnForward, 0, 0},
     {Family::kColumnForward, kRagged, 0},

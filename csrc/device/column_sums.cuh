@@ -47,18 +47,52 @@ class ColumnSums {
         });
       }
     }
-    if (row > 0) return;
-    char* partial = reinterpret_cast<char*>(block_partial(p_.partials, which_));
-    const DType dtype = p_.partials.dtypes[which_];
-    for_each_quad([&](int v, int quad, Quad& own) {
-      const int column = seat.first_column + seat.skew + v * seat.step() + quad * 4;
-      if (column >= seat.end) return;
-      Pack<kMixed>::store(partial + column * size_of(dtype), Pack<kMixed>::pack(own, dtype), dtype);
-    });
+    if (blockDim.x < kWarpSize ? warp_in_block() == 0 : row == 0) store(seat);
   }
 
  private:
   using Quad = AlignedValues<4>;
+
+  // Stores the first row's sums. Every lane of its warps must call this.
+  template <class Seat>
+  FUSEDNORM_DEVICE void store(const Seat& seat) const {
+    char* partial = reinterpret_cast<char*>(block_partial(p_.partials, which_));
+    const DType dtype = p_.partials.dtypes[which_];
+    const int end = threadIdx.y == 0 ? seat.end : 0;
+    const auto store_quads = [&](auto put) {
+      const bool paired = blockDim.x > 1, odd = threadIdx.x % 2;
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        const int column = seat.first_column + seat.skew + v * seat.step();
+        const Values<N>& own = sums_[v];
+        if constexpr (N == 4) {
+          put(column, own);
+        } else {
+          // Neighbours swap a quad, because halves of sectors take as long to store as whole ones.
+          const Values<4> swapped = tabulate<4>([&](int i) {
+            const float low = own[i], high = own[4 + i];
+            return arch::shuffle_xor(odd ? low : high, paired);
+          });
+          put(odd ? column - 4 : column,
+              tabulate<4>([&](int i) { return odd ? swapped[i] : own[i]; }));
+          put(column + (paired && !odd ? 8 : 4),
+              tabulate<4>([&](int i) { return odd ? own[4 + i] : swapped[i]; }));
+        }
+      }
+    };
+    const auto put_as = [&](DType as) {
+      return [=](int column, const Values<4>& quad) {
+        if (column >= end) return;
+        Pack<kMixed>::store(partial + static_cast<unsigned>(column * size_of(as)),
+                            Pack<kMixed>::pack(quad, as), as);
+      };
+    };
+    if (dtype == DType::kFloat32) {
+      store_quads(put_as(DType::kFloat32));
+    } else {
+      store_quads(put_as(dtype));
+    }
+  }
 
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_quad(Visit visit) {

@@ -11,6 +11,11 @@ struct alignas(8) Moments {
 
   FUSEDNORM_DEVICE float normalise(float x) const { return arch::exact_product(x - mean, rstd); }
 
+  template <int N>
+  FUSEDNORM_DEVICE Values<N> normalise(const Values<N>& x) const {
+    return tabulate<N>([&](int i) { return normalise(x[i]); });
+  }
+
   // The gradient of x, given g, the gradient of n, and the row's means of g and of g * n.
   FUSEDNORM_DEVICE float input_gradient(float g, float n, float2 means) const {
     return arch::exact_product(fmaf(-n, means.y, g - means.x), rstd);

@@ -37,7 +37,9 @@ FUSEDNORM_DEVICE float2 sum_lanes(float2 value, int lanes) {
 // Sums over the threads of a row. Every thread of the cluster must make the same calls.
 class RowReducer {
  public:
-  FUSEDNORM_DEVICE explicit RowReducer(const KernelParams& p) : p_(p) {
+  // `small` is for the twins of that name, which have no cluster.
+  FUSEDNORM_DEVICE explicit RowReducer(const KernelParams& p, bool small = false)
+      : p_(p), small_(small) {
     const int warps = static_cast<unsigned>(p.tile.threads) / kWarpSize;
     char* shares = arch::shared_memory() + kBlockScratchBytes +
                    threadIdx.y * p.shared.row_shares * sizeof(float2);
@@ -48,7 +50,7 @@ class RowReducer {
 
   // Before the first sum; best called while loads are in flight.
   FUSEDNORM_DEVICE void connect() const {
-    if (p_.tile.cluster > 1) arch::open_mailboxes(mailboxes(), 2, thread_in_block() == 0);
+    if (clustered()) arch::open_mailboxes(mailboxes(), 2, thread_in_block() == 0);
   }
 
   FUSEDNORM_DEVICE float2 sum(float2 value) { return reduce(value, Sum{}); }
@@ -67,7 +69,7 @@ class RowReducer {
     const int buffer_shares = p_.tile.rows * count;
     float2* own = reinterpret_cast<float2*>(own_) + buffer * buffer_shares;
     const int lane = threadIdx.x % kWarpSize;
-    if (p_.tile.cluster > 1) {
+    if (clustered()) {
       arch::Mailbox* mailbox = mailboxes() + buffer;
       if (thread_in_block() == 0) arch::expect_mail(mailbox, buffer_shares * sizeof(float2));
       if (lane < p_.tile.cluster) arch::send_mail(own, mailbox, lane, value);
@@ -84,6 +86,14 @@ class RowReducer {
       if (count > 2) value = combine(value, shares[2]);
       return count > 3 ? combine(value, shares[3]) : value;
     }
+    if (small_ && count <= 8) {
+      // The bits that the shuffles below give, sooner but in more registers.
+      const auto share = [&](int i) { return i <= 4 || i < count ? shares[i] : float2{0.f, 0.f}; };
+      const auto four = [&](int i) {
+        return combine(combine(share(i), share(i + 1)), combine(share(i + 2), share(i + 3)));
+      };
+      return combine(combine(four(0), four(4)), float2{0.f, 0.f});
+    }
     // Each run of eight lanes combines all the shares.
     value = {0.f, 0.f};
 #pragma unroll 1
@@ -91,9 +101,11 @@ class RowReducer {
     return reduce_lanes(value, 8, combine);
   }
 
+  FUSEDNORM_DEVICE bool clustered() const { return !small_ && p_.tile.cluster > 1; }
   static FUSEDNORM_DEVICE arch::Mailbox* mailboxes() { return block_scratch().mailboxes; }
 
   const KernelParams& p_;
+  bool small_;
   char* shares_;
   char* own_;
   unsigned round_ = 0;

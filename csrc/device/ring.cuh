@@ -77,6 +77,8 @@ FUSEDNORM_DEVICE void run_ring(const KernelParams& p, int steps, Fetch fetch, St
     process(step, stage);
   }
   pacer.leave();
+  // Doing this as the first copies start makes a call about 2 microseconds slower.
+  arch::admit_next_kernel();
 }
 
 }  // namespace fusednorm

@@ -24,14 +24,14 @@ class Rotary {
   FUSEDNORM_DEVICE void warm(int stage) const {
     const int column = lane_in_warp() * 8;
     if (Row::kIsRagged || !row_.exists() || column >= width()) return;
-    row_.toucher(cos_, 2)(column, stage), row_.toucher(sin_, 3)(column, stage);
+    row_.toucher(cos_, kCosSink)(column, stage), row_.toucher(sin_, kSinSink)(column, stage);
   }
 
   // Normalises, weights, rotates and stores the row. Every lane of the warp must call this.
   FUSEDNORM_DEVICE void forward(const ForwardParams& p, float rstd) const {
     const Cursor out = row_.cursor(p.out), weight{p.weight, p.weight.data};
     const auto weighted = [&](const Vector& x, auto read_weight) {
-      return apply_weight<P>(normalise(x, rstd), p, read_weight);
+      return apply_weight<P>(Moments{0.f, rstd}.normalise(x), p, read_weight);
     };
     const auto rotate = [&](const Vector& y, const Vector& turned, const Spot& spot) {
       const Vector sum = P::round(y * table(cos_, spot), p.rounding.cosine) +
@@ -99,10 +99,6 @@ class Rotary {
     return multiply_add(grad, table(cos_, spot), -turned);
   }
 
-  static FUSEDNORM_DEVICE Vector normalise(const Vector& x, float rstd) {
-    return tabulate<N>([&](int i) { return Moments{0.f, rstd}.normalise(x[i]); });
-  }
-
   // Qwen3's case: whole heads in halves, with every operand and rounding in one 16-bit dtype.
   FUSEDNORM_DEVICE bool stays_packed(const ForwardParams& p) const {
     return p.rounding.result == P::kStorage && p.weight && p.options.weight_offset == 0.f &&
@@ -117,7 +113,7 @@ class Rotary {
                          row_.load_packed(factor, spot));
     };
     const auto weighted = [&](const Vector& x, const Spot& spot) {
-      return times(P::pack(normalise(x, rstd), P::kStorage), weight, spot);
+      return times(P::pack(Moments{0.f, rstd}.normalise(x), P::kStorage), weight, spot);
     };
     row_.for_each_vector([&](const Spot& first) {
       if (first.column >= half()) return;

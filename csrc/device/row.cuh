@@ -19,7 +19,9 @@ class Row {
   static constexpr bool kIsRagged = kFeatures & kRagged;
   static constexpr bool kIsSkewed = kFeatures & kSkewed;
   static constexpr bool kIsStreaming = kFeatures & kStreaming;
-  static constexpr bool kIsHeld = kFeatures & kHeld;
+  static constexpr bool kIsSmall = kFeatures & kSmall;
+  static constexpr bool kIsFlat = kIsSmall || kFeatures & kFlat;
+  static constexpr bool kIsHeld = kIsSmall || kFeatures & kHeld;
   static constexpr bool kHasPlainParameters = kIsHeld || needs_plain_parameters(kFeatures);
   using Vector = Values<N>;
   using ThisSeat = Seat<N, kFeatures, kVectors>;
@@ -28,7 +30,7 @@ class Row {
   FUSEDNORM_DEVICE Row(const KernelParams& p, const ThisSeat& seat, uint32_t row, bool exists,
                        int stage)
       : p_(p),
-        index_(p.shape.locate(kIsRagged && !exists ? 0 : row)),
+        index_(kIsFlat ? RowIndex{0, 0, row} : p.shape.locate(kIsRagged && !exists ? 0 : row)),
         width_(arch::keep(exists      ? seat.end
                           : kIsSkewed ? -N
                                       : 0)),
@@ -116,7 +118,7 @@ class Row {
   // Once a ragged operand's copies have landed, leaves the thread's own columns in its slots.
   // Every lane of the warp must call this.
   FUSEDNORM_DEVICE void settle(const Operand& operand) const {
-    if constexpr (kIsRagged && !kIsStreaming) {
+    if constexpr (kIsRagged && !kIsStreaming && !kIsFlat) {
       const int shift = shift_of({operand, address(operand)});
       arch::sync_warp();
       if (!arch::any_in_warp(shift != 0)) return;
@@ -133,7 +135,7 @@ class Row {
   FUSEDNORM_DEVICE Vector read(const Operand& operand, const Spot& spot) const {
     if constexpr (kIsStreaming) return load({operand, address(operand)}, spot);
     Bits& bits = *slot(operand, spot);
-    return P::unpack(kIsHeld ? arch::keep_packed(bits) : bits, operand.dtype);
+    return P::unpack(kIsHeld && !kIsSmall ? arch::keep_packed(bits) : bits, operand.dtype);
   }
 
   // Any vector of an aligned row: from the slot of the lane that owns it, if the row lies within
@@ -166,9 +168,8 @@ class Row {
     return P::load(from.start + byte_offset(spot.column, P::element_bytes(dtype)), dtype);
   }
 
-  // Gets a broadcast operand on its way to L1, so that its misses overlap the row's own. Operands
-  // of one kernel must have different numbers.
-  FUSEDNORM_DEVICE void warm(const Cursor& from, int number) const {
+  // Gets a broadcast operand on its way to L1, so that its misses overlap the row's own.
+  FUSEDNORM_DEVICE void warm(const Cursor& from, Sink number) const {
     if (kIsRagged || !from.operand || from.operand.staged()) return;
     const auto touch = toucher(from, number);
     // A sector holds two vectors.
@@ -182,7 +183,7 @@ class Row {
   }
 
   // A function that does so for one column's sector. Each touch in flight needs its own sink.
-  FUSEDNORM_DEVICE auto toucher(const Cursor& from, int number) const {
+  FUSEDNORM_DEVICE auto toucher(const Cursor& from, Sink number) const {
     const int pitch = arch::keep(blockDim.x * blockDim.y * sizeof(float));
     char* sinks =
         arch::keep_shared(arch::shared_memory() + p_.shared.extra_offset +
@@ -204,29 +205,6 @@ class Row {
       }
     }
     return load_as<P>(from, spot, 0, P::resolve(from.operand.dtype));
-  }
-
-  // Forward's weight or bias.
-  FUSEDNORM_DEVICE Vector load_parameter(const Cursor& from, const Spot& spot) const {
-    if constexpr (!kHasPlainParameters) return load(from, spot);
-    const DType dtype = P::resolve(from.operand.dtype);
-    const bool whole = !kIsRagged || spot.remaining >= N;
-    return P::unpack(whole ? load_packed(from, spot) : *end_slot(from.operand), dtype);
-  }
-
-  // In a ragged row, stages the part of a vector that a plain parameter ends in. The warp must
-  // synchronise before it is read.
-  FUSEDNORM_DEVICE void stage_end(const Operand& parameter) const {
-    if constexpr (kIsRagged && kHasPlainParameters) {
-      if (!parameter) return;
-      const int size = P::element_bytes(parameter.dtype);
-      const int64_t whole = byte_offset(p_.shape.width & -N, size);
-      auto* target = reinterpret_cast<uint16_t*>(end_slot(parameter));
-#pragma unroll 1
-      for (int i = lane_in_run(); i < (p_.shape.width & (N - 1)) * size / 2; i += run_lanes()) {
-        target[i] = arch::as_global(reinterpret_cast<const uint16_t*>(parameter.data + whole))[i];
-      }
-    }
   }
 
   // Outputs have contiguous rows. In a ragged row every lane of the warp must call this.
@@ -294,13 +272,6 @@ class Row {
   static FUSEDNORM_DEVICE int vectors(const KernelParams& p) { return ThisSeat::vectors(p); }
   static FUSEDNORM_DEVICE int step() { return ThisSeat::step(); }
 
-  // Each run has one for the weight and one for the bias.
-  FUSEDNORM_DEVICE Bits* end_slot(const Operand& parameter) const {
-    const int run = thread_in_block() >> (__ffs(run_lanes()) - 1);
-    return reinterpret_cast<Bits*>(arch::shared_memory() + p_.shared.extra_offset) + 2 * run +
-           (&parameter == &p_.bias);
-  }
-
   FUSEDNORM_DEVICE int stretch_columns() const { return vectors(p_) * run_lanes() * N; }
 
   // Unsigned, so that it is one multiply-add.
@@ -311,13 +282,14 @@ class Row {
   }
 
   FUSEDNORM_DEVICE Bits* slot(const Operand& operand, const Spot& spot) const {
-    if constexpr (kIsHeld) return &held_[spot.vector];
+    if constexpr (kIsHeld) return &held_[kIsSmall && &operand != &p_.x][spot.vector];
     const int pitch = (kIsRagged ? run_lanes() : kWarpSize) * kVectorBytes;
     return reinterpret_cast<Bits*>(slots_ + operand.slot + spot.vector * pitch);
   }
 
   // How many bytes the thread's vectors lie past aligned ones.
   FUSEDNORM_DEVICE int shift_of(const Cursor& from) const {
+    if constexpr (kIsFlat) return 0;
     const DType dtype = from.operand.dtype;
     const int lead = kIsSkewed ? first_column_ * P::element_bytes(dtype) : 0;
     return misalignment<P>(from.start + lead, dtype);
@@ -377,7 +349,7 @@ class Row {
   int first_column_;
   unsigned owned_;
   char* slots_;
-  mutable Bits held_[kIsHeld ? kVectors : 1];  // In place of x's slots.
+  mutable Bits held_[1 + kIsSmall][kIsHeld ? kVectors : 1];  // For x, and for grad_out.
 };
 
 }  // namespace fusednorm

@@ -65,14 +65,12 @@ DType kernel_dtype(at::ScalarType dtype) {
 }
 
 Options kernel_options(const Formula& formula, const Tensor& cos) {
-  return {static_cast<float>(formula.eps),
-          static_cast<float>(formula.weight_offset),
-          static_cast<float>(formula.scale_offset),
-          formula.activation,
-          formula.centre,
-          formula.gate_first,
-          formula.interleaved,
-          cos.defined() ? static_cast<int>(cos.size(-1)) : 0};
+  return {
+      static_cast<float>(formula.eps),
+      // Adding minus zero changes no bit, so kernels that skip the addition agree with the rest.
+      formula.weight_offset == 0 ? -0.f : static_cast<float>(formula.weight_offset),
+      static_cast<float>(formula.scale_offset), formula.activation, formula.centre,
+      formula.gate_first, formula.interleaved, cos.defined() ? static_cast<int>(cos.size(-1)) : 0};
 }
 
 void check_input(const Tensor& x, int64_t dim) {

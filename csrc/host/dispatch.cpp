@@ -111,8 +111,15 @@ Plan plan_call(Problem problem, KernelParams& p, Operands inputs, Operands outpu
     }
   }
 
+  const auto plain = [&](const Operand& parameter) {
+    return parameter.dtype == p.x.dtype &&
+           moves_in_vectors(parameter, parameter.column_stride, kVectorBytes);
+  };
+  problem.plain_parameters =
+      p.options.weight_offset == 0.f && all_present({&p.weight, &p.bias}, plain);
   problem.width = p.shape.width;
   problem.rows = p.shape.rows;
+  problem.flat = p.shape.inner.value == p.shape.rows;
   problem.streams = static_cast<int>(
       std::count_if(inputs.begin(), inputs.end(), [](const Operand* in) { return in->staged(); }));
   const Plan plan = make_plan(problem, device_facts(device), probe_state.tile);
@@ -148,6 +155,17 @@ bool varies_by_row(const Operand& operand) {
   return operand.row_strides[0] || operand.row_strides[1] || operand.row_strides[2];
 }
 
+// Whether each row of a flat `input` starts as far into an aligned vector, of any format, as that
+// of the dense `output` does.
+bool in_phase(const Operand& input, const Operand& output, int width) {
+  const auto start = [](const Operand& operand) {
+    return reinterpret_cast<uintptr_t>(operand.data) / size_of(operand.dtype);
+  };
+  const int64_t drift = input.row_strides[kRowDims - 1] / size_of(input.dtype) - width;
+  return input.column_stride == size_of(input.dtype) &&
+         ((start(input) - start(output)) | drift) % vector_size(DType::kFloat16) == 0;
+}
+
 // Views the groups as [outer][kept][inner], where `job.out` varies along the kept dimensions.
 void split_blocks(FinalizeJob& job, const Shape& shape, const Partials& partials) {
   const uint32_t sizes[] = {shape.rows / shape.middle.value / shape.inner.value, shape.middle.value,
@@ -177,12 +195,6 @@ Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
                      (p.quantisation.values ? kQuantise : 0u);
   problem.group_rows = p.shape.rows;
   problem.main_streams = p.residual || p.gate ? 2 : 1;
-  const auto plain = [&](const Operand& parameter) {
-    return parameter.dtype == p.x.dtype &&
-           moves_in_vectors(parameter, parameter.column_stride, kVectorBytes);
-  };
-  problem.plain_parameters =
-      p.options.weight_offset == 0.f && all_present({&p.weight, &p.bias}, plain);
   const Rounding& r = p.rounding;
   const Plan plan = plan_call(
       problem, p,
@@ -210,7 +222,9 @@ BackwardLaunch::BackwardLaunch(BackwardParams& p, const SharedGradients& gradien
                      (p.options.centre || needs(kGradSum) ? kCentre : 0u) | (p.cos ? kRotate : 0u);
   problem.family = contiguous_rows ? Family::kRowBackward : Family::kColumnBackward;
   problem.group_rows = group_rows;
-  problem.plain_parameters = !p.scale && group_rows == p.shape.rows;
+  problem.in_phase =
+      in_phase(p.x, p.grad_x, p.shape.width) && in_phase(p.grad_out, p.grad_x, p.shape.width);
+  problem.one_group = !p.scale && group_rows == p.shape.rows;
   plan_ = plan_call(problem, p,
                     {&p.x, &p.grad_out, &p.grad_summed, &p.branch, &p.branch_scale, &p.gate,
                      &p.scale, &p.weight, &p.bias, &p.cos, &p.sin},
@@ -219,6 +233,7 @@ BackwardLaunch::BackwardLaunch(BackwardParams& p, const SharedGradients& gradien
                     {}, 0, device);
   p.partials.pitch = round_up(p.shape.width, vector_size(plan_.format));
   p.partials.group_rows = group_rows;
+  p.partials.step_rows = Divisor(plan_.step_rows);
   p.partials.slices = Divisor(plan_.slices);
 }
 

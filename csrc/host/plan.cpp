@@ -46,11 +46,12 @@ int rows_per_lane(const Problem& problem) {
 
 int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
 
-// How many numbers the row kernels give to the operands that they warm L1 with.
-int warmed_operands(const Problem& problem) {
-  if (problem.features & kRotate) return 4;
-  if (problem.family == Family::kRowBackward) return 2;
-  return problem.features & kModulate ? 5 : problem.features & kAdd ? 3 : 2;
+// The last of those that the problem's row kernel uses.
+Sink last_sink(const Problem& problem) {
+  if (problem.features & kRotate) return kSinSink;
+  if (problem.family == Family::kRowBackward) return kBackwardScaleSink;
+  if (problem.features & kModulate) return kShiftSink;
+  return problem.features & kAdd ? kBranchScaleSink : kBiasSink;
 }
 
 // Negative if no kernel can run the tile.
@@ -85,7 +86,7 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
     bytes += round_up(tile.rows * rows_per_lane(problem) * kPair, 128);
   } else if (!(problem.features & kRagged)) {
     shared.sinks = std::max((tile.vectors + 1) / 2, problem.features & kRotate ? tile.stages : 0);
-    bytes += int64_t{warmed_operands(problem)} * shared.sinks * warps * kWarpSize * sizeof(float);
+    bytes += int64_t{last_sink(problem) + 1} * shared.sinks * warps * kWarpSize * sizeof(float);
   } else if (problem.family == Family::kRowForward && problem.features == kRagged) {
     bytes += warps * fewest_rows(tile) * 2 * kVectorBytes;
   }
@@ -157,9 +158,10 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
       tile.rows /= 2;
     } else if (tile.rows > fewest_rows(tile)) {
       tile.rows -= fewest_rows(tile);
-    } else if (2 * tile.cluster <= max_cluster && tile.threads > 2 * kWarpSize) {
-      tile.cluster *= 2;
-      tile.threads = round_up(tile.threads / 2, kWarpSize);
+    } else if (tile.cluster < max_cluster && tile.threads > 2 * kWarpSize) {
+      const int threads_in_row = tile.threads * tile.cluster;
+      tile.cluster = std::min(2 * tile.cluster, max_cluster);
+      tile.threads = round_up(static_cast<int>(ceil_div(threads_in_row, tile.cluster)), kWarpSize);
     } else if (tile.stages == 2) {
       tile.stages = 1;
     } else {
@@ -222,6 +224,14 @@ uint32_t choose_slices(int64_t groups, int64_t tiles, int64_t resident) {
   return static_cast<uint32_t>(best);
 }
 
+// A thread's skewed rows must be a whole number of vectors apart. This is the most rows up to
+// `wanted` that make them so, or else the fewest.
+uint32_t rows_in_phase(const Problem& problem, uint32_t wanted) {
+  const int count = vector_size(problem.format);
+  const uint32_t unit = count / std::gcd(count, problem.width);
+  return std::max(unit, wanted / unit * unit);
+}
+
 void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   // Bounds each kind of partial sum when rows are very wide.
   constexpr int64_t kMaxPartialBytes = 64 << 20;
@@ -239,11 +249,10 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const uint32_t groups = problem.rows / problem.group_rows;
   const int64_t tiles = ceil_div(problem.group_rows, tile_rows);
   plan.slices = suits_one_block(problem, tile) ? 1 : choose_slices(groups, tiles, resident);
+  plan.step_rows = plan.slices * tile_rows;
   if (problem.skewed() && plan.slices < tiles) {
-    // A thread's rows must be a whole number of vectors apart.
-    const uint32_t count = vector_size(problem.format);
-    const uint32_t unit = count / std::gcd(count, tile.rows * problem.width % count);
-    plan.slices = std::min<int64_t>(tiles, std::max(unit, plan.slices / unit * unit));
+    plan.step_rows = rows_in_phase(problem, plan.step_rows);
+    plan.slices = ceil_div(std::min(plan.step_rows, problem.rows), tile.rows);
   }
   plan.blocks = groups * plan.slices;
   // Where one block more than planned fits, a launch that overlaps the previous kernel may stack
@@ -255,6 +264,26 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / plan.slices);
 }
 
+// Whether every tile can have a block of its own at once, despite a small twin's registers.
+bool takes_one_wave(const Plan& plan, const Problem& problem, const DeviceFacts& device) {
+  if (problem.family == Family::kRowBackward) return plan.step_rows >= problem.rows;
+  const int resident = kMostHeldThreads / (plan.tile.threads * plan.tile.rows);
+  return plan.blocks <= 1u * device.multiprocessors * resident;
+}
+
+void prefer_twin(Plan& plan, Problem problem, const DeviceFacts& device) {
+  if (!problem.flat || !problem.one_group) return;
+  if (problem.skewed() && !problem.in_phase) return;
+  const bool small = problem.plain_parameters && plan.tile.cluster == 1 && !problem.skewed() &&
+                     takes_one_wave(plan, problem, device);
+  problem.features |= small ? kSmall : kFlat;
+  for (int i = 0; i < kVariantCount; ++i) {
+    if (serves(kVariants[i], problem) && kVariants[i].vectors == plan.tile.vectors) {
+      plan.variant = i;
+    }
+  }
+}
+
 }  // namespace
 
 Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optional<Tile>& forced) {
@@ -264,7 +293,7 @@ Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optio
     problem.features |= kAdd;
   }
   problem.features = covering_features(problem.family, problem.features);
-  if (problem.skewed() && !problem.plain_parameters) {
+  if (problem.skewed() && !problem.one_group) {
     problem.features = covering_features(problem.family, problem.features | kModulate);
   }
   std::optional<Plan> plan =
@@ -275,6 +304,7 @@ Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optio
   }
   if (!plan) plan = stream(problem, device);
   size_grid(*plan, problem, device);
+  prefer_twin(*plan, problem, device);
   return *plan;
 }
 
@@ -282,8 +312,9 @@ std::string kernel_name(Format format, int index) {
   static const char* const families[] = {"row_forward", "row_backward", "column_forward",
                                          "column_backward"};
   static const char* const formats[] = {"mixed", "fp16", "bf16"};
-  static const char* const features[] = {"add",    "gate",      "modulate", "centre",  "branch",
-                                         "ragged", "streaming", "rotate",   "quantise"};
+  static const char* const features[] = {"add",      "gate",   "modulate",  "centre",
+                                         "branch",   "ragged", "streaming", "rotate",
+                                         "quantise", "flat",   "small"};
   const Variant& variant = kVariants[index];
   std::string name = families[static_cast<int>(variant.family)];
   name = name + "<" + formats[static_cast<int>(format)];

@@ -21,9 +21,10 @@ struct Problem {
   // Forward: x and a residual or gate. Operands that are full-size only in some shapes are left
   // out, so that the tile, and with it a row's bits, stay the same in the others.
   int main_streams = 1;
-  // Forward: the weight and bias are aligned, of x's dtype, and not offset. Backward: there is no
-  // scale, and all rows share one weight, so they are visited in the order of the output.
-  bool plain_parameters = false;
+  bool plain_parameters = false;  // The weight and bias are aligned, of x's dtype, and not offset.
+  bool flat = false;              // Each operand has one stride between rows.
+  bool one_group = true;          // Backward: no scale, and rows are visited in the output's order.
+  bool in_phase = false;  // Backward: flat rows of x and grad_out are as misaligned as grad_x's.
   int least_threads = 1;  // Per row: a power of two up to a warp.
 
   bool skewed() const { return is_skewed(family, features); }
@@ -39,6 +40,7 @@ struct Plan {
   uint32_t blocks = 0;       // Not counting a cluster's ranks.
   uint32_t cold_blocks = 0;  // Forward: those that warm L1 with the weight and bias.
   uint32_t slices = 0;       // Backward: blocks per group.
+  uint32_t step_rows = 0;    // Backward: the rows that those take in a step.
 };
 
 // What decides a row's bits (kernel, vectors, threads, cluster) never depends on the row count.

@@ -26,7 +26,7 @@ constexpr Tuned kTuned[] = {
     {384,   {3, 16, 16}, {3, 16, 24, 1, 2, 1}},
     {512,   {3, 32, 4},  {2, 32, 12, 1, 3, 1}},
     {640,   {4, 32, 4},  {3, 32, 8, 1, 2, 2}},
-    {768,   {4, 32, 8},  {2, 64, 4, 1, 3, 2}},
+    {768,   {4, 32, 4},  {2, 64, 4, 1, 3, 2}},
     {1024,  {2, 64, 1},  {2, 64, 8, 1, 2, 1}},
     {1152,  {3, 64, 1},  {3, 64, 4, 1, 2, 2}},
     {1280,  {3, 64, 1},  {3, 64, 8, 1, 2, 1}},
@@ -87,36 +87,55 @@ double filled(int room, int threads) {
   return 1.0 * (room / unit * unit) / room;
 }
 
-std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
-  // Past this many vectors, too few blocks share a multiprocessor to hide each other's phases.
-  constexpr int kMostPerBlock = 2560, kShareInCluster = 1280;
+// What a kind of forward kernel wants of its tile.
+struct Appetite {
+  double vectors;             // Per thread.
+  double keenness;            // The cost of each factor of two away from that.
+  int room;                   // Threads on a multiprocessor that its registers allow.
+  int most_per_block = 2560;  // Past this many vectors, too few blocks hide each other's phases,
+  int in_cluster = 1280;      // and a cluster's blocks take about this many each.
+};
+
+// These have more arithmetic than the memory system hides, and most of it is per thread.
+bool is_busy(const Problem& problem) {
+  return problem.features & kRotate || (problem.features & kQuantise && problem.main_streams == 1);
+}
+
+Appetite forward_appetite(const Problem& problem) {
+  if (is_odd(problem)) return {5, 0.3, 1280, 3072, 2560};
+  if (is_busy(problem)) return {4, 0.12, 1024};
+  const bool wide = int64_t{vectors_in_row(problem)} * problem.main_streams > 1024;
+  return {wide ? 4. : problem.main_streams == 1 ? 3. : 2., 0.2, 1536};
+}
+
+// The cost of a few lanes to a row, whose stores then cover parts of sectors.
+double sector_cost(const Problem& problem, int each, int threads) {
+  if (is_odd(problem)) return 0.2 * each / threads;
   const int vectors = vectors_in_row(problem);
-  const bool odd = is_odd(problem);
-  // These have more arithmetic than the memory system hides, and most of it is per thread.
-  const bool busy = odd || problem.features & kRotate ||
-                    (problem.features & kQuantise && problem.main_streams == 1);
-  const bool alone = problem.main_streams == 1 && !busy;
+  return threads < 8 && vectors > 12 && vectors % 2 != 0 ? 0.2 : 0;
+}
 
-  const Tuned* tuned = alone ? find_tuned(problem) : nullptr;
-  if (tuned) return Tile{tuned->forward.vectors, tuned->forward.threads, tuned->forward.rows};
+std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
+  const bool plain = problem.main_streams == 1 && !is_odd(problem) && !is_busy(problem);
+  if (const Tuned* tuned = plain ? find_tuned(problem) : nullptr) {
+    return Tile{tuned->forward.vectors, tuned->forward.threads, tuned->forward.rows};
+  }
 
-  const int64_t load = int64_t{vectors} * problem.main_streams;
-  const int cluster =
-      load <= kMostPerBlock ? 1 : std::min<int64_t>(max_cluster, ceil_div(load, kShareInCluster));
-  const int share = static_cast<int>(ceil_div(vectors, cluster));
-  const double wanted = odd ? 4.5 : busy || share * problem.main_streams > 1024 ? 4 : alone ? 3 : 2;
-  const bool holdable = alone && share <= kMostHeldVectors * kMostHeldThreads && cluster == 1;
-  const int room = odd ? 1344 : busy ? 1024 : 1536;  // Threads that their registers allow.
-  // Four lanes would write halves of sectors.
-  const bool straddles = !odd && vectors > 12 && vectors % 2 != 0;
-  const int most_each = holdable ? kMostHeldVectors : 16;
+  const Appetite wants = forward_appetite(problem);
+  const int64_t load = int64_t{vectors_in_row(problem)} * problem.main_streams;
+  const int cluster = load <= wants.most_per_block
+                          ? 1
+                          : std::min<int64_t>(max_cluster, ceil_div(load, wants.in_cluster));
+  const int share = static_cast<int>(ceil_div(vectors_in_row(problem), cluster));
+  const auto cost = [&](int each, int threads) {
+    return 1.0 * each * threads / share / filled(wants.room, threads) +
+           sector_cost(problem, each, threads) +
+           wants.keenness * std::abs(std::log2(each / wants.vectors));
+  };
+  const bool holdable = plain && share <= kMostHeldVectors * kMostHeldThreads && cluster == 1;
   std::optional<Tile> tile =
-      cheapest_split(share, 0, most_each, holdable ? kMostHeldThreads : kMaxForwardThreads,
-                     [&](int each, int threads) {
-                       return 1.0 * each * threads / share / filled(room, threads) +
-                              (threads < 8 && straddles ? 0.2 : 0) +
-                              (busy && !odd ? 0.12 : 0.2) * std::abs(std::log2(each / wanted));
-                     });
+      holdable ? cheapest_split(share, 0, kMostHeldVectors, kMostHeldThreads, cost)
+               : cheapest_split(share, 0, 16, kMaxForwardThreads, cost);
   if (!tile) return {};
   tile->cluster = cluster;
   tile->rows = tile->threads <= kWarpSize ? 128 / tile->threads : 1;
@@ -124,30 +143,36 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
 }
 
 // Instructions for each vector of the row, roughly, as a multiple of the fewest possible. Padding
-// and missing warps count, and a step's own work is that of half a vector.
-double backward_work(const Tile& tile, int vectors) {
-  return (tile.vectors + 0.5) * tile.threads * tile.cluster / vectors /
-         filled(kMaxBackwardThreads, tile.threads);
+// counts, and so does a step's own work, as that of some more vectors.
+double backward_work(const Problem& problem, const Tile& tile) {
+  const double step = problem.skewed() ? 2 : 0.5;
+  return (tile.vectors + step) * tile.threads * tile.cluster / vectors_in_row(problem);
+}
+
+double backward_cost(const Problem& problem, const Tile& tile, bool wide) {
+  // The share of multiprocessors that clusters of each size can use. It differs a little between
+  // cards of one model, and a row's bits should not.
+  constexpr double kUsable[kMaxCluster + 1] = {0, 1, 1, 0.83, 0.91, 0.83, 0.77, 0.8, 0.91};
+  const double work = backward_work(problem, tile),
+               warps = filled(kMaxBackwardThreads, tile.threads);
+  if (!wide && !problem.skewed()) return work / warps + (tile.vectors == 4 ? 0.2 : 0);
+  const double time = work / std::sqrt(warps) / kUsable[tile.cluster];
+  // Two rows in a block halve the partial sums, which matters less where arithmetic is the limit.
+  const bool alone = 2 * tile.threads > kMaxBackwardThreads;
+  if (!problem.skewed()) return time + (alone ? 0.3 : 0);
+  return time + (alone ? 0.1 : 0) + 0.02 * tile.cluster + 8.0 / tile.threads;
 }
 
 // The vectors, threads and cluster.
 std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int max_cluster) {
+  constexpr int kLeastInCluster = 384;  // Vectors for each block.
   const int vectors = vectors_in_row(problem);
-  const bool odd = is_odd(problem);
-  const bool wide = vectors > max_vectors * 384;
-  const auto cost = [&](const Tile& tile) {
-    const double work = backward_work(tile, vectors);
-    if (!wide) return work + (tile.vectors == 4 ? 0.2 : 0);
-    // Other sizes of cluster leave multiprocessors idle. Two rows in a block halve the partial
-    // sums, which matters unless arithmetic is the limit.
-    return work + (tile.cluster != power_of_two_above(tile.cluster) ? 0.3 : 0) +
-           (odd                  ? 0.04 * tile.cluster
-            : tile.threads > 256 ? 0.2
-                                 : 0);
-  };
-  const int largest = wide ? power_of_two_above(ceil_div(vectors, max_vectors * 256)) : 1;
+  const bool wide = vectors > max_vectors * kLeastInCluster;
+  const int needed = static_cast<int>(ceil_div(vectors, max_vectors * kLeastInCluster));
+  const int largest = wide ? std::min(std::max(vectors / kLeastInCluster, needed), max_cluster) : 1;
+  const auto cost = [&](const Tile& tile) { return backward_cost(problem, tile, wide); };
   std::optional<Tile> best;
-  for (int cluster = 1; cluster <= std::min(largest, max_cluster); ++cluster) {
+  for (int cluster = 1; cluster <= largest; ++cluster) {
     const int share = static_cast<int>(ceil_div(vectors, cluster));
     std::optional<Tile> tile =
         cheapest_split(share, problem.skewed(), max_vectors, kMaxBackwardThreads,
@@ -159,6 +184,26 @@ std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int 
   return best;
 }
 
+// How many units, of one row or of one warp's rows, a multiprocessor takes in a step.
+int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
+  const int unit = std::max(tile.threads, kWarpSize), most = kMaxBackwardThreads / unit;
+  const bool bound_by_arithmetic =
+      problem.features & kRotate || (is_odd(problem) && !problem.skewed());
+  if (tile.cluster > 1 || bound_by_arithmetic) return most;
+  if (problem.skewed() && tile.threads < kWarpSize) return most * 3 / 4;
+  const int bytes = (problem.skewed() ? 32 : 48) * 1024;
+  return std::clamp<int>((bytes + unit_bytes / 2) / unit_bytes, ceil_div(256, unit), most);
+}
+
+// Several blocks on a multiprocessor fill each other's waits at barriers.
+int blocks_for(const Problem& problem, const Tile& tile, int units) {
+  if (tile.cluster > 1) return problem.skewed() && tile.cluster <= 4 && units == 3 ? units : 1;
+  const bool halves = problem.skewed()  ? tile.threads > kWarpSize && tile.threads <= 128
+                      : is_odd(problem) ? tile.threads > kWarpSize
+                                        : tile.threads >= 8 && tile.threads <= 64;
+  return halves && units % 2 == 0 ? 2 : 1;
+}
+
 std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster) {
   const Tuned* tuned = problem.streams == 2 && !(problem.features & kRotate) && !problem.skewed()
                            ? find_tuned(problem)
@@ -167,25 +212,15 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
     return tuned->backward;
   }
 
-  const int vectors = vectors_in_row(problem);
-  const bool odd = is_odd(problem);
   std::optional<Tile> tile = backward_split(problem, max_vectors, max_cluster);
   if (!tile) return {};
-  const int cluster = tile->cluster, share = static_cast<int>(ceil_div(vectors, cluster));
-
-  // About 48 KiB of loads for each multiprocessor in a step, unless arithmetic is the limit.
-  const int unit = std::max(tile->threads, kWarpSize), unit_rows = unit / tile->threads;
+  const int share = static_cast<int>(ceil_div(vectors_in_row(problem), tile->cluster));
+  const int unit_rows = std::max(1, kWarpSize / tile->threads);
   const int unit_bytes = unit_rows * share * problem.streams * kVectorBytes;
-  const int wanted = std::max<int>(ceil_div(256, unit), (48 * 1024 + unit_bytes / 2) / unit_bytes);
-  const int most = kMaxBackwardThreads / unit;
-  const int units =
-      odd || cluster > 1 || problem.features & kRotate ? most : std::min(most, wanted);
-  // Two blocks fill each other's waits at barriers.
-  const bool halves =
-      units % 2 == 0 && cluster == 1 && (odd ? tile->threads > kWarpSize : tile->threads <= 64);
-  tile->blocks_per_multiprocessor = halves ? 2 : 1;
+  const int units = units_per_step(problem, *tile, unit_bytes);
+  tile->blocks_per_multiprocessor = blocks_for(problem, *tile, units);
   tile->rows = units / tile->blocks_per_multiprocessor * unit_rows;
-  tile->stages = units * unit_bytes <= 28 * 1024 ? 3 : 2;
+  tile->stages = !problem.skewed() && units * unit_bytes <= 28 * 1024 ? 3 : 2;
   return tile;
 }
 
@@ -225,11 +260,13 @@ Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps) {
   constexpr float kBytesPerCycle = 11.5f, kReadingCycles = 2000.f;
   // Blocks need a while to drift apart, and ragged rows never saturate the memory.
   if (problem.family != Family::kRowBackward || problem.features & kRagged || steps < 10) return {};
-  // Nor do padded clusters of LayerNorm, where any block's idling holds up all the others.
-  if (tile.cluster > 1 && problem.features & kCentre && problem.format != kMixed &&
-      backward_work(tile, vectors_in_row(problem)) > 1.35) {
-    return {};
-  }
+  // In a cluster, any block's idling holds up the others. That costs more than it gains in padded
+  // LayerNorm, and in larger clusters unless 16-bit rows start on whole lines.
+  const bool mixed = problem.format == kMixed;
+  const bool padded =
+      backward_work(problem, tile) > 1.35 * filled(kMaxBackwardThreads, tile.threads);
+  if (tile.cluster > 1 && problem.features & kCentre && !mixed && padded) return {};
+  if (tile.cluster > 2 && (mixed || problem.width % 64 != 0)) return {};
   const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
                       tile.cluster * size_of(problem.format) * (problem.streams + 1);
   const float step_cycles = bytes / kBytesPerCycle;

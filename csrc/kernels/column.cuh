@@ -132,7 +132,7 @@ FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
 column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   constexpr int N = P::kSize;
   const Strip<P> strip(p, blockIdx.x, 0);
-  arch::wait_for_previous_kernel();
+  arch::wait_for_previous_kernel(), arch::admit_next_kernel();
   strip.fetch(p.x);
   arch::end_copy_batch();
   arch::wait_for_copies(0);

@@ -24,6 +24,7 @@ FUSEDNORM_DEVICE Values<N> factor_of(const FinalizeParams& p, const FinalizeJob:
   });
 }
 
+// Waits for the previous kernel before its first load.
 FUSEDNORM_DEVICE Values<N> sum_term(const FinalizeParams& p, const FinalizeJob& job,
                                     const FinalizeJob::Term& term, const Share& share) {
   // The loads of a batch are independent, so their latencies overlap.
@@ -32,24 +33,32 @@ FUSEDNORM_DEVICE Values<N> sum_term(const FinalizeParams& p, const FinalizeJob& 
   const auto block = [&](uint32_t i) {
     return i + (job.inner.quotient(i) * (job.kept - 1) + share.kept) * job.inner.value;
   };
-  const auto partial = [&](uint32_t i) {
-    const float* source = term.sums + int64_t{block(i)} * p.partials.pitch + share.column;
-    return Quad::unpack(Quad::load(reinterpret_cast<const char*>(source), kMixed), kMixed);
+  const auto source = [&](uint32_t i) {
+    const uint64_t start = uint64_t{block(i)} * static_cast<unsigned>(p.partials.pitch);
+    return reinterpret_cast<const char*>(term.sums + share.column + start);
   };
+  const auto load = [](const char* from) { return Quad::unpack(Quad::load(from, kMixed), kMixed); };
   Values<N> total = splat<N>(0.f);
   if (term.factor) {
+    arch::wait_for_previous_kernel();
 #pragma unroll 1
     for (uint32_t i = share.first; i < count; i += share.step) {
-      total = total + partial(i) * factor_of(p, term, block(i), share.column);
+      total = total + load(source(i)) * factor_of(p, term, block(i), share.column);
     }
     return total;
   }
 #pragma unroll 1
   for (uint32_t start = share.first; start < count; start += kBatch * share.step) {
+    const char* sources[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) sources[k] = source(start + k * share.step);
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) arch::have_ready(sources[k]);
+    arch::wait_for_previous_kernel();
     Values<N> batch[kBatch] = {};
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      if (start + k * share.step < count) batch[k] = partial(start + k * share.step);
+      if (start + k * share.step < count) batch[k] = load(sources[k]);
     }
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) total = total + batch[k];
@@ -59,45 +68,56 @@ FUSEDNORM_DEVICE Values<N> sum_term(const FinalizeParams& p, const FinalizeJob& 
 
 // The grid is (output rows * column blocks, jobs).
 FUSEDNORM_KERNEL(kFinalizeThreads, 1) finalize(FUSEDNORM_PARAMS(FinalizeParams) p) {
+  // This kernel is over sooner than the next one can be launched.
+  arch::admit_next_kernel();
   const FinalizeJob& job = p.jobs[blockIdx.y];
   const uint32_t kept = job.column_blocks.quotient(blockIdx.x);
-  const int lanes = job.lanes, lane_bits = __ffs(lanes) - 1;
-  const int first_column = (blockIdx.x - kept * job.column_blocks.value) * lanes * N;
-  const Share share{kept, threadIdx.x >> lane_bits, unsigned{kFinalizeThreads} >> lane_bits,
-                    first_column + static_cast<int>(threadIdx.x & (lanes - 1)) * N};
-  const uint32_t group = p.partials.slices.quotient(kept * job.inner.value);
-  char* row = arch::keep_global(job.out.row(p.shape.locate(group * p.partials.group_rows)));
   if (kept >= job.kept) return arch::wait_for_previous_kernel();
+  const int lanes = arch::keep(job.lanes), lane_bits = __ffs(lanes) - 1;
+  const int first_column = (blockIdx.x - kept * job.column_blocks.value) * lanes * N;
+  const int thread = arch::keep(threadIdx.x);
+  const Share share{kept, static_cast<uint32_t>(thread >> lane_bits),
+                    unsigned{kFinalizeThreads} >> lane_bits,
+                    first_column + (thread & (lanes - 1)) * N};
+  const uint32_t group = p.partials.slices.quotient(kept * job.inner.value);
+  // At the end each thread stores one column, or several that are this far apart.
+  const int64_t out_step = kFinalizeThreads * job.out.column_stride;
+  char* out = job.out.row(p.shape.locate(group * p.partials.group_rows)) +
+              (first_column + thread) * job.out.column_stride;
+  const int columns =
+      p.shape.width - first_column < lanes * N ? p.shape.width - first_column : lanes * N;
+  const auto dtype = static_cast<DType>(arch::keep(static_cast<int>(job.out.dtype)));
+  float* shares = reinterpret_cast<float*>(arch::keep_shared(arch::shared_memory()));
   const bool two_terms = job.terms[1].sums;
-  arch::wait_for_previous_kernel();
+  arch::have_ready(out);
 
   Values<N> total = splat<N>(0.f);
   if (share.column < p.shape.width) {
 #pragma unroll 1
     for (int t = 0; t <= two_terms; ++t) total = total + sum_term(p, job, job.terms[t], share);
   }
-#pragma unroll
-  for (int mask = 1; mask < kWarpSize; mask *= 2) {
-    if (mask < lanes) continue;
+  arch::wait_for_previous_kernel();
+#pragma unroll 1
+  for (int mask = lanes; mask < kWarpSize; mask *= 2) {
     const float2 low = arch::shuffle_xor({total[0], total[1]}, mask);
     const float2 high = arch::shuffle_xor({total[2], total[3]}, mask);
     total = total + Values<N>{{low.x, low.y, high.x, high.y}};
   }
-  float* shares = reinterpret_cast<float*>(arch::shared_memory());
-  reinterpret_cast<Bits*>(shares)[threadIdx.x] = Quad::pack(total, kMixed);
+  reinterpret_cast<Bits*>(shares)[thread] = Quad::pack(total, kMixed);
   arch::sync_block();
 
-  const int pitch = (lanes > kWarpSize ? lanes : kWarpSize) * N;
+  constexpr int kWarps = kFinalizeThreads / kWarpSize;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < lanes * N && first_column + i < p.shape.width;
-       i += kFinalizeThreads) {
+  for (int i = thread; i < columns; i += kFinalizeThreads, out += out_step) {
     float sum = 0.f;
+    if (lanes <= kWarpSize) {
 #pragma unroll
-    for (int k = 0; k < kFinalizeThreads / kWarpSize; ++k) {
-      if (k * pitch < kFinalizeThreads * N) sum += shares[k * pitch + i];
+      for (int warp = 0; warp < kWarps; ++warp) sum += shares[warp * kWarpSize * N + i];
+    } else {
+#pragma unroll 1
+      for (int at = i; at < kFinalizeThreads * N; at += lanes * N) sum += shares[at];
     }
-    Scalar::store(row + (first_column + i) * job.out.column_stride,
-                  Scalar::pack({sum}, job.out.dtype), job.out.dtype);
+    Scalar::store(out, Scalar::pack({sum}, dtype), dtype);
   }
 }
 

@@ -15,7 +15,9 @@ const void* entry_point() {
   using P = Pack<kFormat>;
   // Rows that cannot be grouped into aligned vectors are taken one to a lane.
   using ColumnPack = std::conditional_t<(variant.features & kRagged) != 0, Pack<kFormat, 1>, P>;
-  if constexpr (variant.family == Family::kRowForward) {
+  if constexpr (variant.family == Family::kRowForward && variant.features == kSmall) {
+    return reinterpret_cast<const void*>(small_forward<P, variant.vectors>);
+  } else if constexpr (variant.family == Family::kRowForward) {
     return reinterpret_cast<const void*>(row_forward<P, variant.features, variant.vectors>);
   } else if constexpr (variant.family == Family::kRowBackward) {
     return reinterpret_cast<const void*>(row_backward<P, variant.features, variant.vectors>);

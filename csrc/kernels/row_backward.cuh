@@ -4,6 +4,7 @@
 
 #include "device/column_sums.cuh"
 #include "device/moments.cuh"
+#include "device/parameter.cuh"
 #include "device/reduce.cuh"
 #include "device/ring.cuh"
 #include "device/rotary.cuh"
@@ -22,37 +23,72 @@ class RowBackward {
  public:
   FUSEDNORM_DEVICE explicit RowBackward(const BackwardParams& p)
       : p_(p),
-        reducer_(p),
+        reducer_(p, ThisRow::kIsSmall),
         normed_sums_(p, kNormedSum),
         grad_sums_(p, kGradSum),
         branch_sums_(p, kBranchSum) {}
 
   FUSEDNORM_DEVICE void run() {
     const Partials& partials = p_.partials;
-    const uint32_t group = partials.slices.quotient(blockIdx.x);
+    const uint32_t group = ThisRow::kIsFlat ? 0 : partials.slices.quotient(blockIdx.x);
     const uint32_t group_start = group * partials.group_rows;
     const uint32_t first = (blockIdx.x - group * partials.slices.value) * blockDim.y;
-    const uint32_t stride = partials.slices.value * blockDim.y;
-    const ThisSeat seat(p_, phase_of(first + threadIdx.y));
+    const uint32_t place = first + threadIdx.y;
+    const ThisSeat seat(p_, phase_of(place));
+    const bool idles = ThisRow::kIsSkewed && place >= partials.step_rows.value;
     const auto row_at = [&](int step, int stage) {
-      const uint32_t row = first + step * stride + threadIdx.y;
-      return ThisRow(p_, seat, group_start + row, row < partials.group_rows, stage);
+      const uint32_t row = place + step * partials.step_rows.value;
+      return ThisRow(p_, seat, group_start + row, !idles && row < partials.group_rows, stage);
     };
-    // Ahead of the ring's first copies, which would otherwise delay each of start's loads in turn.
-    const ThisRow first_row(p_, seat, group_start, true, 0);
-    first_row.warm(first_row.cursor(p_.weight), 0), first_row.warm(first_row.cursor(p_.scale), 1);
-    run_ring<!ThisRow::kIsRagged>(
-        p_, (partials.group_rows - first + stride - 1) / stride,
-        [&](int step, int stage) { fetch(row_at(step, stage), stage); },
-        [&] { start(ThisRow(p_, seat, group_start, true, 0)); },
-        [&](int step, int stage) { process(seat, row_at(step, stage), step == 0); });
+    if constexpr (ThisRow::kIsSmall) {
+      run_one(seat, row_at(0, 0));
+    } else {
+      const int steps = partials.step_rows.quotient(partials.group_rows - 1 - first) + 1;
+      run_many(seat, ThisRow(p_, seat, group_start, true, 0), steps, row_at);
+    }
     normed_sums_.finish(seat);
     if constexpr (kFeatures & kCentre) grad_sums_.finish(seat);
     if constexpr (kFeatures & kBranch) branch_sums_.finish(seat);
   }
 
  private:
+  // The small twin: as small_forward, with a single tile that goes straight to registers.
+  FUSEDNORM_DEVICE void run_one(const ThisSeat& seat, const ThisRow& row) {
+    const char* stats = row.address(p_.stats);
+    arch::have_ready(row.address(p_.x), row.address(p_.grad_out), stats, p_.weight.data,
+                     row.address(p_.grad_x), block_partial(p_.partials, kNormedSum));
+    arch::wait_for_previous_kernel(), arch::admit_next_kernel();
+    row.fetch(p_.x), row.fetch(p_.grad_out);
+    const Parameter<P, ThisRow, kVectors> weight(p_, row, {p_.weight, p_.weight.data}, kWeightSink);
+    const Moments moments =
+        row.exists() ? load_moments(arch::as_global(stats), centres()) : Moments{};
+    row.for_each_vector_together(
+        [&](const Spot& spot) { gains_[spot.vector] = weight.read(spot); });
+    process(seat, row, moments, true);
+  }
+
+  // `any_row` is one of the group's, for the operands that they share.
+  template <class RowAt>
+  FUSEDNORM_DEVICE void run_many(const ThisSeat& seat, const ThisRow& any_row, int steps,
+                                 RowAt row_at) {
+    const Cursor weight = any_row.cursor(p_.weight);
+    arch::have_ready(weight.start);
+    arch::wait_for_previous_kernel();
+    // Ahead of the ring's first copies, which would otherwise delay each of start's loads in turn.
+    any_row.warm(weight, kWeightSink);
+    if (has_scale()) any_row.warm(any_row.cursor(p_.scale), kBackwardScaleSink);
+    run_ring<!ThisRow::kIsRagged>(
+        p_, steps, [&](int step, int stage) { fetch(row_at(step, stage), stage); },
+        [&] { start(any_row); },
+        [&](int step, int stage) {
+          const ThisRow row = row_at(step, stage);
+          const void* stats = ThisRow::kIsStreaming ? row.address(p_.stats) : row.stats_slot();
+          process(seat, row, load_moments(stats, centres()), step == 0);
+        });
+  }
+
   FUSEDNORM_DEVICE bool centres() const { return (kFeatures & kCentre) && p_.options.centre; }
+  FUSEDNORM_DEVICE bool has_scale() const { return !ThisRow::kIsSkewed && p_.scale; }
   FUSEDNORM_DEVICE bool gates() const { return (kFeatures & kGate) && p_.gate; }
   FUSEDNORM_DEVICE bool scales_each_row() const {
     return (kFeatures & kModulate) && p_.scale.staged();
@@ -92,7 +128,7 @@ class RowBackward {
   FUSEDNORM_DEVICE Vector load_gain(const ThisRow& row, const Spot& spot) const {
     const auto load = [&](const Operand& operand) { return row.load(row.cursor(operand), spot); };
     const Vector weight = effective_weight<N>(p_, [&] { return load(p_.weight); });
-    if (!p_.scale || p_.scale.staged()) return weight;
+    if (!has_scale() || p_.scale.staged()) return weight;
     return weight * (load(p_.scale) + p_.options.scale_offset);
   }
 
@@ -155,16 +191,14 @@ class RowBackward {
     if (scales_each_row()) {
       r.grad_affine = r.grad_out * (row.read(p_.scale, spot) + p_.options.scale_offset);
     }
-    r.normed = tabulate<N>([&](int i) { return moments.normalise(input[i]); });
+    r.normed = moments.normalise(input);
     return r;
   }
 
-  FUSEDNORM_DEVICE void process(const ThisSeat& seat, const ThisRow& row, bool first_row) {
+  FUSEDNORM_DEVICE void process(const ThisSeat& seat, const ThisRow& row, const Moments& moments,
+                                bool first_row) {
     for_each_input([&](const Operand& operand) { row.settle(operand); });
     if constexpr ((kFeatures & kRotate) && kVectors > 0) unrotate(row);
-    const void* stats = row.stats_slot();
-    if constexpr (ThisRow::kIsStreaming) stats = row.address(p_.stats);
-    const Moments moments = load_moments(stats, centres());
 
     float2 sums[ThisSeat::kParts] = {};
     row.for_each_vector([&](const Spot& spot) {
@@ -247,7 +281,6 @@ class RowBackward {
 template <class P, unsigned kFeatures, int kVectors>
 FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
 row_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
-  arch::wait_for_previous_kernel();
   RowBackward<P, kFeatures, kVectors>(p).run();
 }
 

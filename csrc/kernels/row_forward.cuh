@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/moments.cuh"
+#include "device/parameter.cuh"
 #include "device/quantise.cuh"
 #include "device/reduce.cuh"
 #include "device/rotary.cuh"
@@ -29,11 +30,18 @@ FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, RowR
   bool retry = finder.refine(sum_pass([](float x) { return x; }), p, moments);
   // The vote is the same in every warp that meets at a barrier, because those share one row.
 #pragma unroll 1
-  for (int i = 0; i < MomentFinder::kMaxRetries && arch::any_in_warp(retry); ++i) {
+  for (int i = 0; i < MomentFinder::kMaxRetries && __builtin_expect(arch::any_in_warp(retry), 0);
+       ++i) {
     const float2 sums = sum_pass([&](float x) { return finder.deviation(x); });
     if (retry) retry = finder.refine(sums, p, moments);
   }
   return moments;
+}
+
+// Whether the calling thread is the one to store its row's statistics.
+template <class Row>
+FUSEDNORM_DEVICE bool keeps_moments(const KernelParams& p, const Row& row) {
+  return p.stats && row.exists() && threadIdx.x == 0 && blockIdx.y == 0;
 }
 
 template <class P, unsigned kFeatures, int kVectors>
@@ -61,12 +69,15 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     return kFeatures & kGate ? row.cursor(operand) : Cursor{operand, operand.data};
   };
 
-  arch::wait_for_previous_kernel();
+  arch::wait_for_previous_kernel(), arch::admit_next_kernel();
   for_each_input([&](const Operand& operand) { row.fetch(operand); });
-  row.stage_end(p.weight), row.stage_end(p.bias);
-  if (blockIdx.x < p.cold_blocks) row.warm(parameter(p.weight), 0), row.warm(parameter(p.bias), 1);
-  if (adds) row.warm(row.cursor(p.branch_scale), 2);
-  if (modulates) row.warm(row.cursor(p.scale), 3), row.warm(row.cursor(p.shift), 4);
+  const Parameter<P, ThisRow, kVectors> weight(p, row, parameter(p.weight), kWeightSink),
+      bias(p, row, parameter(p.bias), kBiasSink);
+  if (blockIdx.x < p.cold_blocks) weight.warm(), bias.warm();
+  if (adds) row.warm(row.cursor(p.branch_scale), kBranchScaleSink);
+  if (modulates) {
+    row.warm(row.cursor(p.scale), kScaleSink), row.warm(row.cursor(p.shift), kShiftSink);
+  }
   if constexpr (kFeatures & kRotate) Rotary<P, ThisRow>(p, row).warm(0);
   arch::end_copy_batch();
   RowReducer reducer(p);
@@ -92,18 +103,13 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     return gates && p.options.gate_first ? x * gate(spot) : x;
   };
   const Moments moments = row_moments(p, row, reducer, input);
-  if (p.stats && row.exists() && threadIdx.x == 0 && blockIdx.y == 0) {
-    store_moments(row.address(p.stats), moments, p.options.centre);
-  }
+  if (keeps_moments(p, row)) store_moments(row.address(p.stats), moments, p.options.centre);
 
-  const Cursor weight = parameter(p.weight), bias = parameter(p.bias);
   const Cursor scale = row.cursor(p.scale), shift = row.cursor(p.shift), out = row.cursor(p.out);
   const auto output = [&](const Spot& spot) {
-    const Values<N> x = input(spot);
-    Values<N> y = tabulate<N>([&](int i) { return moments.normalise(x[i]); });
-    y = apply_affine<P, !ThisRow::kHasPlainParameters>(
-        y, p, [&] { return row.load_parameter(weight, spot); },
-        [&] { return row.load_parameter(bias, spot); });
+    Values<N> y = apply_affine<P, !ThisRow::kHasPlainParameters>(
+        moments.normalise(input(spot)), p, [&] { return weight.read(spot); },
+        [&] { return bias.read(spot); });
     if (modulates && P::kStorage != kMixed && !row.kIsRagged && modulates_in_pairs<P>(p)) {
       y = modulate_pairs<P>(
           y, p, [&] { return row.read_packed(scale, spot); },
@@ -124,6 +130,43 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
     row.for_each_vector([&](const Spot& spot) { row.write_result(out, spot, output(spot)); });
     row.finish_result(out);
   }
+}
+
+// The small twin. One warp's chain of instructions sets its time, so it works out every address
+// before it waits, asks for all its operands at once, and has few branches after they arrive.
+template <class P, int kVectors>
+FUSEDNORM_KERNEL(kMostHeldThreads, 1)
+small_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
+  using ThisRow = Row<P, kSmall, kVectors>;
+  const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
+  const ThisRow row(p, typename ThisRow::ThisSeat(p), index, index < p.shape.rows, 0);
+  RowReducer reducer(p, true);
+  const Cursor out = row.cursor(p.out);
+  char* stats = keeps_moments(p, row) ? row.address(p.stats) : nullptr;
+  const bool rounds = p.rounding.normed != DType::kFloat32 ||
+                      p.rounding.weighted != DType::kFloat32 ||
+                      p.rounding.result != DType::kFloat32;
+  arch::have_ready(row.address(p.x), out.start, stats, p.weight.data,
+                   rounds ? nullptr : p.bias.data);
+  arch::wait_for_previous_kernel(), arch::admit_next_kernel();
+
+  row.fetch(p.x);
+  const Parameter<P, ThisRow, kVectors> weight(p, row, {p.weight, p.weight.data}, kWeightSink),
+      bias(p, row, {p.bias, p.bias.data}, kBiasSink);
+  const auto input = [&](const Spot& spot) { return row.read(p.x, spot); };
+  const Moments moments = row_moments(p, row, reducer, input);
+  if (stats) store_moments(stats, moments, p.options.centre);
+  if (!rounds) {
+    return row.for_each_vector([&](const Spot& spot) {
+      row.write(out, spot, moments.normalise(input(spot)) * weight.read(spot) + bias.read(spot));
+    });
+  }
+  row.for_each_vector([&](const Spot& spot) {
+    const auto y = apply_affine<P, false>(
+        moments.normalise(input(spot)), p, [&] { return weight.read(spot); },
+        [&] { return bias.read(spot); });
+    row.write(out, spot, round_result<P>(y, p));
+  });
 }
 
 }  // namespace fusednorm

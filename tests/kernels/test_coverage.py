@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.support import fp8
-from tests.support.calls import BF16, FP16, FP32, make_call
+from tests.support.calls import BF16, FP16, FP32, PLAIN, make_call
 from tests.support.compare import check, random_upstream, run
 from tests.support.devices import KIB, has_clusters, plan_for
 from tests.support.families import ROW_FAMILIES, Case, in_every_family
@@ -28,6 +28,11 @@ def candidates(extension):
         for fusion in STAGES:
             yield fusion, (1, 2, width)
             yield fusion, (1, 2, width - 1)
+    # Too many rows for the small twins, and then one row, which is never in phase.
+    plan_for(extension, multiprocessors=1)
+    for width, fusion in itertools.product(WIDTHS, PLAIN):
+        yield fusion, (1, 2 + 2**15 // width, width)
+        yield fusion, (1, 1, width - 1)
 
 
 def test_every_kernel_is_of_a_known_format(extension):
@@ -45,10 +50,11 @@ def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel
         trial = make_call(fusion, (batch, length, width), FORMATS[kernel_format], device)
         outcome = run(trial, random_upstream(trial))
         if unchecked.intersection(outcome.forward + outcome.backward):
-            # Now with enough rows to fill several tiles.
-            shape = (batch + 2 + 2**13 // (length * width), length, width)
-            outcome = check(make_call(fusion, shape, FORMATS[kernel_format], device))
-            unchecked.difference_update(outcome.forward + outcome.backward)
+            # As it is, and with enough rows to fill several tiles.
+            for rows in (batch, batch + 2 + 2**13 // (length * width)):
+                call = make_call(fusion, (rows, length, width), FORMATS[kernel_format], device)
+                outcome = check(call)
+                unchecked.difference_update(outcome.forward + outcome.backward)
         if not unchecked:
             break
     assert not unchecked, "no call reaches these kernels"
@@ -78,6 +84,7 @@ def test_each_familys_problem_reaches_that_family(case, extension):
     for name in (outcome.forward[0], outcome.backward[0]):
         assert ("column" in name) == ("column" in case.family)
         assert ("streaming" in name) == ("streaming" in case.family)
+        assert ("small" in name) == (case.family == "small" and case.fusion == "layer")
         assert "streaming" in name or ("ragged" in name) == ("ragged" in case.family)
     plan = extension.explain(call.x, call.options.get("dim", 2) - 3, True)
     assert ("cluster" in plan) == ("cluster" in case.family)

@@ -10,8 +10,8 @@ from tests.support.devices import KIB, plan_for
 # Each family's (batch, length, width), and the GPU to plan for. Little shared memory sends modest
 # widths across clusters or to the streaming kernels. No shape fills its last tile.
 ROW_FAMILIES = {
-    "narrow": ((3, 86, 40), {}),
-    "row": ((2, 9, 1544), {}),
+    "narrow": ((7, 86, 40), {"multiprocessors": 2}),
+    "row": ((3, 9, 1544), {"multiprocessors": 2}),
     "ragged": ((2, 9, 769), {}),
     "cluster": ((2, 2, 18440), {"shared_bytes": 32 * KIB}),
     "streaming": ((2, 2, 8203), {"shared_bytes": 5 * KIB, "clusters": False}),
@@ -21,8 +21,9 @@ COLUMN_FAMILIES = {
     "ragged_column": ((3, 35, 96), {}),
     "tall_ragged_column": ((2, 8, 4104), {"shared_bytes": 32 * KIB}),
 }
-# These share their code with the families above, and are slow to emulate.
+# These share their code with the families above, and most are slow to emulate.
 COMBINED_FAMILIES = {
+    "small": ((3, 9, 1544), {"multiprocessors": 132}),
     "narrow_ragged": ((3, 86, 21), {}),
     "ragged_cluster": ((2, 2, 16391), {"shared_bytes": 32 * KIB}),
     "streaming_cluster": ((2, 2, 20001), {"shared_bytes": 5 * KIB}),

@@ -86,6 +86,9 @@ void copy_async(void* target, const void* source) {
 inline void touch(void* sink, const void* source) { copy_async<uint32_t>(sink, source); }
 
 inline void wait_for_previous_kernel() {}
+inline void admit_next_kernel() {}
+template <class... Targets>
+void have_ready(const Targets*...) {}
 
 struct Mailbox {
   static constexpr uint32_t kParity = 1, kExpecting = 2;

@@ -1,0 +1,72 @@
+"""The planner picks some kernels by a call's size or alignment, which must change no row's bits."""
+
+import pytest
+import torch
+
+from tests.support.calls import DTYPES, PLAIN, make_call, short_name
+from tests.support.compare import assert_same_bits, check, random_upstream, run
+from tests.support.devices import plan_for
+from tests.support.layouts import laid_out
+
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+
+
+def cancelling(call):
+    """The call and a gradient for it, where a sum's last bit shows even in a 16-bit result."""
+    weight = torch.ones_like(call.tensors["weight"])
+    return call.with_tensors(weight=weight), {"out": 64 + random_upstream(call)["out"]}
+
+
+def per_row(outcome):
+    return {name: outcome.results[name] for name in ("out", "d_x")}
+
+
+@every_dtype
+@pytest.mark.parametrize("row_bytes", [64, 1536, 4096, 6144, 7168, 8192, 16384])
+@pytest.mark.parametrize("fusion", PLAIN)
+def test_a_small_call_gives_the_bits_of_a_large_one(extension, device, fusion, row_bytes, dtype):
+    rows = 2**16 // row_bytes + 5
+    call = make_call(fusion, (1, rows, row_bytes // dtype.itemsize), dtype, device)
+    call.x[0, 1] += 100  # Needs a second pass for its variance.
+    call.x[0, 2] = 0
+    call.tensors["weight"][3] = -0.0
+    upstream = random_upstream(call)
+    for variation, gradient in (
+        (call, upstream),
+        (call.with_options(rounding="stepwise"), upstream),
+        (call.with_tensors(weight=None, bias=None), upstream),
+        cancelling(call),
+    ):
+        plan_for(extension, multiprocessors=132)
+        small = run(variation, gradient)
+        plan_for(extension, multiprocessors=1)
+        large = run(variation, gradient)
+        assert "small" in small.forward[0]
+        assert not any("small" in name for name in large.forward + large.backward)
+        assert_same_bits(per_row(small), per_row(large))
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [1, 5, 23, 127, 505, 1001, 1521, 6147])
+def test_no_misalignment_changes_a_bit_of_any_gradient(extension, device, width, dtype):
+    """In place, the input gradient is as misaligned as the output gradient, and the skew follows."""
+    plan_for(extension, multiprocessors=3)
+    rows = min(2**14 // width + 11, 1100)
+    call, upstream = cancelling(make_call("layer", (1, rows, width), dtype, device))
+    expected = check(call, upstream)
+    assert "flat" in expected.backward[0]
+    for x_offset, grad_offset in ((3, 0), (0, 5), (1, 1), (6, 6), (7, 2)):
+        moved = call.with_tensors(x=laid_out(call.x, offset=x_offset)).with_options(in_place=True)
+        outcome = run(moved, {"out": laid_out(upstream["out"], offset=grad_offset)})
+        assert ("flat" in outcome.backward[0]) == (x_offset == grad_offset)
+        assert_same_bits(outcome.results, expected.results)
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [3, 23, 1001])
+def test_a_skewed_row_takes_nothing_from_its_neighbours(device, width, dtype):
+    call = make_call("layer", (1, 17, width), dtype, device)
+    upstream = random_upstream(call)
+    expected = run(call, upstream).results["d_x"][:, 1::2]
+    call.x[:, ::2] = upstream["out"][:, ::2] = torch.nan
+    assert_same_bits({"d_x": run(call, upstream).results["d_x"][:, 1::2]}, {"d_x": expected})
