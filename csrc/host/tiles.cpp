@@ -160,7 +160,7 @@ double backward_cost(const Problem& problem, const Tile& tile, bool wide) {
   // Two rows in a block halve the partial sums, which matters less where arithmetic is the limit.
   const bool alone = 2 * tile.threads > kMaxBackwardThreads;
   if (!problem.skewed()) return time + (alone ? 0.3 : 0);
-  return time + (alone ? 0.1 : 0) + 0.02 * tile.cluster + 8.0 / tile.threads;
+  return time + (alone ? 0.1 : 0) + 0.02 * tile.cluster + 12.0 / tile.threads;
 }
 
 // The vectors, threads and cluster.
@@ -261,12 +261,12 @@ Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps) {
   // Blocks need a while to drift apart, and ragged rows never saturate the memory.
   if (problem.family != Family::kRowBackward || problem.features & kRagged || steps < 10) return {};
   // In a cluster, any block's idling holds up the others. That costs more than it gains in padded
-  // LayerNorm, and in larger clusters unless 16-bit rows start on whole lines.
+  // LayerNorm, and in larger clusters if rows are fp32 or do not start on whole lines.
   const bool mixed = problem.format == kMixed;
   const bool padded =
       backward_work(problem, tile) > 1.35 * filled(kMaxBackwardThreads, tile.threads);
   if (tile.cluster > 1 && problem.features & kCentre && !mixed && padded) return {};
-  if (tile.cluster > 2 && (mixed || problem.width % 64 != 0)) return {};
+  if (tile.cluster > (problem.width % 64 != 0 ? 2 : mixed ? 4 : kMaxCluster)) return {};
   const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
                       tile.cluster * size_of(problem.format) * (problem.streams + 1);
   const float step_cycles = bytes / kBytesPerCycle;
