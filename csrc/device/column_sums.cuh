@@ -47,7 +47,11 @@ class ColumnSums {
         });
       }
     }
-    if (blockDim.x < kWarpSize ? warp_in_block() == 0 : row == 0) store(seat);
+    if (blockDim.x < kWarpSize ? warp_in_block() > 0 : row > 0) return;
+    // A copy of its own spares the usual case a branch for each quad.
+    const DType dtype = p_.partials.dtypes[which_];
+    if (dtype == DType::kFloat32) return store(seat, DType::kFloat32);
+    store(seat, dtype);
   }
 
  private:
@@ -55,42 +59,32 @@ class ColumnSums {
 
   // Stores the first row's sums. Every lane of its warps must call this.
   template <class Seat>
-  FUSEDNORM_DEVICE void store(const Seat& seat) const {
+  FUSEDNORM_DEVICE void store(const Seat& seat, DType dtype) const {
     char* partial = reinterpret_cast<char*>(block_partial(p_.partials, which_));
-    const DType dtype = p_.partials.dtypes[which_];
     const int end = threadIdx.y == 0 ? seat.end : 0;
-    const auto store_quads = [&](auto put) {
-      const bool paired = blockDim.x > 1, odd = threadIdx.x % 2;
+    const auto put = [&](int column, const Values<4>& quad) {
+      if (column >= end) return;
+      char* target = partial + static_cast<unsigned>(column * size_of(dtype));
+      Pack<kMixed>::store(target, Pack<kMixed>::pack(quad, dtype), dtype);
+    };
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        const int column = seat.first_column + seat.skew + v * seat.step();
-        const Values<N>& own = sums_[v];
-        if constexpr (N == 4) {
-          put(column, own);
-        } else {
-          // Neighbours swap a quad, because halves of sectors take as long to store as whole ones.
-          const Values<4> swapped = tabulate<4>([&](int i) {
-            const float low = own[i], high = own[4 + i];
-            return arch::shuffle_xor(odd ? low : high, paired);
-          });
-          put(odd ? column - 4 : column,
-              tabulate<4>([&](int i) { return odd ? swapped[i] : own[i]; }));
-          put(column + (paired && !odd ? 8 : 4),
-              tabulate<4>([&](int i) { return odd ? own[4 + i] : swapped[i]; }));
-        }
+    for (int v = 0; v < kVectors; ++v) {
+      const int column = seat.first_column + seat.skew + v * seat.step();
+      const Values<N>& own = sums_[v];
+      if constexpr (N == 4) {
+        put(column, own);
+      } else {
+        // Neighbours swap a quad, because halves of sectors take as long to store as whole ones.
+        const bool paired = blockDim.x > 1, odd = threadIdx.x % 2;
+        const Values<4> swapped = tabulate<4>([&](int i) {
+          const float low = own[i], high = own[4 + i];
+          return arch::shuffle_xor(odd ? low : high, paired);
+        });
+        put(odd ? column - 4 : column,
+            tabulate<4>([&](int i) { return odd ? swapped[i] : own[i]; }));
+        put(column + (paired && !odd ? 8 : 4),
+            tabulate<4>([&](int i) { return odd ? own[4 + i] : swapped[i]; }));
       }
-    };
-    const auto put_as = [&](DType as) {
-      return [=](int column, const Values<4>& quad) {
-        if (column >= end) return;
-        Pack<kMixed>::store(partial + static_cast<unsigned>(column * size_of(as)),
-                            Pack<kMixed>::pack(quad, as), as);
-      };
-    };
-    if (dtype == DType::kFloat32) {
-      store_quads(put_as(DType::kFloat32));
-    } else {
-      store_quads(put_as(dtype));
     }
   }
 
