@@ -191,7 +191,7 @@ struct Partials {
   float* sums[kColumnSums] = {};  // [block][pitch]; null where no gradient needs the sum.
   // When one block has all the rows, its sums are the gradients, and are written in their dtypes.
   DType dtypes[kColumnSums] = {};
-  int pitch = 0;
+  int pitch = 0;  // What lies between the width and the pitch is unspecified, and may be NaN.
   uint32_t group_rows = 0;
   Divisor slices;
   Divisor step_rows;  // How many of a group's rows its blocks take between them in a step.

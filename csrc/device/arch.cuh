@@ -166,19 +166,19 @@ FUSEDNORM_DEVICE void wait_for_previous_kernel() {
 }
 
 // Lets the next kernel start in that way, once every block has called this or ended. That kernel
-// may take all kernels before ours to have finished, so a call's first kernel waits before this.
+// may take all calls before ours to have finished, so a call's first kernel waits before this.
 FUSEDNORM_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-// The compiler moves a wait as early as it can, but not past this test, which never holds: the
-// addresses are even. So they are worked out while the previous kernel still runs.
+// The compiler moves a wait as early as it can, but not past this test, which never holds: no
+// address is 1. So the addresses are worked out while the previous kernel still runs.
 template <class... Targets>
 FUSEDNORM_DEVICE void have_ready([[maybe_unused]] const Targets*... addresses) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("{ .reg .pred odd; setp.eq.u64 odd, %0, 1; @odd exit; }" ::"l"(
+  asm volatile("{ .reg .pred never; setp.eq.u64 never, %0, 1; @never exit; }" ::"l"(
                    (reinterpret_cast<uintptr_t>(addresses) | ...))
                : "memory");
 #endif

@@ -28,7 +28,8 @@ FUSEDNORM_DEVICE void add_gradient_terms(float2& sums, float g, float n) {
 }
 
 FUSEDNORM_DEVICE float2 gradient_means(float2 sums, const KernelParams& p, bool centre) {
-  return {centre ? sums.x * p.shape.inverse_width : 0.f, sums.y * p.shape.inverse_width};
+  return {centre ? arch::exact_product(sums.x, p.shape.inverse_width) : 0.f,
+          arch::exact_product(sums.y, p.shape.inverse_width)};
 }
 
 // A pass over the row sums d = x * zoom - pivot and its square. The first, with a zoom of 1 and a

@@ -10,7 +10,8 @@ class Parameter {
   static constexpr int N = P::kSize;
 
  public:
-  // `number` is kWeightSink or kBiasSink. The warp must synchronise before it reads.
+  // `number` is kWeightSink or kBiasSink. In a ragged row, the warp must synchronise before it
+  // reads.
   FUSEDNORM_DEVICE Parameter(const KernelParams& p, const Row& row, const Cursor& from, Sink number)
       : p_(p), row_(row), from_(from), number_(number) {
     if constexpr (Row::kIsSmall) {

@@ -43,7 +43,8 @@ struct Plan {
   uint32_t step_rows = 0;    // Backward: the rows that those take in a step.
 };
 
-// What decides a row's bits (kernel, vectors, threads, cluster) never depends on the row count.
+// What decides a row's bits (vectors, threads, cluster, and the kernel up to twins that give the
+// same bits) never depends on the row count.
 // A `forced` tile is for tuning; one that cannot run throws std::invalid_argument.
 Plan make_plan(const Problem& problem, const DeviceFacts& device,
                const std::optional<Tile>& forced = {});
