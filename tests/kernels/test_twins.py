@@ -5,7 +5,7 @@ import torch
 
 from tests.support.calls import DTYPES, PLAIN, make_call, short_name
 from tests.support.compare import assert_same_bits, check, random_upstream, run
-from tests.support.devices import plan_for
+from tests.support.devices import has_clusters, plan_for
 from tests.support.layouts import laid_out
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
@@ -54,11 +54,13 @@ def test_no_misalignment_changes_a_bit_of_any_gradient(extension, device, width,
     rows = min(2**14 // width + 11, 1100)
     call, upstream = cancelling(make_call("layer", (1, rows, width), dtype, device))
     expected = check(call, upstream)
-    assert "flat" in expected.backward[0]
+    has_twin = "streaming" not in expected.backward[0]
+    assert has_twin or not has_clusters(extension)
+    assert ("flat" in expected.backward[0]) == has_twin
     for x_offset, grad_offset in ((3, 0), (0, 5), (1, 1), (6, 6), (7, 2)):
         moved = call.with_tensors(x=laid_out(call.x, offset=x_offset)).with_options(in_place=True)
         outcome = run(moved, {"out": laid_out(upstream["out"], offset=grad_offset)})
-        assert ("flat" in outcome.backward[0]) == (x_offset == grad_offset)
+        assert ("flat" in outcome.backward[0]) == (has_twin and x_offset == grad_offset)
         assert_same_bits(outcome.results, expected.results)
 
 
