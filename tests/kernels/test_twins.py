@@ -49,7 +49,7 @@ def test_a_small_call_gives_the_bits_of_a_large_one(extension, device, fusion, r
 @every_dtype
 @pytest.mark.parametrize("width", [1, 5, 23, 127, 505, 1001, 1521, 6147])
 def test_no_misalignment_changes_a_bit_of_any_gradient(extension, device, width, dtype):
-    """In place, the input gradient is as misaligned as the output gradient, and the skew follows."""
+    """In place, the input gradient is as misaligned as the output's, and the skew follows."""
     plan_for(extension, multiprocessors=3)
     rows = min(2**14 // width + 11, 1100)
     call, upstream = cancelling(make_call("layer", (1, rows, width), dtype, device))
