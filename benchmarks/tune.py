@@ -3,7 +3,8 @@
     python -m benchmarks.tune --out results/tiles.json
     python -m benchmarks.tune --kinds add gate --widths 4096 --dtypes bfloat16
 
-A tile is (vectors, threads, rows, cluster, stages, blocks per multiprocessor).
+A tile is (vectors, threads, rows, cluster, stages, blocks per multiprocessor). The span
+kernels count columns in place of vectors.
 """
 
 import argparse
@@ -113,6 +114,13 @@ def row_tiles(vectors_in_row: int, backward: bool) -> Iterator[Tile]:
                     yield vectors, threads, block // threads, cluster, stages, resident
 
 
+def span_tiles(width: int) -> Iterator[Tile]:
+    blocks = ((512, 1), (384, 1), (256, 2), (128, 4))
+    for columns, (block, resident), stages in itertools.product((14, 18, 22), blocks, (2, 3, 4)):
+        threads = 1 << (math.ceil(width / columns) - 1).bit_length()
+        yield columns, threads, block // threads, 1, stages, resident
+
+
 def column_tiles(width: int, backward: bool) -> Iterator[Tile]:
     for lanes, block in itertools.product((1, 2, 4, 8, 16, 32), (64, 128, 256, 512)):
         threads = block // lanes
@@ -158,6 +166,8 @@ def sweep(extension: ModuleType, kind: str, width: int, dtype: torch.dtype) -> I
         limit = timing.limit_us(read, written, dtype, COPIES)
         vectors = math.ceil(width * dtype.itemsize / 16)
         tiles = column_tiles(width, backward) if kind == "chan" else row_tiles(vectors, backward)
+        if kind in ("rms", "ln") and width * dtype.itemsize % 16 != 0:
+            tiles = itertools.chain(tiles, span_tiles(width))
         times = time_tiles(extension, calls, list(tiles), 1)
         finalists = sorted(times, key=times.__getitem__)[:6]
         times |= time_tiles(extension, calls, [*finalists, None], 4)

@@ -13,6 +13,7 @@ namespace fusednorm {
 
 constexpr int kWarpSize = 32;
 constexpr int kVectorBytes = 16;
+constexpr int kSectorBytes = 32;
 constexpr int kRowDims = 3;
 constexpr int kMaxStages = 4;
 constexpr int kBlockScratchBytes = 96;
@@ -101,6 +102,25 @@ struct SharedLayout {
   int sums_offset = -1;  // Column backward: the per-channel sums, unless they do not fit.
   int bytes = 0;
 };
+
+// The first column of a thread's window (device/span.cuh), which has at most kMostRepeated of the
+// columns of the window before.
+constexpr int kMostRepeated = 7;
+FUSEDNORM_INLINE constexpr int window_start(int thread, int threads, int columns, int width) {
+  return thread == 0 ? 0 : thread * (width - columns) / (threads - 1);
+}
+
+constexpr bool windows_cover(int threads, int columns, int width) {
+  return threads >= 2 && kWarpSize % threads == 0 && columns <= width &&
+         width <= threads * columns &&
+         columns - window_start(1, threads, columns, width) <= kMostRepeated;
+}
+
+// The vectors of a span's image (device/span.cuh): its lanes' columns, the sector that it starts in
+// and a word that reads may touch.
+FUSEDNORM_INLINE constexpr int span_vectors(int lanes, int columns, int element_bytes) {
+  return (lanes * columns * element_bytes + kSectorBytes + 4 + kVectorBytes - 1) / kVectorBytes;
+}
 
 // Each operand that a kernel warms L1 with has its own sinks. Those that never meet share a number.
 enum Sink : int {

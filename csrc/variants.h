@@ -38,12 +38,19 @@ constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
 // A twin gives the bits of the variant without that feature, in fewer instructions. So the planner
 // is free to choose it by a call's layout and size.
 
-enum class Family { kRowForward, kRowBackward, kColumnForward, kColumnBackward };
+enum class Family {
+  kRowForward,
+  kRowBackward,
+  kColumnForward,
+  kColumnBackward,
+  kSpanForward,
+  kSpanBackward
+};
 
 struct Variant {
   Family family;
   unsigned features;
-  int vectors;  // Per thread; 0 if chosen at run time.
+  int vectors;  // Per thread, or in a span its columns; 0 if chosen at run time.
 };
 
 // These forward variants need Problem::plain_parameters, and leave other calls to those with kAdd.
@@ -122,6 +129,19 @@ inline constexpr Variant kVariants[] = {
     {Family::kColumnForward, kRagged, 0},
     {Family::kColumnBackward, kCentre, 0},
     {Family::kColumnBackward, kRagged | kCentre, 0},
+
+    {Family::kSpanForward, kRagged, 14},
+    {Family::kSpanForward, kRagged, 18},
+    {Family::kSpanForward, kRagged, 22},
+    {Family::kSpanForward, kRagged | kFlat, 14},
+    {Family::kSpanForward, kRagged | kFlat, 18},
+    {Family::kSpanForward, kRagged | kFlat, 22},
+    {Family::kSpanBackward, kRagged, 14},
+    {Family::kSpanBackward, kRagged, 18},
+    {Family::kSpanBackward, kRagged, 22},
+    {Family::kSpanBackward, kRagged | kFlat, 14},
+    {Family::kSpanBackward, kRagged | kFlat, 18},
+    {Family::kSpanBackward, kRagged | kFlat, 22},
 };
 constexpr int kVariantCount = static_cast<int>(std::size(kVariants));
 

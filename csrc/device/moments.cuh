@@ -94,6 +94,14 @@ FUSEDNORM_DEVICE void store_moments(char* target, const Moments& moments, bool c
   }
 }
 
+FUSEDNORM_DEVICE void fetch_moments(void* slot, const char* source, bool centre) {
+  if (centre) {
+    arch::copy_async<float2>(slot, source);
+  } else {
+    arch::copy_async<float>(slot, source);
+  }
+}
+
 FUSEDNORM_DEVICE Moments load_moments(const void* source, bool centre) {
   if (!centre) return {0.f, *static_cast<const float*>(source)};
   const float2 pair = *static_cast<const float2*>(source);

@@ -79,6 +79,11 @@ FUSEDNORM_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
+// The word that starts `shift` bytes into two adjacent words, modulo 4; `shift` is even.
+FUSEDNORM_DEVICE uint32_t straddle(uint32_t low, uint32_t high, int shift) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (shift & 2) * 8);
+}
+
 template <int kBytes>
 using Word = std::conditional_t<
     kBytes == 16, uint4,
@@ -155,7 +160,10 @@ struct Pack {
   }
 
   static FUSEDNORM_DEVICE Vector round(const Vector& values, DType dtype) {
-    return dtype == DType::kFloat32 ? values : unpack(pack(values, dtype), dtype);
+    if (dtype == DType::kFloat32) return values;
+    if constexpr (N <= vector_size(kFormat)) return unpack(pack(values, dtype), dtype);
+    using One = Pack<kFormat, 1>;
+    return tabulate<N>([&](int i) { return One::unpack(One::pack({values[i]}, dtype), dtype)[0]; });
   }
 
   // Arithmetic in a 16-bit format itself, two elements at a time.

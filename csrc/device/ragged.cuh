@@ -46,9 +46,7 @@ FUSEDNORM_DEVICE Bits realign(Bits low, Bits high, int shift, DType dtype) {
 #pragma unroll
   for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    words[i] = static_cast<uint32_t>((uint64_t{words[i + 1]} << 32 | words[i]) >> (shift & 2) * 8);
-  }
+  for (int i = 0; i < 4; ++i) words[i] = straddle(words[i], words[i + 1], shift);
   return {words[0], words[1], words[2], words[3]};
 }
 

@@ -34,6 +34,11 @@ FUSEDNORM_DEVICE float2 sum_lanes(float2 value, int lanes) {
   return reduce_lanes(value, lanes, Sum{});
 }
 
+// Sums over a row that lies within a warp.
+struct LaneReducer {
+  static FUSEDNORM_DEVICE float2 sum(float2 value) { return sum_lanes(value, blockDim.x); }
+};
+
 // Sums over the threads of a row. Every thread of the cluster must make the same calls.
 class RowReducer {
  public:

@@ -80,7 +80,10 @@ Plan plan_call(Problem problem, KernelParams& p, Operands inputs, Operands outpu
                        std::all_of(roundings.begin(), roundings.end(), convertible);
   problem.format = uniform ? own : kMixed;
 
-  const auto all_aligned = [&](auto test) {
+  const auto is_parameter = [&](const Operand& operand) {
+    return &operand == &p.weight || &operand == &p.bias;
+  };
+  const auto all_operands = [&](auto test) {
     return all_present(inputs, test) && all_present(outputs, test);
   };
   if (problem.family == Family::kRowForward || problem.family == Family::kRowBackward) {
@@ -89,15 +92,15 @@ Plan plan_call(Problem problem, KernelParams& p, Operands inputs, Operands outpu
       return moves_in_vectors(operand, operand.column_stride, count);
     };
     const int rotated_run = p.options.rotary_width / (p.options.interleaved ? 1 : 2);
-    if ((p.shape.width | rotated_run) % count != 0 || !all_aligned(aligned)) {
+    if ((p.shape.width | rotated_run) % count != 0 || !all_operands(aligned)) {
       problem.features |= kRagged;
     }
     problem.least_threads = std::max(1, lane_columns / count);
   } else {
     const auto rows_align = [&](Format format) {
       const int count = vector_size(format);
-      return p.shape.inner.value % count == 0 && all_aligned([&](const Operand& operand) {
-               return &operand == &p.weight || &operand == &p.bias ||
+      return p.shape.inner.value % count == 0 && all_operands([&](const Operand& operand) {
+               return is_parameter(operand) ||
                       moves_in_vectors(operand, operand.row_strides[kRowDims - 1], count);
              });
     };
@@ -120,6 +123,12 @@ Plan plan_call(Problem problem, KernelParams& p, Operands inputs, Operands outpu
   problem.width = p.shape.width;
   problem.rows = p.shape.rows;
   problem.flat = p.shape.inner.value == p.shape.rows;
+  const auto gapless = [&](const Operand& operand) {
+    const int64_t size = size_of(operand.dtype);
+    return is_parameter(operand) || (operand.column_stride == size &&
+                                     operand.row_strides[kRowDims - 1] == size * p.shape.width);
+  };
+  problem.dense = problem.flat && all_operands(gapless);
   problem.streams = static_cast<int>(
       std::count_if(inputs.begin(), inputs.end(), [](const Operand* in) { return in->staged(); }));
   const Plan plan = make_plan(problem, device_facts(device), probe_state.tile);

@@ -9,6 +9,8 @@
 namespace fusednorm {
 namespace {
 
+constexpr int kPair = 2 * sizeof(float);
+
 bool is_column(Family family) {
   return family == Family::kColumnForward || family == Family::kColumnBackward;
 }
@@ -46,12 +48,26 @@ int rows_per_lane(const Problem& problem) {
 
 int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
 
+// Few rows are better spread over the device, `share` to a block, than stacked in a few blocks.
+void spread_rows(Tile& tile, int64_t share) {
+  const int unit = fewest_rows(tile);
+  tile.rows = std::min<int64_t>(tile.rows, ceil_div(share, unit) * unit);
+}
+
 // The last of those that the problem's row kernel uses.
 Sink last_sink(const Problem& problem) {
   if (problem.features & kRotate) return kSinSink;
   if (problem.family == Family::kRowBackward) return kBackwardScaleSink;
   if (problem.features & kModulate) return kShiftSink;
   return problem.features & kAdd ? kBranchScaleSink : kBiasSink;
+}
+
+// Negative if there is no such variant.
+int variant_with(const Problem& problem, int vectors) {
+  for (int i = 0; i < kVariantCount; ++i) {
+    if (serves(kVariants[i], problem) && kVariants[i].vectors == vectors) return i;
+  }
+  return -1;
 }
 
 // Negative if no kernel can run the tile.
@@ -62,16 +78,11 @@ int find_variant(const Problem& problem, const Tile& tile) {
   if (is_column(problem.family) && (tile.stages == 0) != (rows_per_lane(problem) == 1)) return -1;
   const bool fixed =
       holds || (problem.family == Family::kRowBackward && !(problem.features & kStreaming));
-  for (int i = 0; i < kVariantCount; ++i) {
-    if (serves(kVariants[i], problem) && kVariants[i].vectors == (fixed ? tile.vectors : 0))
-      return i;
-  }
-  return -1;
+  return variant_with(problem, fixed ? tile.vectors : 0);
 }
 
 // Chooses the kernel for a tile and lays out its shared memory. Empty if either is impossible.
 std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts& device) {
-  constexpr int kPair = 2 * sizeof(float);
   Plan plan{problem.format, find_variant(problem, tile), tile};
   if (plan.variant < 0) return {};
 
@@ -134,11 +145,8 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
     tile.rows = static_cast<int>(ceil_div(tile.rows, 2));
   }
   if (problem.family == Family::kRowBackward) {
-    // Few rows are better spread over the device than stacked in a few blocks.
     const int blocks = suits_one_block(problem, tile) ? 1 : device.multiprocessors;
-    const int64_t share = std::min<int64_t>(problem.group_rows, ceil_div(problem.rows, blocks));
-    const int unit = fewest_rows(tile);
-    tile.rows = std::min<int64_t>(tile.rows, ceil_div(share, unit) * unit);
+    spread_rows(tile, std::min<int64_t>(problem.group_rows, ceil_div(problem.rows, blocks)));
   }
   // Registers are a little faster than slots and give the same bits. Wide fp32 rows and clusters
   // are the exceptions: they need the higher occupancy that slots allow.
@@ -277,16 +285,58 @@ void prefer_twin(Plan& plan, Problem problem, const DeviceFacts& device) {
   const bool small = problem.plain_parameters && plan.tile.cluster == 1 && !problem.skewed() &&
                      takes_one_wave(plan, problem, device);
   problem.features |= small ? kSmall : kFlat;
-  for (int i = 0; i < kVariantCount; ++i) {
-    if (serves(kVariants[i], problem) && kVariants[i].vectors == plan.tile.vectors) {
-      plan.variant = i;
-    }
+  if (const int twin = variant_with(problem, plan.tile.vectors); twin >= 0) plan.variant = twin;
+}
+
+// As realise, for spans.
+std::optional<Plan> realise_spans(const Problem& problem, const Tile& tile,
+                                  const DeviceFacts& device) {
+  const int threads = tile.threads * tile.rows;
+  Plan plan{problem.format, variant_with(problem, tile.vectors), tile};
+  if (plan.variant < 0 || !windows_cover(tile.threads, tile.vectors, problem.width) ||
+      tile.rows < 1 || threads % kWarpSize != 0 || threads > kMaxBackwardThreads ||
+      tile.cluster != 1 || tile.stages < 1 || tile.stages > kMaxStages ||
+      tile.blocks_per_multiprocessor < 1) {
+    return {};
   }
+  const int lanes = problem.dense ? kWarpSize : tile.threads;
+  plan.stream_bytes =
+      kWarpSize / lanes * span_vectors(lanes, tile.vectors, size_of(problem.format)) * kVectorBytes;
+  SharedLayout& shared = plan.shared;
+  shared.extra_offset = kBlockScratchBytes;
+  shared.slots_offset = round_up(kBlockScratchBytes + problem.width * kPair, 128);
+  shared.stats_offset = shared.stage_bytes = problem.streams * plan.stream_bytes;
+  if (problem.family == Family::kSpanBackward) shared.stage_bytes += kWarpSize * kPair;
+  shared.bytes = shared.slots_offset + threads / kWarpSize * tile.stages * shared.stage_bytes;
+  if (shared.bytes > device.shared_bytes) return {};
+  return plan;
+}
+
+// Empty if the problem, or the forced tile, is one for the row or column kernels.
+std::optional<Plan> plan_spans(Problem problem, const DeviceFacts& device,
+                               const std::optional<Tile>& forced) {
+  if (is_column(problem.family) || !problem.is_odd() || !problem.one_group ||
+      problem.features & ~(kRagged | kCentre)) {
+    return {};
+  }
+  problem.family =
+      problem.family == Family::kRowForward ? Family::kSpanForward : Family::kSpanBackward;
+  problem.features = kRagged | (problem.dense ? kFlat : 0u);
+  std::optional<Tile> tile = forced ? forced : preferred_span_tile(problem);
+  if (!tile) return {};
+  if (!forced) spread_rows(*tile, ceil_div(problem.rows, device.multiprocessors));
+  std::optional<Plan> plan = realise_spans(problem, *tile, device);
+  while (!plan && !forced && (tile->rows -= fewest_rows(*tile)) > 0) {
+    plan = realise_spans(problem, *tile, device);
+  }
+  if (plan) size_grid(*plan, problem, device);
+  return plan;
 }
 
 }  // namespace
 
 Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optional<Tile>& forced) {
+  if (const std::optional<Plan> plan = plan_spans(asked, device, forced)) return *plan;
   Problem problem = asked;
   if (problem.family == Family::kRowForward && needs_plain_parameters(problem.features) &&
       !problem.plain_parameters) {
@@ -309,8 +359,8 @@ Plan make_plan(const Problem& asked, const DeviceFacts& device, const std::optio
 }
 
 std::string kernel_name(Format format, int index) {
-  static const char* const families[] = {"row_forward", "row_backward", "column_forward",
-                                         "column_backward"};
+  static const char* const families[] = {"row_forward",     "row_backward", "column_forward",
+                                         "column_backward", "span_forward", "span_backward"};
   static const char* const formats[] = {"mixed", "fp16", "bf16"};
   static const char* const features[] = {"add",      "gate",   "modulate",  "centre",
                                          "branch",   "ragged", "streaming", "rotate",
@@ -327,10 +377,12 @@ std::string kernel_name(Format format, int index) {
 
 std::string describe(const Plan& plan) {
   const Tile& tile = plan.tile;
+  const Family family = kVariants[plan.variant].family;
+  const bool span = family == Family::kSpanForward || family == Family::kSpanBackward;
   std::string text = kernel_name(plan.format, plan.variant) + ", tile " +
-                     std::to_string(tile.vectors) + " vectors x " + std::to_string(tile.threads) +
-                     " threads x " + std::to_string(tile.rows) +
-                     (is_column(kVariants[plan.variant].family) ? " lanes" : " rows");
+                     std::to_string(tile.vectors) + (span ? " columns x " : " vectors x ") +
+                     std::to_string(tile.threads) + " threads x " + std::to_string(tile.rows) +
+                     (is_column(family) ? " lanes" : " rows");
   if (tile.cluster > 1) text += ", cluster of " + std::to_string(tile.cluster);
   return text;
 }

@@ -59,8 +59,6 @@ int vectors_in_row(const Problem& problem) {
   return static_cast<int>(ceil_div(problem.width, vector_size(problem.format)));
 }
 
-bool is_odd(const Problem& problem) { return problem.width % vector_size(problem.format) != 0; }
-
 // The split of `vectors` with the least cost(vectors per thread, threads); none if no split has few
 // enough threads. Each warp's share of the row leaves `spare` vectors free.
 template <class Cost>
@@ -102,7 +100,7 @@ bool is_busy(const Problem& problem) {
 }
 
 Appetite forward_appetite(const Problem& problem) {
-  if (is_odd(problem)) return {5, 0.3, 1280, 3072, 2560};
+  if (problem.is_odd()) return {5, 0.3, 1280, 3072, 2560};
   if (is_busy(problem)) return {4, 0.12, 1024};
   const bool wide = int64_t{vectors_in_row(problem)} * problem.main_streams > 1024;
   return {wide ? 4. : problem.main_streams == 1 ? 3. : 2., 0.2, 1536};
@@ -110,13 +108,13 @@ Appetite forward_appetite(const Problem& problem) {
 
 // The cost of a few lanes to a row, whose stores then cover parts of sectors.
 double sector_cost(const Problem& problem, int each, int threads) {
-  if (is_odd(problem)) return 0.2 * each / threads;
+  if (problem.is_odd()) return 0.2 * each / threads;
   const int vectors = vectors_in_row(problem);
   return threads < 8 && vectors > 12 && vectors % 2 != 0 ? 0.2 : 0;
 }
 
 std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
-  const bool plain = problem.main_streams == 1 && !is_odd(problem) && !is_busy(problem);
+  const bool plain = problem.main_streams == 1 && !problem.is_odd() && !is_busy(problem);
   if (const Tuned* tuned = plain ? find_tuned(problem) : nullptr) {
     return Tile{tuned->forward.vectors, tuned->forward.threads, tuned->forward.rows};
   }
@@ -188,7 +186,7 @@ std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int 
 int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
   const int unit = std::max(tile.threads, kWarpSize), most = kMaxBackwardThreads / unit;
   const bool bound_by_arithmetic =
-      problem.features & kRotate || (is_odd(problem) && !problem.skewed());
+      problem.features & kRotate || (problem.is_odd() && !problem.skewed());
   if (tile.cluster > 1 || bound_by_arithmetic) return most;
   if (problem.skewed() && tile.threads < kWarpSize) return most * 3 / 4;
   const int bytes = (problem.skewed() ? 32 : 48) * 1024;
@@ -198,9 +196,9 @@ int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
 // Several blocks on a multiprocessor fill each other's waits at barriers.
 int blocks_for(const Problem& problem, const Tile& tile, int units) {
   if (tile.cluster > 1) return problem.skewed() && tile.cluster <= 4 && units == 3 ? units : 1;
-  const bool halves = problem.skewed()  ? tile.threads > kWarpSize && tile.threads <= 128
-                      : is_odd(problem) ? tile.threads > kWarpSize
-                                        : tile.threads >= 8 && tile.threads <= 64;
+  const bool halves = problem.skewed()   ? tile.threads > kWarpSize && tile.threads <= 128
+                      : problem.is_odd() ? tile.threads > kWarpSize
+                                         : tile.threads >= 8 && tile.threads <= 64;
   return halves && units % 2 == 0 ? 2 : 1;
 }
 
@@ -246,7 +244,45 @@ Tile column_tile(const Problem& problem) {
   return tile;
 }
 
+// The most lanes of a warp whose windows start in the same bank of shared memory.
+int bank_conflicts(const Problem& problem, int threads, int columns) {
+  int lanes_in_bank[kWarpSize] = {};
+  for (int thread = 0; thread < threads; ++thread) {
+    const int start = window_start(thread, threads, columns, problem.width);
+    for (int row = 0; row < kWarpSize / threads; ++row) {
+      ++lanes_in_bank[(row * problem.width + start) * size_of(problem.format) / 4 % kWarpSize];
+    }
+  }
+  return *std::max_element(std::begin(lanes_in_bank), std::end(lanes_in_bank));
+}
+
+// Time on chip, as a multiple of the least. The memory system hides up to about 1.4.
+double span_cost(const Problem& problem, int threads, int columns) {
+  const double per_conflict = problem.format == kMixed ? 0.4 : 0.28;
+  return 1.0 * threads * columns / problem.width *
+         std::max(1.0, per_conflict * bank_conflicts(problem, threads, columns));
+}
+
 }  // namespace
+
+std::optional<Tile> preferred_span_tile(const Problem& problem) {
+  // The row kernels are as fast on wider rows, and past this cost.
+  if (problem.width > 512) return {};
+  double best_cost = problem.width * size_of(problem.format) < 256 ? 1.7 : 1.5;
+  std::optional<Tile> best;
+  for (const Variant& variant : kVariants) {
+    if (variant.family != problem.family || variant.features != problem.features) continue;
+    const int threads = power_of_two_above(ceil_div(problem.width, variant.vectors));
+    if (!windows_cover(threads, variant.vectors, problem.width)) continue;
+    const double cost = span_cost(problem, threads, variant.vectors);
+    if (cost < best_cost) best = Tile{variant.vectors, threads}, best_cost = cost;
+  }
+  if (!best) return {};
+  const bool light = problem.family == Family::kSpanForward && problem.format != kMixed;
+  best->rows = (light ? 512 : 384) / best->threads;
+  best->stages = light ? 3 : 2;
+  return best;
+}
 
 std::optional<Tile> preferred_tile(const Problem& problem, int max_vectors, int max_cluster) {
   if (problem.family == Family::kRowForward) return forward_tile(problem, max_cluster);

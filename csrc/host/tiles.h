@@ -12,6 +12,9 @@ namespace fusednorm {
 // `max_vectors` vectors per thread, so a row may be too wide for any.
 std::optional<Tile> preferred_tile(const Problem& problem, int max_vectors, int max_cluster);
 
+// For the span kernels. Empty if the row kernels are as fast.
+std::optional<Tile> preferred_span_tile(const Problem& problem);
+
 // For a persistent kernel whose blocks each take about `steps` tiles.
 Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps);
 

@@ -6,12 +6,14 @@
 #include "kernels/column.cuh"
 #include "kernels/row_backward.cuh"
 #include "kernels/row_forward.cuh"
+#include "kernels/span.cuh"
 
 namespace fusednorm {
 
 template <Format kFormat, size_t kIndex>
 const void* entry_point() {
   constexpr Variant variant = kVariants[kIndex];
+  constexpr bool is_flat = variant.features & kFlat;
   using P = Pack<kFormat>;
   // Rows that cannot be grouped into aligned vectors are taken one to a lane.
   using ColumnPack = std::conditional_t<(variant.features & kRagged) != 0, Pack<kFormat, 1>, P>;
@@ -21,6 +23,10 @@ const void* entry_point() {
     return reinterpret_cast<const void*>(row_forward<P, variant.features, variant.vectors>);
   } else if constexpr (variant.family == Family::kRowBackward) {
     return reinterpret_cast<const void*>(row_backward<P, variant.features, variant.vectors>);
+  } else if constexpr (variant.family == Family::kSpanForward) {
+    return reinterpret_cast<const void*>(span_forward<Pack<kFormat, variant.vectors>, is_flat>);
+  } else if constexpr (variant.family == Family::kSpanBackward) {
+    return reinterpret_cast<const void*>(span_backward<Pack<kFormat, variant.vectors>, is_flat>);
   } else if constexpr (variant.family == Family::kColumnForward) {
     return reinterpret_cast<const void*>(column_forward<ColumnPack>);
   } else {

@@ -117,11 +117,7 @@ class RowBackward {
     if (ThisRow::kIsStreaming || !row.exists()) return;
     for_each_input([&](const Operand& operand) { row.fetch(operand); });
     if constexpr (kFeatures & kRotate) Rotary<P, ThisRow>(p_, row).warm(stage);
-    if (centres()) {
-      arch::copy_async<float2>(row.stats_slot(), row.address(p_.stats));
-    } else {
-      arch::copy_async<float>(row.stats_slot(), row.address(p_.stats));
-    }
+    fetch_moments(row.stats_slot(), row.address(p_.stats), centres());
   }
 
   // What multiplies n in every row of the group: the weight and a shared scale.

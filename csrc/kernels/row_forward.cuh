@@ -12,8 +12,8 @@
 namespace fusednorm {
 
 // `input(spot)` gives the values to normalise. Every thread of the cluster must call this.
-template <class Row, class Input>
-FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, RowReducer& reducer,
+template <class Row, class Reducer, class Input>
+FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Reducer& reducer,
                                      Input input) {
   const auto sum_pass = [&](auto deviation) {
     float2 sums{0.f, 0.f};

@@ -44,7 +44,8 @@ def test_every_kernel_is_of_a_known_format(extension):
 @pytest.mark.parametrize("kernel_format", FORMATS)
 def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel_format):
     unchecked = {name for name in extension.kernel_names() if f"<{kernel_format}" in name}
-    unchecked = {name for name in unchecked if "quantise" not in name}
+    # The FP8 kernels are covered below, and the span kernels in test_spans.py.
+    unchecked = {name for name in unchecked if "quantise" not in name and "span" not in name}
     unchecked.add("finalize")
     for fusion, (batch, length, width) in candidates(extension):
         trial = make_call(fusion, (batch, length, width), FORMATS[kernel_format], device)
@@ -84,6 +85,7 @@ def test_each_familys_problem_reaches_that_family(case, extension):
     for name in (outcome.forward[0], outcome.backward[0]):
         assert ("column" in name) == ("column" in case.family)
         assert ("streaming" in name) == ("streaming" in case.family)
+        assert ("span" in name) == (case.family == "ragged_span" and case.fusion == "layer")
         assert ("small" in name) == (case.family == "small" and case.fusion == "layer")
         assert "streaming" in name or ("ragged" in name) == ("ragged" in case.family)
     plan = extension.explain(call.x, call.options.get("dim", 2) - 3, True)

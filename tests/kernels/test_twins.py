@@ -47,7 +47,7 @@ def test_a_small_call_gives_the_bits_of_a_large_one(extension, device, fusion, r
 
 
 @every_dtype
-@pytest.mark.parametrize("width", [1, 5, 23, 127, 505, 1001, 1521, 6147])
+@pytest.mark.parametrize("width", [1, 5, 19, 515, 761, 1001, 1521, 6147])
 def test_no_misalignment_changes_a_bit_of_any_gradient(extension, device, width, dtype):
     """In place, the input gradient is as misaligned as the output's, and the skew follows."""
     plan_for(extension, multiprocessors=3)
@@ -65,8 +65,8 @@ def test_no_misalignment_changes_a_bit_of_any_gradient(extension, device, width,
 
 
 @every_dtype
-@pytest.mark.parametrize("width", [3, 23, 1001])
-def test_a_skewed_row_takes_nothing_from_its_neighbours(device, width, dtype):
+@pytest.mark.parametrize("width", [3, 19, 23, 127, 1001])
+def test_an_odd_row_takes_nothing_from_its_neighbours(device, width, dtype):
     call = make_call("layer", (1, 17, width), dtype, device)
     upstream = random_upstream(call)
     expected = run(call, upstream).results["d_x"][:, 1::2]

@@ -24,7 +24,8 @@ COLUMN_FAMILIES = {
 # These share their code with the families above, and most are slow to emulate.
 COMBINED_FAMILIES = {
     "small": ((3, 9, 1544), {"multiprocessors": 132}),
-    "narrow_ragged": ((3, 86, 21), {}),
+    "narrow_ragged": ((3, 86, 19), {}),
+    "ragged_span": ((5, 167, 37), {"multiprocessors": 1}),
     "ragged_cluster": ((2, 2, 16391), {"shared_bytes": 32 * KIB}),
     "streaming_cluster": ((2, 2, 20001), {"shared_bytes": 5 * KIB}),
 }
