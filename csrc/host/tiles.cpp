@@ -268,7 +268,8 @@ double span_cost(const Problem& problem, int threads, int columns) {
 std::optional<Tile> preferred_span_tile(const Problem& problem) {
   // The row kernels are as fast on wider rows, and past this cost.
   if (problem.width > 512) return {};
-  double best_cost = problem.width * size_of(problem.format) < 256 ? 1.7 : 1.5;
+  const bool mixed = problem.format == kMixed;
+  double best_cost = problem.width < 128 ? (mixed ? 1.5 : 1.7) : (mixed ? 1.35 : 1.5);
   std::optional<Tile> best;
   for (const Variant& variant : kVariants) {
     if (variant.family != problem.family || variant.features != problem.features) continue;
@@ -278,7 +279,7 @@ std::optional<Tile> preferred_span_tile(const Problem& problem) {
     if (cost < best_cost) best = Tile{variant.vectors, threads}, best_cost = cost;
   }
   if (!best) return {};
-  const bool light = problem.family == Family::kSpanForward && problem.format != kMixed;
+  const bool light = problem.family == Family::kSpanForward && !mixed;
   best->rows = (light ? 512 : 384) / best->threads;
   best->stages = light ? 3 : 2;
   return best;
