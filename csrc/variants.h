@@ -27,7 +27,7 @@ enum Feature : unsigned {
   kStreaming = 1 << 6,  // Rows too wide to stay on chip, which are read again for each pass.
   kRotate = 1 << 7,     // cos and sin, after a weight alone.
   kQuantise = 1 << 8,   // Forward: FP8 output.
-  kFlat = 1 << 9,       // A twin for flat rows whose operands are in phase.
+  kFlat = 1 << 9,       // A twin for flat rows in phase, or for spans of adjacent rows.
   kSmall = 1 << 10,     // A twin for flat rows that take one wave, where latency is all.
   kHeld = 1 << 11,      // Implied by kSmall, and by a forward variant's fixed count of vectors.
   kSkewed = 1 << 12,    // Implied by is_skewed.

@@ -148,10 +148,10 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
     const int blocks = suits_one_block(problem, tile) ? 1 : device.multiprocessors;
     spread_rows(tile, std::min<int64_t>(problem.group_rows, ceil_div(problem.rows, blocks)));
   }
-  // Registers are a little faster than slots and give the same bits. Wide fp32 rows and clusters
-  // are the exceptions: they need the higher occupancy that slots allow.
+  // Registers are a little faster than slots and give the same bits. Wide fp32 rows and most
+  // clusters are the exceptions: they need the higher occupancy that slots allow.
   const bool lean = problem.format != kMixed || tile.threads <= 128;
-  if (problem.family == Family::kRowForward && tile.cluster == 1 &&
+  if (problem.family == Family::kRowForward && (tile.cluster == 1 || holds_in_clusters(problem)) &&
       tile.threads <= kMostHeldThreads && lean) {
     Tile held = tile;
     held.stages = 0;

@@ -29,6 +29,7 @@ struct Problem {
   int least_threads = 1;  // Per row: a power of two up to a warp.
 
   bool is_odd() const { return width % vector_size(format) != 0; }
+  bool shares_lines() const { return width % 64 != 0; }  // Of 128 bytes, in 16-bit rows.
   bool skewed() const { return is_skewed(family, features); }
 };
 

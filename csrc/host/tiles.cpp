@@ -19,6 +19,9 @@ struct Tuned {
 // clang-format off
 constexpr Tuned kTuned[] = {
     {64,    {3, 4, 32},  {2, 4, 80, 1, 4, 1}},
+    {72,    {3, 4, 64},  {3, 4, 96, 1, 3, 1}},
+    {88,    {4, 4, 64},  {2, 8, 32, 1, 3, 2}},
+    {104,   {2, 8, 16},  {2, 8, 64, 1, 3, 1}},
     {128,   {4, 4, 32},  {2, 8, 32, 1, 2, 2}},
     {192,   {3, 8, 32},  {3, 8, 32, 1, 3, 1}},
     {256,   {3, 16, 16}, {2, 16, 24, 1, 3, 1}},
@@ -48,11 +51,36 @@ constexpr Tuned kTuned[] = {
 };
 // clang-format on
 
+// Backward, for 16-bit rows that share lines: ranges of widths where the rules choose badly.
+struct TunedRange {
+  int above, most;
+  bool skewed;
+  Tile tile;
+};
+
+constexpr TunedRange kTunedRanges[] = {
+    {12160, 13680, true, {3, 192, 1, 3, 2, 2}},
+    {18432, 20480, false, {3, 224, 2, 4, 2, 1}},
+    {24576, 25600, false, {4, 224, 2, 4, 2, 1}},
+    {28672, 32768, false, {4, 128, 3, 8, 2, 1}},
+};
+
 const Tuned* find_tuned(const Problem& problem) {
   if (problem.format == kMixed) return nullptr;
   const auto found = std::find_if(std::begin(kTuned), std::end(kTuned),
                                   [&](const Tuned& tuned) { return tuned.width == problem.width; });
   return found == std::end(kTuned) ? nullptr : found;
+}
+
+const Tile* find_tuned_backward(const Problem& problem) {
+  if (problem.format == kMixed || problem.streams != 2 || problem.features & kRotate)
+    return nullptr;
+  for (const TunedRange& range : kTunedRanges) {
+    const bool within = range.above < problem.width && problem.width <= range.most;
+    if (within && range.skewed == problem.skewed() && problem.shares_lines()) return &range.tile;
+  }
+  const Tuned* tuned = problem.skewed() ? nullptr : find_tuned(problem);
+  return tuned ? &tuned->backward : nullptr;
 }
 
 int vectors_in_row(const Problem& problem) {
@@ -113,10 +141,30 @@ double sector_cost(const Problem& problem, int each, int threads) {
   return threads < 8 && vectors > 12 && vectors % 2 != 0 ? 0.2 : 0;
 }
 
+// The cluster that holds a row in the fewest registers. Empty if one block can, or no cluster.
+std::optional<Tile> held_in_cluster(int vectors, int max_cluster) {
+  if (vectors <= kMostHeldVectors * kMostHeldThreads) return {};
+  std::optional<Tile> best;
+  double best_cost = 0;
+  for (int cluster = 2; cluster <= max_cluster; ++cluster) {
+    const int threads = round_up(ceil_div(vectors, cluster * kMostHeldVectors), kWarpSize);
+    if (threads < 160 || threads > kMostHeldThreads) continue;
+    const double cost = 1.0 * threads * cluster * kMostHeldVectors / vectors /
+                            filled(2 * kMostHeldThreads, threads) +
+                        0.0002 * threads;
+    if (!best || cost < best_cost)
+      best = Tile{kMostHeldVectors, threads, 1, cluster}, best_cost = cost;
+  }
+  return best;
+}
+
 std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
   const bool plain = problem.main_streams == 1 && !problem.is_odd() && !is_busy(problem);
   if (const Tuned* tuned = plain ? find_tuned(problem) : nullptr) {
     return Tile{tuned->forward.vectors, tuned->forward.threads, tuned->forward.rows};
+  }
+  if (plain && holds_in_clusters(problem)) {
+    if (const auto tile = held_in_cluster(vectors_in_row(problem), max_cluster)) return tile;
   }
 
   const Appetite wants = forward_appetite(problem);
@@ -195,7 +243,7 @@ int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
 
 // Several blocks on a multiprocessor fill each other's waits at barriers.
 int blocks_for(const Problem& problem, const Tile& tile, int units) {
-  if (tile.cluster > 1) return problem.skewed() && tile.cluster <= 4 && units == 3 ? units : 1;
+  if (tile.cluster > 1) return 1;
   const bool halves = problem.skewed()   ? tile.threads > kWarpSize && tile.threads <= 128
                       : problem.is_odd() ? tile.threads > kWarpSize
                                          : tile.threads >= 8 && tile.threads <= 64;
@@ -203,12 +251,8 @@ int blocks_for(const Problem& problem, const Tile& tile, int units) {
 }
 
 std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster) {
-  const Tuned* tuned = problem.streams == 2 && !(problem.features & kRotate) && !problem.skewed()
-                           ? find_tuned(problem)
-                           : nullptr;
-  if (tuned && tuned->backward.vectors <= max_vectors && tuned->backward.cluster <= max_cluster) {
-    return tuned->backward;
-  }
+  const Tile* tuned = find_tuned_backward(problem);
+  if (tuned && tuned->vectors <= max_vectors && tuned->cluster <= max_cluster) return *tuned;
 
   std::optional<Tile> tile = backward_split(problem, max_vectors, max_cluster);
   if (!tile) return {};
@@ -265,6 +309,10 @@ double span_cost(const Problem& problem, int threads, int columns) {
 
 }  // namespace
 
+bool holds_in_clusters(const Problem& problem) {
+  return problem.format != kMixed && problem.shares_lines();
+}
+
 std::optional<Tile> preferred_span_tile(const Problem& problem) {
   // The row kernels are as fast on wider rows, and past this cost.
   if (problem.width > 512) return {};
@@ -303,7 +351,7 @@ Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps) {
   const bool padded =
       backward_work(problem, tile) > 1.35 * filled(kMaxBackwardThreads, tile.threads);
   if (tile.cluster > 1 && problem.features & kCentre && !mixed && padded) return {};
-  if (tile.cluster > (problem.width % 64 != 0 ? 2 : mixed ? 4 : kMaxCluster)) return {};
+  if (tile.cluster > (problem.shares_lines() ? 2 : mixed ? 4 : kMaxCluster)) return {};
   const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
                       tile.cluster * size_of(problem.format) * (problem.streams + 1);
   const float step_cycles = bytes / kBytesPerCycle;

@@ -12,6 +12,9 @@ namespace fusednorm {
 // `max_vectors` vectors per thread, so a row may be too wide for any.
 std::optional<Tile> preferred_tile(const Problem& problem, int max_vectors, int max_cluster);
 
+// Whether a cluster's forward blocks are faster with the row in registers than in slots.
+bool holds_in_clusters(const Problem& problem);
+
 // For the span kernels. Empty if the row kernels are as fast.
 std::optional<Tile> preferred_span_tile(const Problem& problem);
 

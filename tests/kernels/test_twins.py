@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.calls import DTYPES, PLAIN, make_call, short_name
+from tests.support.calls import BF16, DTYPES, PLAIN, make_call, short_name
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.devices import has_clusters, plan_for
 from tests.support.layouts import laid_out
@@ -44,6 +44,17 @@ def test_a_small_call_gives_the_bits_of_a_large_one(extension, device, fusion, r
         assert "small" in small.forward[0]
         assert not any("small" in name for name in large.forward + large.backward)
         assert_same_bits(per_row(small), per_row(large))
+
+
+@pytest.mark.parametrize("width", [13679, 13680, 18440, 20472, 25592, 32760, 61448])
+@pytest.mark.parametrize("fusion", ["layer", "rms", "ada_sample"])
+def test_wide_rows_that_share_lines_have_one_output_in_any_layout(device, fusion, width):
+    """Aligned, they are held in registers. Most widths end one of the tuned ranges of tiles.cpp."""
+    call = make_call(fusion, (1, 3, width), BF16, device)
+    call.x[0, 1] += 100  # Needs a second pass for its variance.
+    expected = check(call)
+    moved = check(call.with_tensors(x=laid_out(call.x, offset=1)))
+    assert_same_bits({"out": moved.results["out"]}, expected.results)
 
 
 @every_dtype
