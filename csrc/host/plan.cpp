@@ -227,7 +227,7 @@ uint32_t choose_slices(int64_t groups, int64_t tiles, int64_t resident) {
     const int64_t cost =
         ceil_div(groups * slices, resident) * (ceil_div(tiles, slices) + kOverheadTiles);
     // Another wave must earn its keep: a few idle multiprocessors cost no bandwidth.
-    if (cost < best_cost - best_cost / 8) best = slices, best_cost = cost;
+    if (cost < best_cost - best_cost / 16) best = slices, best_cost = cost;
   }
   return static_cast<uint32_t>(best);
 }
