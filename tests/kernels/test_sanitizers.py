@@ -10,7 +10,12 @@ import pytest
 from tests.kernels import sanitize
 
 ROOT = Path(__file__).parents[2]
-UNDER_SANITIZERS = ("test_property.py", "test_coverage.py")
+UNDER_SANITIZERS = (
+    "test_property.py",
+    "test_coverage.py",
+    "test_spans.py::test_every_span_kernel_is_launched_and_checked",
+    "test_spans.py::test_no_layout_changes_a_bit",
+)
 
 
 @pytest.mark.emulator
