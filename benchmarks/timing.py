@@ -18,6 +18,7 @@ import torch
 
 Call = Callable[[], object]
 ROTATION_BYTES = 400_000_000
+RELEASED_BYTES_PER_SECOND = 100e9
 
 
 def start() -> None:
@@ -44,11 +45,22 @@ def _no_collection() -> Iterator[None]:
         gc.enable()
 
 
+def _release_cache() -> None:
+    """Kernels run slower, by 14% on an H100, for a while after memory goes back to the driver.
+
+    A capture would release the cache itself, just before the timing, so this does it and waits.
+    """
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / RELEASED_BYTES_PER_SECOND)
+
+
 def replay_us(calls: Sequence[Call], samples: int = 15) -> float:
     """Median GPU microseconds per call. Each of `calls` does the same work on its own copy."""
     for _ in range(2):
         for call in calls[:2]:
             call()
+    _release_cache()
     graph = torch.cuda.CUDAGraph()
     with _no_collection(), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         # Held until the capture ends, so that each call writes to memory of its own.

@@ -40,6 +40,8 @@ def swap_in_liger(model: nn.Module) -> None:
         if isinstance(old, nn.LayerNorm):
             new = LigerLayerNorm(len(old.weight), old.eps, bias=True)
             new.bias = old.bias
+            # Its Triton backend makes this copy itself. Its CuTe one fails on a transposed tensor.
+            new.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         elif type(old).__name__ == "Qwen3RMSNorm":
             new = LigerRMSNorm(len(old.weight), old.variance_epsilon)
         else:
