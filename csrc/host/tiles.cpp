@@ -128,7 +128,13 @@ bool is_busy(const Problem& problem) {
 }
 
 Appetite forward_appetite(const Problem& problem) {
-  if (problem.is_odd()) return {5, 0.3, 1280, 3072, 2560};
+  if (problem.is_odd()) {
+    constexpr int kMostPerBlock = 3072;
+    // A cluster's fp32 rows are faster in fewer threads. Aligned ones can be much slower so.
+    const bool fewer_threads = problem.format == kMixed && problem.main_streams == 1 &&
+                               vectors_in_row(problem) > kMostPerBlock;
+    return {fewer_threads ? 7. : 5., 0.3, 1280, kMostPerBlock, 2560};
+  }
   if (is_busy(problem)) return {4, 0.12, 1024};
   const bool wide = int64_t{vectors_in_row(problem)} * problem.main_streams > 1024;
   return {wide ? 4. : problem.main_streams == 1 ? 3. : 2., 0.2, 1536};
@@ -243,7 +249,8 @@ int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
 
 // Several blocks on a multiprocessor fill each other's waits at barriers.
 int blocks_for(const Problem& problem, const Tile& tile, int units) {
-  if (tile.cluster > 1) return 1;
+  // In clusters that pays only for skewed rows, and three blocks are at times much slower than one.
+  if (tile.cluster > 1) return problem.skewed() && tile.cluster > 2 && units == 2 ? 2 : 1;
   const bool halves = problem.skewed()   ? tile.threads > kWarpSize && tile.threads <= 128
                       : problem.is_odd() ? tile.threads > kWarpSize
                                          : tile.threads >= 8 && tile.threads <= 64;

@@ -20,3 +20,12 @@ def test_plans_for_lesser_gpus_match_the_formula(extension, device, fusion, gpu)
 def test_any_number_of_multiprocessors(extension, device, fusion, multiprocessors):
     plan_for(extension, multiprocessors)
     check(make_call(fusion, (3, 264, 64), BF16, device))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(6401, FP32), (12289, FP32), (15361, FP32), (13825, BF16), (25001, BF16)]
+)
+@pytest.mark.parametrize("fusion", ["layer", "rms"])
+def test_odd_rows_in_clusters_match_the_formula(extension, device, fusion, width, dtype):
+    plan_for(extension, multiprocessors=10)
+    check(make_call(fusion, (1, 43, width), dtype, device))
