@@ -88,6 +88,12 @@ def _resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def _wait_for_autograd_thread(device):
+    """It holds a pass's gradients until after the caller has resumed, but not into the next one."""
+    nothing = torch.empty(0, device=device, requires_grad=True)
+    nothing.clone().backward(torch.empty_like(nothing))
+
+
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory use from /proc")
 @pytest.mark.parametrize("fusion", ["rms", "add_ada"])
 def test_ten_thousand_steps_leak_nothing(extension, device, fusion):
@@ -99,6 +105,7 @@ def test_ten_thousand_steps_leak_nothing(extension, device, fusion):
             with kernels_must_run():
                 call()  # A graph that is never run must be freed too.
                 oracle.gradients(call(), upstream, call.tensors)
+        _wait_for_autograd_thread(device)
         gc.collect()
         on_device = torch.cuda.memory_allocated() if device == "cuda" else 0
         return _resident_bytes(), len(gc.get_objects()), on_device
