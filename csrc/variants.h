@@ -61,7 +61,8 @@ FUSEDNORM_INLINE constexpr bool needs_plain_parameters(unsigned features) {
 // These backward variants skew their rows (device/seat.cuh). They need Problem::one_group,
 // and leave other calls to those with kModulate.
 FUSEDNORM_INLINE constexpr bool is_skewed(Family family, unsigned features) {
-  return family == Family::kRowBackward && (features & ~kFlat) == (kRagged | kCentre);
+  return family == Family::kRowBackward &&
+         (features & ~(kFlat | kAdd | kGate | kCentre)) == kRagged;
 }
 
 // A forward variant with a fixed count of vectors holds x in registers. It needs plain parameters
@@ -113,6 +114,10 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kBackwardStages & ~kGate, 2},
     {Family::kRowBackward, kRagged | kCentre, 2},
     {Family::kRowBackward, kRagged | kCentre, 3},
+    {Family::kRowBackward, kRagged | kAdd | kCentre, 2},
+    {Family::kRowBackward, kRagged | kAdd | kCentre, 3},
+    {Family::kRowBackward, kRagged | kGate, 2},
+    {Family::kRowBackward, kRagged | kGate, 3},
     {Family::kRowBackward, kRagged | kBackwardStages, 2},
     {Family::kRowBackward, kRagged | kBackwardStages | kStreaming, 0},
     {Family::kRowBackward, kRotate, 2},
@@ -124,6 +129,10 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kSmall | kCentre, 3},
     {Family::kRowBackward, kFlat | kRagged | kCentre, 2},
     {Family::kRowBackward, kFlat | kRagged | kCentre, 3},
+    {Family::kRowBackward, kFlat | kRagged | kAdd | kCentre, 2},
+    {Family::kRowBackward, kFlat | kRagged | kAdd | kCentre, 3},
+    {Family::kRowBackward, kFlat | kRagged | kGate, 2},
+    {Family::kRowBackward, kFlat | kRagged | kGate, 3},
 
     {Family::kColumnForward, 0, 0},
     {Family::kColumnForward, kRagged, 0},

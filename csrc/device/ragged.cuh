@@ -1,7 +1,7 @@
 // Moving vectors that are misaligned, cut short or strided. A thread keeps the columns it would
 // have in the same tile if the row were aligned, so a row's bits do not depend on how far it is
 // misaligned. The data still travels in aligned vectors, and is shifted into place in registers.
-// Plain backward leaves it unshifted instead: see seat.cuh.
+// Most of backward leaves it unshifted instead: see seat.cuh.
 #pragma once
 
 #include "device/pack.cuh"

@@ -214,7 +214,9 @@ class Row {
     char* target = to.start + byte_offset(spot.column, P::element_bytes(dtype));
     if constexpr (kIsSkewed) {
       const unsigned wanted = counted(spot);
-      if (wanted == first_elements<N>(N)) {
+      // The skew aligns grad_x, but a stage's own gradient may start elsewhere in a vector.
+      const bool aligned = !(kFeatures & (kAdd | kGate)) || misalignment<P>(target, dtype) == 0;
+      if (wanted == first_elements<N>(N) && aligned) {
         P::store(target, bits, dtype);
       } else {
         store_elements<P>(target, bits, dtype, wanted);

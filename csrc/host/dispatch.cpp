@@ -232,8 +232,9 @@ BackwardLaunch::BackwardLaunch(BackwardParams& p, const SharedGradients& gradien
   problem.family = contiguous_rows ? Family::kRowBackward : Family::kColumnBackward;
   problem.group_rows = group_rows;
   problem.in_phase =
-      in_phase(p.x, p.grad_x, p.shape.width) && in_phase(p.grad_out, p.grad_x, p.shape.width);
-  problem.one_group = !p.scale && group_rows == p.shape.rows;
+      all_present({&p.x, &p.grad_out, &p.grad_summed, &p.gate},
+                  [&](const Operand& in) { return in_phase(in, p.grad_x, p.shape.width); });
+  problem.one_group = !p.scale && !p.branch_scale && group_rows == p.shape.rows;
   plan_ = plan_call(problem, p,
                     {&p.x, &p.grad_out, &p.grad_summed, &p.branch, &p.branch_scale, &p.gate,
                      &p.scale, &p.weight, &p.bias, &p.cos, &p.sin},

@@ -24,8 +24,8 @@ struct Problem {
   bool plain_parameters = false;  // The weight and bias are aligned, of x's dtype, and not offset.
   bool flat = false;              // Each operand has one stride between rows.
   bool dense = false;             // And full-size operands have no gaps.
-  bool one_group = true;          // Backward: no scale, and rows are visited in the output's order.
-  bool in_phase = false;  // Backward: flat rows of x and grad_out are as misaligned as grad_x's.
+  bool one_group = true;  // Backward: no scale of either kind, and rows go in the output's order.
+  bool in_phase = false;  // Backward: flat rows of every input are as misaligned as grad_x's.
   int least_threads = 1;  // Per row: a power of two up to a warp.
 
   bool is_odd() const { return width % vector_size(format) != 0; }

@@ -240,7 +240,8 @@ std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int 
 int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
   const int unit = std::max(tile.threads, kWarpSize), most = kMaxBackwardThreads / unit;
   const bool bound_by_arithmetic =
-      problem.features & kRotate || (problem.is_odd() && !problem.skewed());
+      problem.features & kRotate ||
+      (problem.skewed() ? problem.features & (kAdd | kGate) : problem.is_odd());
   if (tile.cluster > 1 || bound_by_arithmetic) return most;
   if (problem.skewed() && tile.threads < kWarpSize) return most * 3 / 4;
   const int bytes = (problem.skewed() ? 32 : 48) * 1024;

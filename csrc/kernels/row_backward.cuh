@@ -89,6 +89,7 @@ class RowBackward {
 
   FUSEDNORM_DEVICE bool centres() const { return (kFeatures & kCentre) && p_.options.centre; }
   FUSEDNORM_DEVICE bool has_scale() const { return !ThisRow::kIsSkewed && p_.scale; }
+  FUSEDNORM_DEVICE bool has_branch_scale() const { return !ThisRow::kIsSkewed && p_.branch_scale; }
   FUSEDNORM_DEVICE bool gates() const { return (kFeatures & kGate) && p_.gate; }
   FUSEDNORM_DEVICE bool scales_each_row() const {
     return (kFeatures & kModulate) && p_.scale.staged();
@@ -107,7 +108,8 @@ class RowBackward {
     const auto if_staged = [&](const Operand& operand) {
       if (operand.staged()) visit(operand);
     };
-    if constexpr (kFeatures & kAdd) if_staged(p_.grad_summed), if_staged(p_.branch_scale);
+    if constexpr (kFeatures & kAdd) if_staged(p_.grad_summed);
+    if constexpr ((kFeatures & kAdd) && !ThisRow::kIsSkewed) if_staged(p_.branch_scale);
     if constexpr (kFeatures & kBranch) if_staged(p_.branch);
     if constexpr (kFeatures & kGate) if_staged(p_.gate);
     if constexpr (kFeatures & kModulate) if_staged(p_.scale);
@@ -258,7 +260,8 @@ class RowBackward {
         branch_sums_.add(spot, row.mask(grad * branch, spot), splat<N>(1.f), first_row);
       }
     }
-    return p_.branch_scale ? grad * row.read_either(row.cursor(p_.branch_scale), spot) : grad;
+    if (!has_branch_scale()) return grad;
+    return grad * row.read_either(row.cursor(p_.branch_scale), spot);
   }
 
   FUSEDNORM_DEVICE void write_modulation_gradients(const ThisRow& row, const Spot& spot,

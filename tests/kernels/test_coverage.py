@@ -32,6 +32,7 @@ def candidates(extension):
     plan_for(extension, multiprocessors=1)
     for width, fusion in itertools.product(WIDTHS, PLAIN):
         yield fusion, (1, 2 + 2**15 // width, width)
+    for width, fusion in itertools.product(WIDTHS, ("layer", "add_layer", "gate_first")):
         yield fusion, (1, 1, width - 1)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.calls import BF16, DTYPES, PLAIN, make_call, short_name
+from tests.support.calls import BF16, DTYPES, FP32, PLAIN, make_call, short_name
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.devices import has_clusters, plan_for
 from tests.support.layouts import laid_out
@@ -76,10 +76,37 @@ def test_no_misalignment_changes_a_bit_of_any_gradient(extension, device, width,
 
 
 @every_dtype
+@pytest.mark.parametrize("width", [5, 37, 761, 1001])
+@pytest.mark.parametrize("fusion", ["add_layer", "fp32_residual", "gate_after", "gate_first"])
+def test_no_misalignment_changes_a_bit_in_a_stage(extension, device, fusion, width, dtype):
+    """In place, the gate's or the fp32 residual's gradient is out of phase with the input's."""
+    plan_for(extension, multiprocessors=2)
+    rows = min(2**14 // width + 11, 600)
+    call = make_call(fusion.replace("fp32_residual", "add_rms"), (1, rows, width), dtype, device)
+    if fusion == "fp32_residual":
+        call = call.mapped(lambda t: t.to(FP32), ["residual"])
+    upstream = random_upstream(call)
+    expected = check(call, upstream)
+    assert "flat" in expected.backward[0]
+    for offset, others in ((0, 3), (5, 0), (1, 1)):
+        moved = call.with_options(in_place=True)
+        gradients = {"out": laid_out(upstream["out"], offset=offset)}
+        if "gate" in call.tensors:
+            gate = laid_out(call.tensors["gate"], offset=others)
+            moved = moved.with_tensors(x=laid_out(call.x, offset=offset), gate=gate)
+        else:
+            gradients["summed"] = laid_out(upstream["summed"], offset=others)
+        assert_same_bits(run(moved, gradients).results, expected.results)
+
+
+@every_dtype
 @pytest.mark.parametrize("width", [3, 19, 23, 127, 1001])
-def test_an_odd_row_takes_nothing_from_its_neighbours(device, width, dtype):
-    call = make_call("layer", (1, 17, width), dtype, device)
+@pytest.mark.parametrize("fusion", ["layer", "add_layer", "gate_first"])
+def test_an_odd_row_takes_nothing_from_its_neighbours(device, fusion, width, dtype):
+    call = make_call(fusion, (1, 17, width), dtype, device)
     upstream = random_upstream(call)
     expected = run(call, upstream).results["d_x"][:, 1::2]
-    call.x[:, ::2] = upstream["out"][:, ::2] = torch.nan
+    for tensor in (*call.tensors.values(), *upstream.values()):
+        if tensor.shape == call.x.shape:
+            tensor[:, ::2] = torch.nan
     assert_same_bits({"d_x": run(call, upstream).results["d_x"][:, 1::2]}, {"d_x": expected})
