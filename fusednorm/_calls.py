@@ -230,6 +230,7 @@ def rope(
     sin: Tensor,
     eps: float | None,
     interleaved: bool,
+    rotary_dim: int | None,
     weight_offset: float,
     rounding: str,
     out_dtype: torch.dtype | None,
@@ -238,7 +239,9 @@ def rope(
     _checks.first_tensor(caller, "x", x)
     _checks.has_rows(caller, x)
     _checks.parameters(caller, x, (x.shape[-1],), weight, None)
-    width = _checks.rotary_width(caller, x, cos, sin)
+    width = _checks.rotary_width(caller, x, cos, sin, rotary_dim)
+    if cos.shape[-1] != width:
+        cos, sin = (_per_column(table, interleaved) for table in (cos, sin))
     options = _options(caller, x, weight, eps, weight_offset, rounding, out_dtype, weight, cos, sin)
     spec = Spec(False, *options, interleaved=bool(interleaved))
     if width == 0:
@@ -341,6 +344,11 @@ def _options(
     )
 
 
+def _per_column(table: Tensor, interleaved: bool) -> Tensor:
+    """A table with one entry a pair, with each entry given to both of its columns."""
+    return torch.stack([table, table], -1 if interleaved else -2).flatten(-2)
+
+
 def _transposed(tensor: Tensor) -> Tensor:
     """Swaps the two dimensions before the last, as they are once broadcast."""
     return tensor.transpose(-3, -2) if tensor.dim() > 2 else tensor.unsqueeze(-2)
@@ -372,11 +380,6 @@ def _line_up_branch_scale(
     _checks.operand(caller, "branch_scale", branch_scale, x)
     shape = branch_scale.shape
     if x.dim() == 3 and count == 1:
-        if len(shape) == 2 and shape[0] != 1 and shape[0] == x.shape[0] == x.shape[1]:
-            raise ArgumentError(
-                f"{caller}: branch_scale has shape {list(shape)}, which beside an input of "
-                f"{list(x.shape)} could be per sample or per token; give it three dimensions"
-            )
         frames = _modulation.frame_shape(caller, x, None, {"branch_scale": branch_scale})
         branch_scale = _modulation.line_up(caller, "branch_scale", branch_scale, x, frames)
         return (x.unflatten(1, frames) if frames else x), branch_scale

@@ -56,14 +56,18 @@ def parameters(caller: str, x: Tensor, shape: tuple[int, ...], weight: Any, bias
             )
 
 
+def is_size(value: Any) -> bool:
+    # Sizes are tensors under torch.jit.trace.
+    return isinstance(value, (int, torch.SymInt, Integral)) or torch.jit.is_tracing()
+
+
 def as_shape(caller: str, normalized_shape: Any) -> tuple[int, ...]:
     if isinstance(normalized_shape, (tuple, list)):
         shape = tuple(normalized_shape)
     else:
         shape = (normalized_shape,)
     for size in shape:
-        # Sizes are tensors under torch.jit.trace.
-        if not isinstance(size, (int, torch.SymInt, Integral)) and not torch.jit.is_tracing():
+        if not is_size(size):
             raise ArgumentTypeError(
                 f"{caller}: normalized_shape must be an int or a sequence of ints, not "
                 f"{normalized_shape!r}"
@@ -167,17 +171,30 @@ def has_rows(caller: str, x: Tensor) -> None:
         raise ArgumentError(f"{caller}: x has shape [], but needs a dimension to normalise")
 
 
-def rotary_width(caller: str, x: Tensor, cos: Any, sin: Any) -> int:
+def rotary_width(caller: str, x: Tensor, cos: Any, sin: Any, rotary_dim: Any) -> int:
     """Checks both tables, and returns how many columns they rotate."""
     for name, table in (("cos", cos), ("sin", sin)):
         operand(caller, name, table, x)
         if table.dim() == 0 or not broadcasts(table.shape[:-1], x.shape[:-1]):
             raise not_broadcast(caller, name, table.shape, x)
-    width = cos.shape[-1]
-    if sin.shape[-1] != width or width % 2 or width > x.shape[-1]:
+    entries, head = cos.shape[-1], x.shape[-1]
+    shapes = f"{caller}: cos has shape {list(cos.shape)} and sin {list(sin.shape)}"
+    if sin.shape[-1] != entries or entries > head:
+        raise ArgumentError(f"{shapes}, but both must end in one width of at most {head}")
+    if rotary_dim is None and entries != head:
         raise ArgumentError(
-            f"{caller}: cos has shape {list(cos.shape)} and sin {list(sin.shape)}, but both must "
-            f"end in one even rotary width of at most the head's, {x.shape[-1]}"
+            f"{shapes}, narrower than the head's {head} columns. Pass rotary_dim={entries} if they "
+            f"have one entry a column, or rotary_dim={2 * entries} if they have one a pair"
+        )
+    width = head if rotary_dim is None else rotary_dim
+    if not is_size(width) or width % 2 or not 0 <= width <= head:
+        raise ArgumentError(
+            f"{caller}: rotary_dim must be an even int of at most the head's {head}, not {width!r}"
+        )
+    if entries != width and 2 * entries != width:
+        raise ArgumentError(
+            f"{shapes}, but rotary_dim={width} needs {width} entries (one a column) or "
+            f"{width // 2} (one a pair)"
         )
     return width
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -18,8 +18,7 @@ def frame_shape(
     """(F, frame_seqlen) if any operand is per-frame, which makes x be viewed as [B, F, S, C]."""
     length = x.shape[1]
     if frame_seqlen is not None:
-        is_size = isinstance(frame_seqlen, (int, torch.SymInt, Integral)) or torch.jit.is_tracing()
-        if not is_size or frame_seqlen <= 0 or length % frame_seqlen:
+        if not _checks.is_size(frame_seqlen) or frame_seqlen <= 0 or length % frame_seqlen:
             raise ArgumentError(
                 f"{caller}: the input has shape {list(x.shape)}, and its length {length} is not a "
                 f"multiple of frame_seqlen={frame_seqlen!r}"
@@ -55,7 +54,12 @@ def line_up(
                 f"input's shape {list(x.shape)} in frames, {list(target)}"
             )
         return tensor if frames else tensor.squeeze(1)
-    if rank == 2 and (shape[0] == batch or name != "branch_scale"):
+    if rank == 2:
+        if not _checks.broadcasts(shape, (batch, width)):
+            raise ArgumentError(
+                f"{caller}: {name} has shape {list(shape)}, and with two dimensions it is per "
+                f"sample, but the input has shape {list(x.shape)}. Per token it is [1, L, C]"
+            )
         tensor = tensor.unsqueeze(1)
     if not _checks.broadcasts(tensor.shape, x.shape):
         raise _checks.not_broadcast(caller, name, shape, x)

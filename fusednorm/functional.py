@@ -133,7 +133,8 @@ def add_layer_norm(
 
     Args:
         branch_scale: Fused as [C] (LayerScale), [B, 1, 1] (DropPath) and in `adaln_modulate`'s
-            shapes. The product is rounded before the sum only under "stepwise" rounding.
+            shapes: beside a 3-D input, a 2-D one is per sample. The product is rounded before the
+            sum only under "stepwise" rounding.
         residual_dtype: The dtype of `summed`; by default that of `input + residual`.
 
     The other options are `layer_norm`'s, except that `dim` can only be the last dimension.
@@ -282,6 +283,7 @@ def rms_norm_rope(
     eps: float | None = None,
     *,
     interleaved: bool = False,
+    rotary_dim: int | None = None,
     weight_offset: float = 0.0,
     rounding: _Rounding = "once",
     out_dtype: torch.dtype | None = None,
@@ -291,9 +293,10 @@ def rms_norm_rope(
     Args:
         x: Queries or keys, as [B, S, H, D], [B, H, S, D] or any other shape that ends in the head.
             Views of a packed projection are read in place.
-        cos, sin: They end in an even width R <= D, and otherwise broadcast to x. Columns from R on
-            are only normalised.
-        interleaved: Pairs are adjacent columns (Flux), not columns R / 2 apart (Qwen3, Gemma3).
+        cos, sin: They end in one entry for each rotated column, and otherwise broadcast to x. If
+            `rotary_dim` is given, they may instead have one entry for each pair.
+        interleaved: Pairs are adjacent columns (Flux), not `rotary_dim / 2` apart (Qwen3, Gemma3).
+        rotary_dim: How many columns are rotated; by default all D. The rest are only normalised.
         rounding: "stepwise" rounds as the eager expression does, with `y = weight * n.to(x.dtype)`,
             and returns that expression's dtype.
 
@@ -301,7 +304,9 @@ def rms_norm_rope(
     """
     if isinstance(x, Proxy):
         return _record(rms_norm_rope, x, locals())
-    return _calls.rope(x, weight, cos, sin, eps, interleaved, weight_offset, rounding, out_dtype)
+    return _calls.rope(
+        x, weight, cos, sin, eps, interleaved, rotary_dim, weight_offset, rounding, out_dtype
+    )
 
 
 def layer_norm_fp8(

@@ -18,7 +18,7 @@ MODULATION_SHAPES = [
 def per_token(tensor):
     if tensor.dim() == 4:
         return tensor.expand(B, F, S, C).flatten(1, 2)
-    return tensor[:, None] if tensor.dim() == 2 and len(tensor) != L else tensor
+    return tensor[:, None] if tensor.dim() == 2 else tensor
 
 
 def assert_same_function(ours, formula, shapes, device):
@@ -51,7 +51,7 @@ def test_adaln_operands_may_differ_in_shape(device, first, second):
 @pytest.mark.parametrize(
     ("shape", "normalized_shape", "scale_shape"),
     [
-        *[((B, L, C), (C,), s) for s in [(), (1,), (L, C), (L, 1), (B, C), (B, F, 1, C)]],
+        *[((B, L, C), (C,), s) for s in [(), (1,), (1, L, C), (B, 1), (B, C), (B, F, 1, C)]],
         *[((B, F, S, C), (C,), s) for s in [(B, 1, S, C), (F, 1, 1)]],
         *[((B, F, S, C), (S, C), s) for s in [(), (C,), (S, 1), (B, 1, 1, 1)]],
     ],
@@ -78,7 +78,15 @@ def test_a_number_scales_the_branch_with_the_same_rounding(device, rounding):
     assert torch.equal(summed, (residual + branch).bfloat16())
 
 
-def test_a_branch_scale_with_two_readings_is_refused():
-    x = torch.ones(4, 4, C)
-    with pytest.raises(ValueError, match="could be per sample or per token"):
-        fusednorm.add_layer_norm(x, x, C, branch_scale=torch.ones(4, C))
+@pytest.mark.parametrize("length", [B, L])
+def test_a_branch_scale_of_two_dimensions_is_per_sample_at_any_length(device, length):
+    x, residual = torch.randn(2, B, length, C, device=device)
+    scale, per_token = torch.randn(B, C, device=device), torch.randn(L, C, device=device)
+    for add in (
+        lambda s: fusednorm.add_rms_norm(x, residual, C, branch_scale=s),
+        lambda s: fusednorm.add_adaln_modulate(x, residual, scale, branch_scale=s),
+    ):
+        with kernels_must_run():
+            torch.testing.assert_close(add(scale)[1], residual + x * scale[:, None])
+        with pytest.raises(ValueError, match=r"per sample.*\[1, L, C\]"):
+            add(per_token)

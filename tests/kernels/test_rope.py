@@ -66,6 +66,35 @@ def test_any_even_rotary_width(device, fusion, width, rotary_width, dtype):
     check(make_call(fusion, (3, 7, width), dtype, device, rotary_width=rotary_width))
 
 
+@pytest.mark.parametrize("rotary_dim", [64, 32])
+@pytest.mark.parametrize("fusion", ROPES)
+def test_tables_may_have_one_entry_a_pair(device, fusion, rotary_dim):
+    call = make_call(fusion, (2, 5, 64), BF16, device, rotary_width=rotary_dim // 2)
+    pairs = call.with_options(rotary_dim=rotary_dim)
+    if fusion == "rope":
+        columns = pairs.mapped(lambda t: torch.cat([t, t], -1), ["cos", "sin"])
+    else:
+        columns = pairs.mapped(lambda t: t.repeat_interleave(2, -1), ["cos", "sin"])
+    upstream = random_upstream(columns)
+    assert_same_bits(run(pairs, upstream).results, check(columns, upstream).results)
+
+
+@pytest.mark.parametrize(
+    ("rotary_dim", "message"),
+    [
+        (None, "rotary_dim=16 if .* a column, or rotary_dim=32 if .* a pair"),
+        (24, "needs 24 entries .* or 12"),
+        (15, "even"),
+        (66, "at most the head's 64"),
+        (16.0, "even int"),
+    ],
+)
+def test_narrow_tables_are_never_guessed_at(device, rotary_dim, message):
+    call = make_call("rope", (2, 5, 64), BF16, device, rotary_width=16, rotary_dim=rotary_dim)
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
 @pytest.mark.parametrize("rounding", ["once", "stepwise"])
 @in_every_family(*ROPES)
 def test_the_weight_may_be_offset_or_absent(case, rounding):

@@ -120,6 +120,8 @@ def make_call(fusion, shape, dtype, device, *, operands=None, rotary_width=None,
     batch, length, width = shape
     if rotary_width is None:  # As wide as it can be while an aligned row stays aligned.
         rotary_width = width - width % (16 if width % 8 == 0 and width > 8 else 2)
+    if fusion in ROPES and rotary_width != width:
+        options.setdefault("rotary_dim", rotary_width)
     sizes = {"B": batch, "L": length, "C": width, "R": rotary_width, "1": 1}
     if any("F" in spelling for spelling in spellings.values()):
         frames = next((count for count in (3, 2) if length % count == 0), 1)
