@@ -139,14 +139,17 @@ Formula make_formula(bool centre, double eps, int64_t dim, double weight_offset,
   return {eps, weight_offset, scale_offset, dim, kind, centre, gate_first, interleaved};
 }
 
-// apply() and forward() take the same arguments; `flag` is in_place or keep_stats.
-template <bool kRecords>
+enum class Action { kApply, kForward, kExplain };
+
+// All three take the same arguments; `flag` is in_place or keep_stats.
+template <Action kAction>
 py::object run_forward(Object x, Object weight, Object bias, Object residual, Object branch_scale,
                        Object gate, Object scale, Object shift, Object cos, Object sin, bool centre,
                        double eps, int64_t dim, double weight_offset, double scale_offset,
                        MaybeDtype step_dtype, Dtype out_dtype, MaybeDtype summed_dtype,
                        std::string_view activation, bool gate_first, bool interleaved, bool flag) {
   HANDLE_TH_ERRORS
+  constexpr bool kRecords = kAction == Action::kApply;
   const Object objects[] = {x, weight, bias, residual, branch_scale, gate, scale, shift, cos, sin};
   const Formula formula = make_formula(centre, eps, dim, weight_offset, scale_offset, activation,
                                        gate_first, interleaved);
@@ -159,6 +162,7 @@ py::object run_forward(Object x, Object weight, Object bias, Object residual, Ob
   for (int i = 0; i < kOperandCount; ++i) {
     if (!take<kRecords>(objects[i], in[i])) return py::none();
   }
+  if (kAction == Action::kExplain) return py::str(explain(in, formula, dtypes));
   ForwardResult result;
   {
     const py::gil_scoped_release release;
@@ -194,6 +198,7 @@ py::object run_quantised(Object x, Object weight, Object bias, Object residual, 
   {
     const py::gil_scoped_release release;
     const at::NoGradGuard no_grad;
+    const ProfilerEvent event("fusednorm::norm_fp8", kDeclines);
     result =
         quantised_forward(in, formula, {step_dtype, out_dtype, summed_dtype}, given, group_size);
   }
@@ -262,13 +267,13 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace fusednorm;
   module.attr("device_type") = runtime::kDeviceType;
   module.def("plain", plain);
-  module.def("apply", run_forward<true>);
-  module.def("forward", run_forward<false>);
+  module.def("apply", run_forward<Action::kApply>);
+  module.def("forward", run_forward<Action::kForward>);
   module.def("try_quantise", run_quantised<true>);
   module.def("quantise", run_quantised<false>);
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);
-  module.def("explain", explain);
+  module.def("explain", run_forward<Action::kExplain>);
   module.def("tuned_widths", tuned_widths);
   module.def("probe", runtime::probe);
 

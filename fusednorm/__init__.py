@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm CUDA kernels, and their fusions, for PyTorch."""
 
+from ._decompositions import decompositions
 from ._diagnosis import TUNED_HIDDEN_SIZES, explain
 from ._extension import is_available
 from ._patch import PatchReport, patch, unpatch
@@ -33,6 +34,7 @@ __all__ = [
     "add_adaln_modulate",
     "add_layer_norm",
     "add_rms_norm",
+    "decompositions",
     "explain",
     "gated_rms_norm",
     "is_available",

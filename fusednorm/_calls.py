@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import _checks, _extension, _fp8, _modulation, _route, _subclasses
+from . import _checks, _extension, _fp8, _modulation, _reference, _route, _subclasses
 from ._checks import ArgumentError
 from ._pipeline import Operands, Quantised, Spec
 
@@ -34,13 +35,20 @@ def plain(
     rounding: str = "once",
     out_dtype: torch.dtype | None = None,
     in_place: bool = False,
-    step_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """layer_norm or rms_norm. `step_dtype` replaces the input's dtype in stepwise rounding."""
+    """layer_norm or rms_norm."""
     caller = "layer_norm" if centre else "rms_norm"
     if isinstance(input, Tensor):
         if input.is_nested:
-            options = (eps, centre, dim, weight_offset, rounding, out_dtype, in_place, step_dtype)
+            options = (eps, centre, dim, weight_offset, rounding, out_dtype, in_place)
+            shape = _checks.as_shape(caller, normalized_shape)
+            if _subclasses.is_ragged(shape):
+                if not centre or options[2:-1] != (None, 0.0, "once", None):
+                    raise ArgumentError(
+                        f"{caller}: only layer_norm with torch's arguments alone can normalise "
+                        "over a ragged dimension"
+                    )
+                return F.layer_norm(input, shape, weight, bias, _checks.eps(caller, eps, input))
             return _subclasses.map_nested(
                 caller, input, dim, lambda x: plain(x, normalized_shape, weight, bias, *options)
             )
@@ -60,12 +68,33 @@ def plain(
                 if out is not None:
                     return out
 
+    operands, spec = plain_call(
+        caller, input, normalized_shape, weight, bias, eps, centre,
+        dim, weight_offset, rounding, out_dtype,
+    )  # fmt: skip
+    if spec.dim != -1 and any(p is not None and p.dim() > 1 for p in operands[1:3]):
+        return _reference.forward(operands, spec)[0]  # Per-sample parameters.
+    return reshaped(_route.run(operands, spec, in_place)[0], input.shape)
+
+
+def plain_call(
+    caller: str,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    centre: bool,
+    dim: int | None,
+    weight_offset: float,
+    rounding: str,
+    out_dtype: torch.dtype | None,
+) -> tuple[Operands, Spec]:
     _checks.first_tensor(caller, "input", input)
     shape = _checks.as_shape(caller, normalized_shape)
     dim = _checks.normalised_dim(caller, input, shape, dim)
-    _checks.parameters(caller, input, shape, weight, bias)
-    stepwise = _checks.is_stepwise(caller, rounding)
-    step_dtype = (step_dtype or input.dtype) if stepwise else None
+    weight, bias = _parameters(caller, input, shape, weight, bias)
+    step_dtype = input.dtype if _checks.is_stepwise(caller, rounding) else None
     _checks.dtype_option(caller, "out_dtype", out_dtype)
     if out_dtype is None:
         out_dtype = _promoted(step_dtype, weight, bias) if step_dtype else input.dtype
@@ -73,11 +102,28 @@ def plain(
     eps = _checks.eps(caller, eps, input)
     offset = _weight_offset(caller, weight, weight_offset)
     spec = Spec(centre, eps, dim, offset, 0.0, step_dtype, out_dtype)
-
     if len(shape) == 1:
-        return _route.run(Operands(input, weight, bias), spec, in_place)[0]
-    operands = Operands(*[merged(tensor, len(shape)) for tensor in (input, weight, bias)])
-    return _route.run(operands, spec, in_place)[0].unflatten(-1, shape)
+        return Operands(input, weight, bias), spec
+    _route.check_limits(caller, input, shape)
+    return Operands(*[merged(tensor, len(shape)) for tensor in (input, weight, bias)]), spec
+
+
+def with_residual(
+    caller: str,
+    input: Tensor,
+    operands: Operands,
+    spec: Spec,
+    residual: Tensor,
+    residual_dtype: torch.dtype | None,
+    out_dtype: torch.dtype | None,
+) -> tuple[Operands, Spec]:
+    """A `plain_call` as the add that has the same arguments, which ignores autocast."""
+    _checks.no_dim(caller, input, spec.dim)
+    residual = _checks.full_size(caller, "residual", residual, input).reshape(operands.x.shape)
+    out_dtype = out_dtype or _promoted(input.dtype, *(operands[1:3] if spec.step_dtype else ()))
+    summed_dtype = _summed_dtype(caller, input, residual, residual_dtype)
+    spec = spec._replace(out_dtype=out_dtype, summed_dtype=summed_dtype)
+    return operands._replace(residual=residual), spec
 
 
 def add(
@@ -103,12 +149,13 @@ def add(
     shape = _checks.as_shape(caller, normalized_shape)
     _checks.no_dim(caller, input, dim)
     _checks.normalised_dim(caller, input, shape, dim)
-    _checks.parameters(caller, input, shape, weight, bias)
+    weight, bias = _parameters(caller, input, shape, weight, bias)
     options = _options(caller, input, weight, eps, weight_offset, rounding, out_dtype, weight, bias)
     spec = Spec(centre, *options, _summed_dtype(caller, input, residual, residual_dtype))
     if branch_scale is None and len(shape) == 1:
         return _route.run(Operands(input, weight, bias, residual), spec, in_place)
 
+    _route.check_limits(caller, input, shape)
     x, count = input, len(shape)
     if branch_scale is not None and not _modulation.is_number(branch_scale):
         x, branch_scale = _line_up_branch_scale(caller, input, branch_scale, count)
@@ -121,7 +168,7 @@ def add(
     out, summed = _route.run(operands, spec, in_place)
     if out.dim() == input.dim():
         return out, summed
-    return out.view(input.shape), summed.view(input.shape)
+    return reshaped(out, input.shape), summed.view(input.shape)
 
 
 def adaln(
@@ -145,7 +192,7 @@ def adaln(
     _checks.first_tensor(caller, "x", x)
     if x.dim() != 3:
         raise ArgumentError(f"{caller}: x has shape {list(x.shape)}, but must be [B, L, C]")
-    _checks.parameters(caller, x, (x.shape[2],), weight, bias)
+    weight, bias = _parameters(caller, x, (x.shape[2],), weight, bias)
     _checks.choice(caller, "norm", norm, ("layer", "rms"))
     stepwise = _checks.is_stepwise(caller, rounding)
     _checks.dtype_option(caller, "out_dtype", out_dtype)
@@ -174,7 +221,11 @@ def adaln(
     if branch_scale is not None and not _modulation.is_number(branch_scale):
         _checks.operand(caller, "branch_scale", branch_scale, x)
         branch_scale = _modulation.line_up(caller, "branch_scale", branch_scale, x, frames)
+    if branch_scale is not None:
+        _route.check_limits(caller, x, x.shape[-1:])
+    shape = x.shape
     if frames:
+        weight, bias = (p if p is None or p.dim() == 1 else p[:, None] for p in (weight, bias))
         x = _subclasses.whole(x, 1, 2).unflatten(1, frames)
         if residual is not None:
             residual = _subclasses.whole(residual, 1, 2).unflatten(1, frames)
@@ -184,7 +235,7 @@ def adaln(
     operands = Operands(x, weight, bias, residual, branch_scale, None, scale, shift)
     out, summed = _route.run(operands, spec, False)
     if frames:
-        return out.flatten(1, 2), None if summed is None else summed.flatten(1, 2)
+        return reshaped(out, shape), None if summed is None else summed.flatten(1, 2)
     return out, summed
 
 
@@ -209,7 +260,7 @@ def gated(
     width = x.shape[-1]
     gate = _checks.full_size(caller, "gate", gate, x)
     _checks.no_dim(caller, x, dim)
-    _checks.parameters(caller, x, (width,), weight, bias)
+    weight, bias = _parameters(caller, x, (width,), weight, bias)
     _checks.choice(caller, "activation", activation, ("silu", "sigmoid"))
     _checks.group_size(caller, group_size, width)
     factors = (weight, bias) if gate_first else ()
@@ -220,7 +271,7 @@ def gated(
         return _route.run(operands, spec, in_place)[0]
     groups = (width // group_size, group_size)
     operands = Operands(*[grouped(tensor, groups) for tensor in operands])
-    return _route.run(operands, spec, in_place)[0].flatten(-2)
+    return reshaped(_route.run(operands, spec, in_place)[0], x.shape)
 
 
 def rope(
@@ -241,6 +292,7 @@ def rope(
     _checks.parameters(caller, x, (x.shape[-1],), weight, None)
     width = _checks.rotary_width(caller, x, cos, sin, rotary_dim)
     if cos.shape[-1] != width:
+        _route.check_limits(caller, x, x.shape[-1:])
         cos, sin = (_per_column(table, interleaved) for table in (cos, sin))
     options = _options(caller, x, weight, eps, weight_offset, rounding, out_dtype, weight, cos, sin)
     spec = Spec(False, *options, interleaved=bool(interleaved))
@@ -283,6 +335,7 @@ def fp8(
         raise ArgumentError(
             f"{caller}: residual_dtype is {residual_dtype}, but there is no residual"
         )
+    _route.check_limits(caller, input, shape)
     count = len(shape)
     values, scales, summed = _fp8.run(
         Quantised(
@@ -317,8 +370,29 @@ def merged(tensor: Any, count: int) -> Any:
     return _subclasses.whole(tensor, -count).flatten(-count)
 
 
+def reshaped(out: Tensor, shape: Sequence[int]) -> Tensor:
+    """A fresh output in another shape, and no view: FSDP2 loses its hooks on a view changed in
+    place. It gets a version counter of its own, so backward must not need it."""
+    if out.dim() == len(shape):
+        return out
+    if torch.onnx.is_in_onnx_export():
+        return out.view(shape)
+    return torch.ops.aten._unsafe_view.default(out, shape)
+
+
 def grouped(tensor: Any, groups: tuple[int, int]) -> Any:
     return None if tensor is None else _subclasses.whole(tensor, -1).unflatten(-1, groups)
+
+
+def _parameters(
+    caller: str, x: Tensor, shape: tuple[int, ...], weight: Any, bias: Any
+) -> tuple[Tensor | None, Tensor | None]:
+    """Both checked. One that collects per-sample gradients becomes a copy for each sample."""
+    if not (_subclasses.is_expanded(weight) or _subclasses.is_expanded(bias)):
+        _checks.parameters(caller, x, shape, weight, bias)
+        return weight, bias
+    _checks.parameters(caller, x, shape, *[getattr(p, "orig_weight", p) for p in (weight, bias)])
+    return _subclasses.per_sample(weight, x), _subclasses.per_sample(bias, x)
 
 
 def _options(

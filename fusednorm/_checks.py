@@ -119,7 +119,7 @@ def eps(caller: str, value: Any, x: Tensor) -> float:
     return number(caller, "eps", value)
 
 
-def choice(caller: str, name: str, value: Any, allowed: Sequence[str]) -> None:
+def choice(caller: str, name: str, value: Any, allowed: Sequence[object]) -> None:
     if value not in allowed:
         options = " or ".join(f'"{option}"' for option in allowed)
         raise ArgumentError(f"{caller}: {name} must be {options}, not {value!r}")

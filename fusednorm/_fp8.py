@@ -82,13 +82,18 @@ def _autograd(*arguments: Any) -> list[Tensor]:
 
 def _real(*arguments: Any) -> list[Tensor]:
     call = Quantised(*arguments)
-    extension = _library.extension_for(call[: len(_TENSORS)], call.summed_dtype)
+    return outputs(call, _library.extension_for(call[: len(_TENSORS)], call.summed_dtype))
+
+
+def outputs(call: Quantised, extension: Any) -> list[Tensor]:
     values, scales, summed = extension.quantise(*call) if extension else _reference.quantised(call)
-    outputs = (values, scales if call.scale is None else None, summed)
-    return [output.contiguous() for output in outputs if output is not None]
+    results = (values, scales if call.scale is None else None, summed)
+    return [result.contiguous() for result in results if result is not None]
 
 
 def _fake(*arguments: Any) -> list[Tensor]:
+    if torch._guards.TracingContext.try_get() is not None:
+        _library.key_compile_caches()
     call = Quantised(*arguments)
     x = call.x
     outputs = [x.new_empty(x.shape, dtype=call.out_dtype)]

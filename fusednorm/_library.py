@@ -7,8 +7,11 @@ Both operators return lists, so that a new stage can add outputs.
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib
+import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +20,7 @@ from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import _extension, _reference
+from . import _extension, _reference, _toolchain
 from ._pipeline import KERNEL_DTYPES, Backward, Operands, Spec, split_arguments
 
 _LIBRARY = torch.library.Library("fusednorm", "DEF")
@@ -48,6 +51,11 @@ _LIBRARY.define(
 norm = torch.ops.fusednorm.norm.default
 norm_backward = torch.ops.fusednorm.norm_backward.default
 
+_MODIFIED_IN_PLACE = (
+    "fusednorm: a fused norm's input, or another of its arguments, was modified in place after the "
+    "call, and backward needs it. The norm keeps no copy. Write `h = h + ...` for `h += ...`, give "
+    "the norm `h.clone()`, or call fusednorm.unpatch on that module."
+)
 _OPERAND_COUNT = len(Operands._fields)
 _X, _RESIDUAL, _BRANCH_SCALE, _SHIFT, _COS = map(
     Operands._fields.index, ("x", "residual", "branch_scale", "shift", "cos")
@@ -85,6 +93,15 @@ def gradients(call: Backward) -> list[Tensor | None]:
     return grads
 
 
+def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    try:
+        return ctx.saved_tensors
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        raise RuntimeError(f"{_MODIFIED_IN_PLACE} {error}") from None
+
+
 def _is_batched(grad: Tensor | None) -> bool:
     """Whether `grad` comes from is_grads_batched=True."""
     compiling = torch.compiler.is_dynamo_compiling()
@@ -120,7 +137,7 @@ class Norm(torch.autograd.Function):
             (
                 grad_outputs[0],
                 grad_outputs[2] if len(grad_outputs) > 2 else None,
-                *ctx.saved_tensors,
+                *saved_tensors(ctx),
                 *(spec.centre, spec.eps, spec.dim, spec.weight_offset, spec.scale_offset),
                 *(spec.activation, spec.gate_first, spec.interleaved),
                 [dtype if needed else None for dtype, needed in needs],
@@ -144,7 +161,11 @@ def batched(op: Any, names: tuple, arguments: tuple, in_dims: tuple, size: int) 
         return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
     columns: list[Any] = list(zip(arguments, in_dims, full_size, strict=False))
-    if all(full or dim is None for _, dim, full in columns):
+    shared = [t for t, _, full in columns if isinstance(t, Tensor) and not full]
+    # Frames and a second pattern take all the row dimensions that the kernels address.
+    patterns = {str(t.shape[:-1]) for t in shared if t.dim() > 1}
+    has_room = len(patterns) < 2 or arguments[0].dim() - (in_dims[0] is not None) < 4
+    if has_room and all(full or dim is None for _, dim, full in columns):
         # The samples share their parameters, so the batch is just more rows.
         return op(*[leading(t, dim) if full else t for t, dim, full in columns], *options)
     samples = [
@@ -156,7 +177,7 @@ def batched(op: Any, names: tuple, arguments: tuple, in_dims: tuple, size: int) 
 
 def _norm_autograd(*arguments: Any) -> list[Tensor]:
     if forward_ad._current_level >= 0:
-        return _by_reference(*split_arguments(arguments))
+        return by_reference(*split_arguments(arguments))
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:_OPERAND_COUNT]):
         return list(Norm.apply(*arguments))
     with torch._C._AutoDispatchBelowAutograd():
@@ -168,11 +189,11 @@ def _norm_transformed(*arguments: Any) -> list[Tensor]:
     transforms = [interpreter.key() for interpreter in get_interpreter_stack() or ()]
     # A Function's own jvp rule is not differentiated again, so nested jvp needs the formula.
     if forward_ad._current_level >= 0 or TransformType.Functionalize in transforms:
-        return _by_reference(*split_arguments(arguments))
+        return by_reference(*split_arguments(arguments))
     return list(Norm.apply(*arguments))
 
 
-def _by_reference(operands: Operands, spec: Spec) -> list[Tensor]:
+def by_reference(operands: Operands, spec: Spec) -> list[Tensor]:
     out, summed = _reference.forward(operands, spec)
     stats = _reference.statistics(operands, spec).detach()
     return [out, stats] if summed is None else [out, stats, summed]
@@ -190,15 +211,31 @@ def _norm_real(*arguments: Any) -> list[Tensor]:
     operands, spec = split_arguments(arguments)
     extension = extension_for(operands, spec.out_dtype, spec.summed_dtype)
     if extension is None:
-        return _copied(_norm_outputs(operands, spec), _by_reference(operands, spec))
+        return _copied(_norm_outputs(operands, spec), by_reference(operands, spec))
     out, summed, stats = extension.forward(*arguments, True)
+    stats = stats.contiguous()
     return [out, stats] if summed is None else [out, stats, summed]
 
 
 def _norm_fake(*arguments: Any) -> list[Tensor]:
     if torch._guards.TracingContext.try_get() is not None:
         _register_rewrites()
+        key_compile_caches()
     return _norm_outputs(*split_arguments(arguments))
+
+
+def key_compile_caches() -> None:
+    """A cached graph holds our derivatives, shapes and rewrites, which an upgrade may change."""
+    from torch._inductor import config
+
+    config.unsafe_marked_cacheable_functions["fusednorm"] = _source_digest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return f"{sys.modules[__package__].__version__} {digest} {_toolchain.stamp()['sources']}"
 
 
 @functools.cache
@@ -228,12 +265,12 @@ def _norm_outputs(operands: Operands, spec: Spec) -> list[Tensor]:
     return outputs
 
 
-def _as_backward(arguments: tuple) -> Backward:
+def as_backward(arguments: tuple) -> Backward:
     return Backward._make((*arguments[:-_OPERAND_COUNT], list(arguments[-_OPERAND_COUNT:])))
 
 
 def _backward_real(*arguments: Any) -> list[Tensor]:
-    call = _as_backward(arguments)
+    call = as_backward(arguments)
     extension = extension_for(call[: Backward._fields.index("centre")], *call.grad_dtypes)
     if extension is None:
         grads = [grad for grad in _reference.backward(call) if grad is not None]
@@ -250,7 +287,7 @@ def _backward_real(*arguments: Any) -> list[Tensor]:
 
 
 def _backward_fake(*arguments: Any) -> list[Tensor]:
-    call = _as_backward(arguments)
+    call = as_backward(arguments)
     saved, scale = call.saved, call.scale
     likes: list[Any] = [
         saved,

@@ -11,18 +11,21 @@ from torch import Tensor
 from . import _checks
 from ._checks import ArgumentError
 
+_NUMBERS = (float, int, Real, torch.SymFloat, torch.SymInt)
+
 
 def frame_shape(
     caller: str, x: Tensor, frame_seqlen: Any, operands: dict[str, Any]
 ) -> tuple[int, int] | None:
     """(F, frame_seqlen) if any operand is per-frame, which makes x be viewed as [B, F, S, C]."""
     length = x.shape[1]
-    if frame_seqlen is not None:
-        if not _checks.is_size(frame_seqlen) or frame_seqlen <= 0 or length % frame_seqlen:
-            raise ArgumentError(
-                f"{caller}: the input has shape {list(x.shape)}, and its length {length} is not a "
-                f"multiple of frame_seqlen={frame_seqlen!r}"
-            )
+    if frame_seqlen is not None and (
+        not _checks.is_size(frame_seqlen) or frame_seqlen <= 0 or length % frame_seqlen
+    ):
+        raise ArgumentError(
+            f"{caller}: the input has shape {list(x.shape)}, and its length {length} is not a "
+            f"multiple of frame_seqlen={frame_seqlen!r}"
+        )
     for name, tensor in operands.items():
         if not isinstance(tensor, Tensor) or tensor.dim() != 4:
             continue
@@ -93,7 +96,7 @@ def scaled_branch(x: Tensor, branch_scale: Any, stepwise: bool) -> tuple[Tensor,
 
 
 def is_number(branch_scale: Any) -> bool:
-    return not isinstance(branch_scale, Tensor) and isinstance(branch_scale, (float, int, Real))
+    return not isinstance(branch_scale, Tensor) and isinstance(branch_scale, _NUMBERS)
 
 
 def is_addressable(shape: torch.Size) -> bool:

@@ -17,6 +17,8 @@ from torch import Tensor
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALE_GROUP = 128
+MAX_WIDTH = 2**30
+MAX_ROWS = 2**31 - 1
 
 
 class Operands(NamedTuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,11 +19,11 @@ def forward(operands: Operands, spec: Spec) -> tuple[Tensor, Tensor | None]:
     """(out, summed), rounded where the kernels round. Differentiable to any order."""
     if _is_torchs_own(operands, spec):
         out = _native(operands.x, operands.weight, operands.bias, spec)
-        return out.to(spec.out_dtype).contiguous(), None
+        return _cast(out, spec.out_dtype, operands.x).contiguous(), None
 
     wide = _wide_dtype(*operands)
     value, summed = _normalised_input(operands, spec, wide)
-    if _native_serves(spec):
+    if _native_serves(spec, value):
         value = _native(value, None, None, spec)
     else:
         value = _normalise(value, spec.centre, spec.eps)[0]
@@ -29,21 +31,25 @@ def forward(operands: Operands, spec: Spec) -> tuple[Tensor, Tensor | None]:
     # Stepwise rounding is eager arithmetic in the operands' own dtypes, so where it applies
     # `value` is narrowed and type promotion does the rest.
     step = spec.step_dtype
+
+    def stepped(value: Tensor) -> Tensor:
+        return _cast(value, step, operands.x) if step else value.to(wide)
+
     if operands.scale is None:
-        value = _affine(value.to(step or wide), operands.weight, operands.bias, spec.weight_offset)
+        value = _affine(stepped(value), operands.weight, operands.bias, spec.weight_offset)
     else:
-        value = _affine(value, operands.weight, operands.bias, spec.weight_offset).to(step or wide)
+        value = stepped(_affine(value, operands.weight, operands.bias, spec.weight_offset))
         scale = operands.scale if step else operands.scale.to(wide)
         value = value * (scale + spec.scale_offset if spec.scale_offset else scale)
         if operands.shift is not None:
             value = value + operands.shift
-        value = value.to(step or wide)
+        value = stepped(value)
     if operands.gate is not None and not spec.gate_first:
-        value = (value * _activate(operands.gate.to(wide), spec.activation)).to(step or wide)
+        value = stepped(value * _activate(operands.gate.to(wide), spec.activation))
     if operands.cos is not None and operands.sin is not None:
         value = _rotate(value, operands.cos, operands.sin, spec.interleaved)
 
-    out = value.to(spec.out_dtype)
+    out = _cast(value, spec.out_dtype, operands.x)
     return (out.contiguous() if spec.dim == -1 else out.movedim(-1, spec.dim)), summed
 
 
@@ -154,6 +160,15 @@ def _wide_dtype(*tensors: Tensor | None) -> torch.dtype:
     return torch.float32
 
 
+def _cast(value: Tensor, dtype: Any, *likes: Tensor | None) -> Tensor:
+    """torch.jit.trace would keep a dtype as a constant, although the model may be cast later."""
+    if torch.jit.is_tracing():
+        for like in likes:
+            if like is not None and like.dtype == dtype:
+                return value.type_as(like)
+    return value.to(dtype)
+
+
 def _rows(tensor: Tensor, dim: int) -> Tensor:
     return tensor if dim == -1 else tensor.movedim(dim, -1)
 
@@ -168,7 +183,9 @@ def _normalised_input(
             value = (value if spec.step_dtype else value.to(wide)) * operands.branch_scale
         if not value.dtype == operands.residual.dtype == spec.summed_dtype:
             value = value.to(wide)
-        value = summed = (operands.residual + value).to(spec.summed_dtype).contiguous()
+        value = summed = _cast(
+            operands.residual + value, spec.summed_dtype, operands.residual, operands.x
+        ).contiguous()
     value = _rows(value.to(wide), spec.dim)
     if operands.gate is not None and spec.gate_first:
         value = value * _activate(operands.gate.to(wide), spec.activation)
@@ -179,19 +196,29 @@ def _normalise(value: Tensor, centre: bool, eps: float) -> tuple[Tensor, Tensor 
     """(normalised, mean, rstd) along the last dimension."""
     mean = None
     if centre:
+        unit = _unit(value, eps)
+        value = value / unit
         # The second pass removes the first one's rounding error, so a constant row gives zeros.
         rough = value.mean(-1, keepdim=True)
         value = value - rough
         error = value.mean(-1, keepdim=True)
-        value, mean = value - error, rough + error
-    rstd = torch.rsqrt((value * value).mean(-1, keepdim=True) + eps)
-    return value * rstd, mean, rstd
+        value, mean = (value - error) * unit, (rough + error) * unit
+    unit = _unit(value, eps)
+    value = value / unit
+    rstd = torch.rsqrt((value * value).mean(-1, keepdim=True) + eps / unit / unit)
+    return value * rstd, mean, rstd / unit
+
+
+def _unit(value: Tensor, eps: float) -> Tensor:
+    """A power of two near each row's size. In that unit no square overflows, and no bit changes."""
+    size = value.detach().abs().mean(-1, keepdim=True) + abs(eps) ** 0.5
+    return 2 ** size.log2().clamp(-126, 100).floor()
 
 
 def _affine(value: Tensor, weight: Tensor | None, bias: Tensor | None, offset: float) -> Tensor:
     if weight is not None and offset:
         factor = weight.to(_wide_dtype(value, weight)) + offset
-        value = (value * factor).to(torch.promote_types(value.dtype, weight.dtype))
+        value = _cast(value * factor, torch.promote_types(value.dtype, weight.dtype), value, weight)
     elif weight is not None:
         value = value * weight
     return value if bias is None else value + bias
@@ -233,14 +260,16 @@ def _native(x: Tensor, weight: Tensor | None, bias: Tensor | None, spec: Spec) -
     return F.rms_norm(x, x.shape[-1:], weight, spec.eps)
 
 
-def _native_serves(spec: Spec) -> bool:
+def _native_serves(spec: Spec, x: Tensor) -> bool:
     # Torch's ops would lose x's layout along another dimension. Their forward-mode rules treat
-    # the statistics as constants, which makes second derivatives wrong. The ONNX exporters have no
-    # rms_norm: one not at all, and the other not on CUDA.
-    exports = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
-    return (
-        spec.dim == -1 and forward_ad._current_level < 0 and not (exports or torch.jit.is_tracing())
-    )
+    # the statistics as constants, which makes second derivatives wrong.
+    if spec.dim != -1 or forward_ad._current_level >= 0:
+        return False
+    if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
+        return False  # Their squares overflow, which the kernels' do not.
+    # The ONNX exporters have no rms_norm: one not at all, and the other not on CUDA.
+    exports = torch.compiler.is_exporting() and x.is_cuda and torch.onnx.is_in_onnx_export()
+    return spec.centre or not (exports or torch.jit.is_tracing())
 
 
 def _is_torchs_own(operands: Operands, spec: Spec) -> bool:
@@ -248,13 +277,16 @@ def _is_torchs_own(operands: Operands, spec: Spec) -> bool:
     x, weight, bias, residual, _, gate, scale, _, cos, _ = operands
     if residual is not None or gate is not None or scale is not None or cos is not None:
         return False
-    if spec.step_dtype or spec.weight_offset or not _native_serves(spec):
+    if spec.step_dtype or spec.weight_offset or not _native_serves(spec, x):
         return False
     narrow = x.dtype in (torch.float16, torch.bfloat16)
     if (narrow and spec.out_dtype != x.dtype) or (bias is not None and not spec.centre):
         return False
     # On the CPU, layer_norm sums a 16-bit input's parameter gradients in 16 bits.
-    sums_narrowly = narrow and spec.centre and x.is_cpu and torch.is_grad_enabled()
+    trains = torch.is_grad_enabled() and not (
+        torch.compiler.is_exporting() or torch.jit.is_tracing()
+    )
+    sums_narrowly = narrow and spec.centre and x.is_cpu and trains
     for parameter in (weight, bias):
         if parameter is None:
             continue

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from . import _extension, _library, _reference, _subclasses
-from ._pipeline import Operands, Spec
+from ._checks import ArgumentError
+from ._pipeline import MAX_ROWS, MAX_WIDTH, Operands, Spec
 
 # Under torch.jit.trace, comparing sizes warns. Ours are argument checks, as in torch's own modules.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fusednorm\.")
@@ -44,6 +47,25 @@ def run(operands: Operands, spec: Spec, in_place: bool) -> tuple[Tensor, Any]:
             return result
     outputs = _library.norm(*operands, *spec)
     return outputs[0], None if operands.residual is None else outputs[2]
+
+
+def exceeded_limit(x: Tensor, shape: Sequence[int]) -> str | None:
+    """Which of the kernels' limits a norm over `shape` is past, if they would run it."""
+    if is_compiling() or type(count := x.numel()) is not int or count <= MAX_WIDTH:
+        return None
+    if x.dtype is torch.float64 or not uses_kernels(x.device.type, x.device.index):
+        return None
+    width = math.prod(shape)
+    if width > MAX_WIDTH:
+        return f"the width is {width}, but the limit is {MAX_WIDTH}"
+    rows = count // width
+    return f"there are {rows} rows, but the limit is {MAX_ROWS}" if rows > MAX_ROWS else None
+
+
+def check_limits(caller: str, x: Tensor, shape: Sequence[int]) -> None:
+    """The extension checks them too. This is for calls that allocate before they reach it."""
+    if problem := exceeded_limit(x, shape):
+        raise ArgumentError(f"{caller}: {problem}")
 
 
 def uses_kernels(device_type: str, index: int) -> bool:

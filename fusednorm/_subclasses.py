@@ -1,4 +1,4 @@
-"""DTensors and nested tensors, reduced to the plain tensors that they hold."""
+"""DTensors, nested tensors and ExpandedWeights, reduced to the plain tensors that they hold."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
+from torch.overrides import _get_current_function_mode_stack
 
 from ._checks import ArgumentError
 from ._pipeline import Operands, Spec
@@ -15,6 +18,24 @@ from ._pipeline import Operands, Spec
 def is_distributed(tensor: Tensor | None) -> bool:
     # By name, because importing torch.distributed.tensor is slow.
     return type(tensor).__name__ == "DTensor"
+
+
+def is_expanded(parameter: Any) -> bool:
+    return type(parameter).__name__ == "ExpandedWeight"
+
+
+def per_sample(parameter: Any, x: Tensor) -> Tensor | None:
+    """An ExpandedWeight as [B, 1, ..., *its shape], with gradients that reach its `grad_sample`."""
+    if not is_expanded(parameter):
+        return parameter
+    shape = parameter.shape
+    zeros = parameter.data.new_zeros((len(x), *[1] * (x.dim() - len(shape) - 1), *shape))
+    # Few functions accept one. This one returns its bias.
+    return F.layer_norm(zeros, shape, None, parameter).to(parameter.dtype)
+
+
+def is_ragged(shape: tuple) -> bool:
+    return any(isinstance(size, torch.SymInt) and size.node.is_nested_int() for size in shape)
 
 
 def whole(tensor: Any, start: int, stop: int | None = None) -> Tensor:
@@ -62,11 +83,19 @@ def run_distributed(
             placements.append(Shard(own) if varies else Replicate())
             # An operand that all ranks share gets a part of its gradient from each.
             grad_placements.append(placements[-1] if varies or dim is None else Partial())
-        return tensor.redistribute(mesh, placements).to_local(grad_placements=grad_placements)
+        # Even an idle redistribution would all-reduce that gradient, in every backward.
+        if tensor.device_mesh != mesh or list(tensor.placements) != placements:
+            tensor = tensor.redistribute(mesh, placements)
+        return tensor.to_local(grad_placements=grad_placements)
 
     def distributed(tensor: Tensor) -> Tensor:
-        stride = torch.empty(x.shape, device="meta").stride()
-        return DTensor.from_local(tensor.contiguous(), mesh, layout, shape=x.shape, stride=stride)
+        order = list(range(rank))
+        if spec.dim != -1:  # The output has x's memory format.
+            order = list(torch.empty_strided(x.shape, x.stride(), device="meta").dim_order())
+        stride = torch.empty_permuted(x.shape, order, device="meta").stride()
+        inverse = [order.index(dim) for dim in range(rank)]
+        tensor = tensor.permute(order).contiguous().permute(inverse)
+        return DTensor.from_local(tensor, mesh, layout, shape=x.shape, stride=stride)
 
     out, summed = run(Operands(*[local(tensor) for tensor in operands]), spec, False)
     return distributed(out), None if summed is None else distributed(summed)
@@ -87,3 +116,21 @@ def map_nested(
         nested._maybe_min_seqlen,
         nested._maybe_max_seqlen,
     )
+
+
+def has_overriding_mode() -> bool:
+    """`torch.set_default_device` is a mode too, which changes only where new tensors go."""
+    return any(
+        type(mode).__name__ != "DeviceContext" for mode in _get_current_function_mode_stack()
+    )
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether this is a dense tensor whose class leaves torch's functions alone."""
+    kind = type(tensor)
+    is_inert = kind is Tensor or (
+        issubclass(kind, Parameter)
+        and kind.__torch_function__ is Parameter.__torch_function__
+        and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+    return is_inert and tensor.layout is torch.strided

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _calls, _checks, _library
+from . import _calls, _checks, _library, _route
 from ._pipeline import Backward, Operands, Spec
 from .functional import layer_norm, rms_norm
 
@@ -34,7 +34,7 @@ class LayerNormFunction(torch.autograd.Function):
         bias: Tensor | None = None,
         eps: float = 1e-5,
     ) -> Tensor:
-        apply = super().apply if _is_ordinary(input) else layer_norm
+        apply = super().apply if _is_ordinary(input, weight, bias) else layer_norm
         return apply(input, normalized_shape, weight, bias, eps)
 
     @staticmethod
@@ -69,7 +69,7 @@ class RMSNormFunction(torch.autograd.Function):
         weight: Tensor | None = None,
         eps: float | None = None,
     ) -> Tensor:
-        apply = super().apply if _is_ordinary(input) else rms_norm
+        apply = super().apply if _is_ordinary(input, weight) else rms_norm
         return apply(input, normalized_shape, weight, eps)
 
     @staticmethod
@@ -89,10 +89,11 @@ class RMSNormFunction(torch.autograd.Function):
         return grad_input, None, grad_weight, None
 
 
-def _is_ordinary(input: Any) -> bool:
+def _is_ordinary(input: Any, *parameters: Any) -> bool:
     """Transforms, tangents, tracing and subclasses are left to the functions."""
     return (
         type(input) in (Tensor, torch.nn.Parameter)
+        and all(p is None or type(p) in (Tensor, torch.nn.Parameter) for p in parameters)
         and not input.is_nested
         and not torch._C._are_functorch_transforms_active()
         and not torch.jit.is_tracing()
@@ -116,6 +117,7 @@ def _forward(
     _checks.parameters(caller, input, shape, weight, bias)
     ctx.count, ctx.centre, ctx.eps = len(shape), centre, _checks.eps(caller, eps, input)
 
+    _route.check_limits(caller, input, shape)
     operands = Operands(*[_calls.merged(tensor, ctx.count) for tensor in (input, weight, bias)])
     out_dtype = _calls.under_autocast(input.dtype, input, centre)
     out, stats = _library.norm(*operands, *Spec(centre, ctx.eps, -1, 0.0, 0.0, None, out_dtype))
@@ -125,7 +127,7 @@ def _forward(
 
 
 def _backward(ctx: Any, grad_out: Tensor, needs: tuple[bool, ...]) -> list[Tensor | None]:
-    *tensors, stats = ctx.saved_tensors
+    *tensors, stats = _library.saved_tensors(ctx)
     dtypes: list[torch.dtype | None] = [None] * len(Operands._fields)
     for index, needed in enumerate(needs):
         dtypes[index] = tensors[index].dtype if needed else None

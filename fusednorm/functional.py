@@ -6,15 +6,15 @@ RMSNorm:   n(x) = x / sqrt(mean(x * x) + eps)
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
 
 from . import _calls, _extension
+from ._tracers import may_trace, one_node, record
 
 __all__ = [
     "adaln_modulate",
@@ -32,6 +32,7 @@ __all__ = [
 _Rounding = Literal["once", "stepwise"]
 
 
+@one_node
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -68,14 +69,15 @@ def layer_norm(
         )  # fmt: skip
         if out is not None:
             return out
-    if isinstance(input, Proxy):
-        return _record(layer_norm, input, locals())
+    if may_trace(input) and (node := record(layer_norm, locals())) is not None:
+        return node
     return _calls.plain(
         input, normalized_shape, weight, bias, eps, True,
         dim, weight_offset, rounding, out_dtype, in_place,
     )  # fmt: skip
 
 
+@one_node
 def rms_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -102,14 +104,15 @@ def rms_norm(
         )  # fmt: skip
         if out is not None:
             return out
-    if isinstance(input, Proxy):
-        return _record(rms_norm, input, locals())
+    if may_trace(input) and (node := record(rms_norm, locals())) is not None:
+        return node
     return _calls.plain(
         input, normalized_shape, weight, bias, eps, False,
         dim, weight_offset, rounding, out_dtype, in_place,
     )  # fmt: skip
 
 
+@one_node
 def add_layer_norm(
     input: Tensor,
     residual: Tensor,
@@ -140,14 +143,15 @@ def add_layer_norm(
     The other options are `layer_norm`'s, except that `dim` can only be the last dimension.
     Hazard: `in_place=True` corrupts an output gradient that anything else reads.
     """
-    if isinstance(input, Proxy):
-        return _record(add_layer_norm, input, locals())
+    if may_trace(input) and (node := record(add_layer_norm, locals())) is not None:
+        return node
     return _calls.add(
         input, residual, normalized_shape, weight, bias, eps, True, branch_scale, residual_dtype,
         dim, weight_offset, rounding, out_dtype, in_place,
     )  # fmt: skip
 
 
+@one_node
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
@@ -169,14 +173,15 @@ def add_rms_norm(
     The options are `add_layer_norm`'s. Hazard: `in_place=True` corrupts an output gradient that
     anything else reads.
     """
-    if isinstance(input, Proxy):
-        return _record(add_rms_norm, input, locals())
+    if may_trace(input) and (node := record(add_rms_norm, locals())) is not None:
+        return node
     return _calls.add(
         input, residual, normalized_shape, weight, bias, eps, False, branch_scale, residual_dtype,
         dim, weight_offset, rounding, out_dtype, in_place,
     )  # fmt: skip
 
 
+@one_node
 def adaln_modulate(
     x: Tensor,
     scale: Tensor,
@@ -203,14 +208,15 @@ def adaln_modulate(
             product, the sum. "once" computes in float32 and rounds at the end.
         out_dtype: The output's dtype; by default x's.
     """
-    if isinstance(x, Proxy):
-        return _record(adaln_modulate, x, locals())
+    if may_trace(x) and (node := record(adaln_modulate, locals())) is not None:
+        return node
     return _calls.adaln(
         "adaln_modulate", x, None, scale, shift, frame_seqlen, eps, add_one_to_scale,
         None, None, norm, weight, bias, rounding, out_dtype,
     )[0]  # fmt: skip
 
 
+@one_node
 def add_adaln_modulate(
     x: Tensor,
     residual: Tensor,
@@ -232,14 +238,15 @@ def add_adaln_modulate(
 
     `branch_scale` and `residual_dtype` are as in `add_layer_norm`. The first output has x's dtype.
     """
-    if isinstance(x, Proxy):
-        return _record(add_adaln_modulate, x, locals())
+    if may_trace(x) and (node := record(add_adaln_modulate, locals())) is not None:
+        return node
     return _calls.adaln(
         "add_adaln_modulate", x, residual, scale, shift, frame_seqlen, eps, add_one_to_scale,
         branch_scale, residual_dtype, norm, weight, bias, rounding, out_dtype,
     )  # fmt: skip
 
 
+@one_node
 def gated_rms_norm(
     x: Tensor,
     gate: Tensor,
@@ -267,14 +274,15 @@ def gated_rms_norm(
     The other options are `rms_norm`'s, except that `dim` can only be the last dimension.
     Hazard: `in_place=True` corrupts an output gradient that anything else reads.
     """
-    if isinstance(x, Proxy):
-        return _record(gated_rms_norm, x, locals())
+    if may_trace(x) and (node := record(gated_rms_norm, locals())) is not None:
+        return node
     return _calls.gated(
         x, gate, weight, bias, eps, activation, gate_first, group_size,
         dim, weight_offset, rounding, out_dtype, in_place,
     )  # fmt: skip
 
 
+@one_node
 def rms_norm_rope(
     x: Tensor,
     weight: Tensor | None,
@@ -302,13 +310,14 @@ def rms_norm_rope(
 
     The other options are `rms_norm`'s.
     """
-    if isinstance(x, Proxy):
-        return _record(rms_norm_rope, x, locals())
+    if may_trace(x) and (node := record(rms_norm_rope, locals())) is not None:
+        return node
     return _calls.rope(
         x, weight, cos, sin, eps, interleaved, rotary_dim, weight_offset, rounding, out_dtype
     )
 
 
+@one_node
 def layer_norm_fp8(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -338,14 +347,15 @@ def layer_norm_fp8(
 
     The other options are `add_layer_norm`'s.
     """
-    if isinstance(input, Proxy):
-        return _record(layer_norm_fp8, input, locals())
+    if may_trace(input) and (node := record(layer_norm_fp8, locals())) is not None:
+        return node
     return _calls.fp8(
         input, normalized_shape, weight, bias, eps, True, residual, scale, group_size,
         residual_dtype, weight_offset, rounding, out_dtype,
     )  # fmt: skip
 
 
+@one_node
 def rms_norm_fp8(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -365,17 +375,9 @@ def rms_norm_fp8(
 
     For inference only. The options and results are `layer_norm_fp8`'s.
     """
-    if isinstance(input, Proxy):
-        return _record(rms_norm_fp8, input, locals())
+    if may_trace(input) and (node := record(rms_norm_fp8, locals())) is not None:
+        return node
     return _calls.fp8(
         input, normalized_shape, weight, bias, eps, False, residual, scale, group_size,
         residual_dtype, weight_offset, rounding, out_dtype,
     )  # fmt: skip
-
-
-def _record(function: Callable[..., Any], proxy: Proxy, scope: dict[str, Any]) -> Any:
-    """Under torch.fx.symbolic_trace, makes the whole call one node of the graph."""
-    code = function.__code__
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    arguments = {name: scope[name] for name in names}
-    return proxy.tracer.create_proxy("call_function", function, (), arguments)

@@ -1,9 +1,8 @@
 """The modules. Pickles store these class paths and attribute names, so they never change."""
 
-from __future__ import annotations
-
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -30,19 +29,46 @@ _DEFAULTS = {
 }
 
 
-class LayerNorm(nn.LayerNorm):
+class _Options:
+    weight_offset = 0.0  # Torch's constructors call reset_parameters before it is set.
+    if TYPE_CHECKING:  # TorchScript would read these, and knows no Literal.
+        dim: int | None
+        rounding: _Rounding
+        out_dtype: torch.dtype | None
+        in_place: bool
+
+
+class _Scriptable(_Options):
+    if TYPE_CHECKING:
+        _scripted_eps: Any
+        _forward_pre_hooks: Any
+
+    def __prepare_scriptable__(self: Any) -> Any:
+        """TorchScript cannot run `_must_be_called`, and a scripted encoder layer would not see it.
+
+        So it is hidden, and with it `eps`, without which that layer does not compile.
+        """
+        self._scripted_eps = self.eps
+        if _must_be_called in self._forward_pre_hooks.values():
+            self._forward_pre_hooks = _HiddenHook(self._forward_pre_hooks)
+            self.__constants__, self.__jit_ignored_attributes__ = ["normalized_shape"], ["eps"]
+        return self
+
+
+class _HiddenHook(OrderedDict):
+    """Pickles of modules that were scripted store this path."""
+
+    def values(self) -> Any:
+        return [hook for hook in super().values() if hook is not _must_be_called]
+
+
+class LayerNorm(nn.LayerNorm, _Scriptable):
     """`torch.nn.LayerNorm` on `fusednorm.layer_norm`, whose options it takes as keywords.
 
     `y = (x - mean) / sqrt(var + eps) * (weight + weight_offset) + bias`. A fresh module's
     effective scale is 1, whatever its offset. Given a residual, `forward` returns
     `add_layer_norm`'s `(normed, summed)`.
     """
-
-    dim: int | None
-    weight_offset: float = 0.0
-    rounding: _Rounding
-    out_dtype: torch.dtype | None
-    in_place: bool
 
     def __init__(
         self,
@@ -73,37 +99,34 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor, residual: None = None) -> Tensor: ...
     @overload
     def forward(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:  # type: ignore[misc]
+        eps = self._scripted_eps if torch.jit.is_scripting() else self.eps
         if residual is None:
             return layer_norm(
-                input, self.normalized_shape, self.weight, self.bias, self.eps,
+                input, self.normalized_shape, self.weight, self.bias, eps,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
             )  # fmt: skip
-        return add_layer_norm(
-            input, residual, self.normalized_shape, self.weight, self.bias, self.eps,
-            dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
-            out_dtype=self.out_dtype, in_place=self.in_place,
-        )  # fmt: skip
+        if torch.jit.is_scripting():
+            raise RuntimeError("under TorchScript, call the add_ function for a residual")
+        else:
+            return add_layer_norm(  # type: ignore[return-value]
+                input, residual, self.normalized_shape, self.weight, self.bias, eps,
+                dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
+                out_dtype=self.out_dtype, in_place=self.in_place,
+            )  # fmt: skip
 
     def extra_repr(self) -> str:
         return super().extra_repr() + _changed(self, _DEFAULTS)
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(nn.RMSNorm, _Scriptable):
     """`torch.nn.RMSNorm` on `fusednorm.rms_norm`, whose options it takes as keywords.
 
     `y = x / sqrt(mean(x * x) + eps) * (weight + weight_offset) + bias`. A fresh module's
     effective scale is 1, whatever its offset. Given a residual, `forward` returns
     `add_rms_norm`'s `(normed, summed)`.
     """
-
-    bias: nn.Parameter | None
-    dim: int | None
-    weight_offset: float = 0.0
-    rounding: _Rounding
-    out_dtype: torch.dtype | None
-    in_place: bool
 
     def __init__(
         self,
@@ -136,18 +159,22 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor, residual: None = None) -> Tensor: ...
     @overload
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:  # type: ignore[misc]
+        eps = self._scripted_eps if torch.jit.is_scripting() else self.eps
         if residual is None:
             return rms_norm(
-                x, self.normalized_shape, self.weight, self.eps, bias=self.bias,
+                x, self.normalized_shape, self.weight, eps, bias=self.bias,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
             )  # fmt: skip
-        return add_rms_norm(
-            x, residual, self.normalized_shape, self.weight, self.eps, bias=self.bias,
-            dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
-            out_dtype=self.out_dtype, in_place=self.in_place,
-        )  # fmt: skip
+        if torch.jit.is_scripting():
+            raise RuntimeError("under TorchScript, call the add_ function for a residual")
+        else:
+            return add_rms_norm(  # type: ignore[return-value]
+                x, residual, self.normalized_shape, self.weight, eps, bias=self.bias,
+                dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
+                out_dtype=self.out_dtype, in_place=self.in_place,
+            )  # fmt: skip
 
     def extra_repr(self) -> str:
         bias = "" if self.bias is None else ", bias=True"
@@ -195,7 +222,8 @@ class AdaLayerNorm(nn.Module):
     def forward(
         self, x: Tensor, scale: Tensor, shift: Tensor | None = None, frame_seqlen: int | None = None
     ) -> Tensor:
-        _check_width(self, x)
+        if not torch.jit.is_scripting():
+            _check_width(self, x)
         return adaln_modulate(
             x, scale, shift, frame_seqlen, self.eps, self.add_one_to_scale, norm=self.norm,
             weight=self.weight, bias=self.bias, rounding=self.rounding, out_dtype=self.out_dtype,
@@ -212,14 +240,8 @@ class AdaLayerNorm(nn.Module):
         return head + _changed(self, defaults)
 
 
-class GatedRMSNorm(nn.Module):
+class GatedRMSNorm(nn.Module, _Options):
     """`rms_norm(x) * act(gate)` or `rms_norm(x * act(gate))`: `gated_rms_norm` as a module."""
-
-    dim: int | None
-    weight_offset: float
-    rounding: _Rounding
-    out_dtype: torch.dtype | None
-    in_place: bool
 
     def __init__(
         self,
@@ -257,7 +279,8 @@ class GatedRMSNorm(nn.Module):
         _reset(self.weight, self.bias, self.weight_offset)
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        _check_width(self, x)
+        if not torch.jit.is_scripting():
+            _check_width(self, x)
         return gated_rms_norm(
             x, gate, self.weight, self.eps, activation=self.activation, gate_first=self.gate_first,
             group_size=self.group_size, bias=self.bias,
@@ -314,7 +337,7 @@ def _reset(weight: Tensor | None, bias: Tensor | None, weight_offset: float) -> 
         nn.init.zeros_(bias)
 
 
-def _check_width(module: AdaLayerNorm | GatedRMSNorm, x: Tensor) -> None:
+def _check_width(module: Any, x: Tensor) -> None:
     if isinstance(x, Tensor) and x.shape[-1:] != (module.hidden_size,):
         raise _checks.ArgumentError(
             f"{type(module).__name__}: x has shape {list(x.shape)}, but hidden_size is "

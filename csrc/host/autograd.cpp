@@ -53,6 +53,21 @@ Record from_text(const std::string& text) {
   return record;
 }
 
+// Eager 16-bit norms happen to keep a widened copy of their input, so code may rely on one.
+variable_list saved_tensors(const AutogradContext* context) {
+  try {
+    return context->get_saved_variables();
+  } catch (const c10::Error& error) {
+    TORCH_CHECK(error.msg().find("modified by an inplace operation") == std::string::npos,
+                "fusednorm: a fused norm's input, or another of its arguments, was modified in "
+                "place after the call, and backward needs it. The norm keeps no copy. Write "
+                "`h = h + ...` for `h += ...`, give the norm `h.clone()`, or call "
+                "fusednorm.unpatch on that module. ",
+                error.msg());
+    throw;
+  }
+}
+
 struct FusedNorm : torch::autograd::Function<FusedNorm> {
   // The tensors are repeated from `call` because autograd finds its inputs among the arguments.
   static variable_list forward(AutogradContext* context, const Tensor&, const MaybeTensor&,
@@ -93,7 +108,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
         wanted[i] = record.dtypes[i];
       }
     }
-    const variable_list kept = context->get_saved_variables();
+    const variable_list kept = saved_tensors(context);
     const Saved saved{kept[0], kept[1], kept[2], kept[3], kept[4],
                       kept[5], kept[6], kept[7], kept[8], kept[9]};
     const bool direct = grad_out.defined() && !wanted[kCos] && !wanted[kSin] &&
@@ -106,6 +121,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
                               wanted[kShift] == grad_out.scalar_type() &&
                               saved.scale.sizes() == grad_out.sizes();
     if (passes_shift) wanted[kShift].reset();
+    const ProfilerEvent event("fusednorm::norm_backward", direct);
     Tensors grads = direct ? fusednorm::backward(grad_out, grad_summed, saved, record.formula,
                                                  wanted, record.in_place)
                            : backward_fallback()(grad_out, grad_summed, saved, record.formula,
@@ -136,6 +152,7 @@ bool is_plain(const Tensor& tensor) {
 
 std::pair<Tensor, Tensor> apply(const Tensors& in, const Formula& formula,
                                 const ForwardDtypes& dtypes, bool in_place) {
+  const ProfilerEvent event("fusednorm::norm");
   const auto requires_grad = [](const Tensor& t) { return t.defined() && t.requires_grad(); };
   if (!at::GradMode::is_enabled() || std::none_of(in.begin(), in.end(), requires_grad)) {
     ForwardResult result = forward(in, formula, dtypes, false);

@@ -1,11 +1,24 @@
 // The eager path: the operation as a C++ autograd node.
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include <functional>
 
 #include "host/ops.h"
 
 namespace fusednorm {
+
+// Shows a call that bypasses the dispatcher to torch.profiler, under its operator's name.
+class ProfilerEvent {
+ public:
+  explicit ProfilerEvent(const char* name, bool wanted = true) {
+    if (wanted && record_.isActive()) record_.before(name);
+  }
+
+ private:
+  at::RecordFunction record_{at::RecordScope::FUNCTION};
+};
 
 // Whether nothing (a mode, a transform, a tracer) expects to see the operators being called.
 bool in_plain_eager_mode();

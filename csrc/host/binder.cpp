@@ -144,6 +144,21 @@ c10::SmallVector<int64_t, 6> stats_sizes(const Tensor& x, const Formula& formula
   return sizes;
 }
 
+Tensor empty_stats(const Tensor& out, const Formula& formula) {
+  const auto sizes = stats_sizes(out, formula);
+  Tensor stats = allocate(sizes, at::kFloat, out);
+  if (out.is_contiguous()) return stats;
+  const int64_t dim = out.dim() + formula.dim;
+  at::DimVector strides;
+  for (int64_t d = 0; d < out.dim(); ++d) {
+    const bool outside = out.stride(d) > out.stride(dim);
+    if (d != dim) strides.push_back(out.stride(d) / (outside ? out.size(dim) : 1) * sizes.back());
+  }
+  strides.push_back(1);
+  stats.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return stats;
+}
+
 // The output's dtype, which may be FP8, has no bearing on the order of its rows.
 Binder::Binder(const Tensor& output, int64_t dim, bool conform)
     : output_(output),

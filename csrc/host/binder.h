@@ -24,6 +24,8 @@ void check_given_scale(const at::Tensor& scale, const at::Tensor& x);
 at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, const at::Tensor& x);
 // Contiguous when `dim` is -1, else in x's memory format.
 at::Tensor empty_output(const at::Tensor& x, int64_t dim, at::ScalarType dtype);
+// Its rows lie in the order of `out`'s, so keeping statistics changes neither the plan nor a bit.
+at::Tensor empty_stats(const at::Tensor& out, const Formula& formula);
 c10::SmallVector<int64_t, 6> stats_sizes(const at::Tensor& x, const Formula& formula);
 
 class Binder {

@@ -196,6 +196,7 @@ Tensors empty_gradients(const Tensor& grad_out, const Saved& saved, int64_t dim,
                          (dim == -1 ? grad_out.is_contiguous()
                                     : grad_out.is_non_overlapping_and_dense() &&
                                           grad_out.strides() == x.strides());
+      if (reuse) grad_out.mutable_data_ptr();  // Gives a copy-on-write tensor its own memory.
       grads[i] = reuse ? grad_out : empty_output(x, dim, *wanted[i]);
     } else if (i == kResidual && wanted[kX] == wanted[i] && !saved.branch_scale.defined()) {
       grads[i] = grads[kX];
@@ -206,10 +207,11 @@ Tensors empty_gradients(const Tensor& grad_out, const Saved& saved, int64_t dim,
   return grads;
 }
 
-// `quantise(out)` completes the description of an FP8 output, or returns an empty one.
+// `quantise(out)` completes the description of an FP8 output, or returns an empty one. With an
+// `explanation` to fill in, nothing is launched.
 template <class Quantise>
 ForwardResult run_checked(const Tensors& in, const Formula& formula, const ForwardDtypes& dtypes,
-                          bool keep_stats, Quantise quantise) {
+                          bool keep_stats, Quantise quantise, std::string* explanation = nullptr) {
   const Tensor& x = in[kX];
   const Rounding rounding = dtypes.step ? stepwise_rounding(in, formula, *dtypes.step) : Rounding{};
   const c10::DeviceGuard guard(x.device());
@@ -219,7 +221,7 @@ ForwardResult run_checked(const Tensors& in, const Formula& formula, const Forwa
     TORCH_CHECK(dtypes.summed, "fusednorm: a residual needs a dtype for the sum");
     result.summed = empty_output(x, formula.dim, *dtypes.summed);
   }
-  if (keep_stats) result.stats = allocate(stats_sizes(x, formula), at::kFloat, x);
+  if (keep_stats) result.stats = empty_stats(result.out, formula);
   if (x.numel() == 0) {
     if (keep_stats) result.stats.zero_();
     return result;
@@ -232,8 +234,12 @@ ForwardResult run_checked(const Tensors& in, const Formula& formula, const Forwa
     if (!bind_forward(binder, params, in, {out, result.summed, result.stats})) return false;
     params.options = kernel_options(formula, in[kCos]);
     params.rounding = rounding;
-    launch_forward(params, plan_forward(params, binder.has_contiguous_rows(), x.get_device()),
-                   x.get_device());
+    const Plan plan = plan_forward(params, binder.has_contiguous_rows(), x.get_device());
+    if (explanation) {
+      *explanation = describe(plan) + (binder.copied() ? ", after a copy of the input" : "");
+    } else {
+      launch_forward(params, plan, x.get_device());
+    }
     return true;
   });
   return result;
@@ -293,7 +299,8 @@ Tensors backward(const Tensor& grad_out, const Tensor& grad_summed, const Saved&
 
   Saved saved = given;
   // A pair of statistics is read in one access.
-  if (!saved.stats.is_contiguous() || saved.stats.storage_offset() % 2 != 0) {
+  if (!saved.stats.is_non_overlapping_and_dense() || saved.stats.stride(-1) != 1 ||
+      saved.stats.storage_offset() % 2 != 0) {
     saved.stats = saved.stats.clone(at::MemoryFormat::Contiguous);
   }
   // The kernels sum over rows only, so a scale with one column gets its gradient per column first.
@@ -338,23 +345,10 @@ Tensors backward(const Tensor& grad_out, const Tensor& grad_summed, const Saved&
   return grads;
 }
 
-std::string explain(const Tensor& x, int64_t dim, bool centre) {
-  check_input(x, dim);
-  if (x.numel() == 0) return "no kernel: the input is empty";
-  const c10::DeviceGuard guard(x.device());
-  Formula formula;
-  formula.centre = centre;
-  std::string text;
-  with_addressable_rows(
-      empty_output(x, dim, x.scalar_type()), dim, false, [&](const Tensor& out, bool conform) {
-        ForwardParams params;
-        Binder binder(out, dim, conform);
-        if (!bind_forward(binder, params, {x}, {out, {}, {}})) return false;
-        params.options = kernel_options(formula, {});
-        text = describe(plan_forward(params, binder.has_contiguous_rows(), x.get_device()));
-        if (binder.copied()) text += ", after a copy of the input";
-        return true;
-      });
+std::string explain(const Tensors& in, const Formula& formula, const ForwardDtypes& dtypes) {
+  check_forward(in, formula);
+  std::string text = "no kernel: the input is empty";
+  run_checked(in, formula, dtypes, false, [](const Tensor&) { return Quantisation{}; }, &text);
   return text;
 }
 

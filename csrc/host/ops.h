@@ -81,6 +81,6 @@ QuantisedResult quantised_forward(const Tensors& operands, const Formula& formul
 Tensors backward(const at::Tensor& grad_out, const at::Tensor& grad_summed, const Saved& saved,
                  const Formula& formula, const GradientDtypes& wanted, bool in_place);
 
-std::string explain(const at::Tensor& x, int64_t dim, bool centre);
+std::string explain(const Tensors& operands, const Formula& formula, const ForwardDtypes& dtypes);
 
 }  // namespace fusednorm

@@ -1,14 +1,19 @@
 """`patch` and `unpatch`: a model's own norm modules on our kernels."""
 
 from collections.abc import Iterator
+from types import FunctionType
 
 from torch import nn
 
+from .._torch import tools
 from . import switch
-from .probe import Findings, probe
+from .probe import Findings
 from .report import PatchReport, describe
+from .subject import Subject
 
 __all__ = ["PatchReport", "patch", "unpatch"]
+
+_BYPASSED = "in inference, the fast path of nn.TransformerEncoderLayer does not call it"
 
 
 def patch(model: nn.Module) -> PatchReport:
@@ -16,8 +21,8 @@ def patch(model: nn.Module) -> PatchReport:
 
     A module is recognised by what it computes, not by its class: its `forward` is called on small
     CPU tensors and compared with `n(x) * (weight + offset) + bias`, with or without a gate, in each
-    rounding order. In doubt it is left alone. A later call whose dtypes, rank or arguments were
-    not confirmed runs the original `forward`.
+    rounding order. In doubt it is left alone. A later call runs the original `forward` if its
+    dtypes, rank or arguments were not confirmed, or if anything that `forward` reads has changed.
 
     Modules, parameters, attributes, hooks and `state_dict` keys stay as they are. Patching again
     is harmless, and takes account of attributes changed since.
@@ -27,23 +32,28 @@ def patch(model: nn.Module) -> PatchReport:
         names of modules that look like norms to the reason they were left alone.
     """
     modules = dict(_named_modules("patch", model))
-    probe.cache_clear()  # Classes and the globals they read may have changed.
+    unsharded, bypassed = tools.unsharded_shapes(modules.values()), tools.bypassed(modules.values())
+    failures: dict[Subject, Findings] = {}
     patched, skipped = {}, {}
     for name, module in modules.items():
-        if reason := _obstacle(module):
-            switch.switch_off(module)
+        if reason := _obstacle(module, id(module) in unsharded):
             findings = Findings({}, reason=reason)
         else:
-            findings = switch.switch_on(module)
-        if findings.formulas:
+            findings = switch.switch_on(module, unsharded.get(id(module), {}), failures)
+        if not findings.formulas:
+            if findings.reduces or _looks_like_norm(module):
+                skipped[name] = findings.reason
+        elif id(module) not in bypassed:
             patched[name] = describe(findings)
-        elif findings.reduces or _looks_like_norm(module):
-            skipped[name] = findings.reason
+        elif module.training:
+            patched[name] = f"{describe(findings)}; {_BYPASSED}"
+        else:
+            skipped[name] = f"{_BYPASSED}; its other calls are fused"
     # A block around a patched norm is no news.
     skipped = {
         name: reason
         for name, reason in skipped.items()
-        if not any(map(switch.is_patched, modules[name].modules()))
+        if not any(switch.is_patched(m) for m in modules[name].modules() if m is not modules[name])
     }
     return PatchReport(patched, skipped)
 
@@ -66,14 +76,14 @@ def _unpickle(original: type[nn.Module]) -> nn.Module:
 def _named_modules(caller: str, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model is a {type(model).__name__}, not a torch.nn.Module")
-    return model.named_modules()
+    return (pair for pair in model.named_modules() if "parametrizations" not in pair[0].split("."))
 
 
-def _obstacle(module: nn.Module) -> str | None:
+def _obstacle(module: nn.Module, knows_shapes: bool) -> str | None:
     """Why the module is not even worth probing."""
-    if module._modules:
+    if module._modules.keys() - {"parametrizations"}:
         return "it has submodules, which are considered on their own"
-    cls = getattr(module, switch.ORIGINAL, type(module))
+    cls = switch.own_class(type(module))
     home = getattr(cls.forward, "__module__", None) or ""
     if home.startswith("fusednorm."):
         return "it is one of fusednorm's own modules"
@@ -83,10 +93,14 @@ def _obstacle(module: nn.Module) -> str | None:
         return "its parameters have no shape yet"
     if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
         return "it has its own way of being pickled"
-    # accelerate's hooks replace `forward` with a wrapper around `_old_forward`.
-    own_forward = vars(module).get("_old_forward" if hasattr(module, "_hf_hook") else "forward")
-    if own_forward is not None and not switch.is_class_forward(own_forward, module):
-        return "the instance has its own forward"
+    if cls.__getattr__ is not nn.Module.__getattr__ or isinstance(
+        cls.__getattribute__, FunctionType
+    ):
+        return "it has its own way of finding attributes"
+    if not knows_shapes and any(hasattr(p, "_fsdp_flattened") for p in module.parameters()):
+        return "FSDP has flattened its parameters; patch the FSDP module, or patch first"
+    if "forward" in vars(module) and not switch.kept_forwards(module):
+        return "the instance has its own forward; if it calls the class's, patch first"
     return None
 
 

@@ -7,30 +7,31 @@ Then each mix of dtypes, with and without autocast, gives its rounding order and
 import functools
 import itertools
 import math
-import random
-import sys
-import warnings
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _reference
 from .._pipeline import KERNEL_DTYPES, Operands, Spec
+from .._torch.modes import Setting
 from . import samples
 from .formula import Formula, Layout, evaluate
+from .guards import all_hold
 from .samples import Placement
 from .subject import StandIn, Subject, named_arguments
-from .trace import Refusal, Setting, Trace, Unconfirmed, ambient, has_custom_backward
+from .trace import Refusal, Trace, Unconfirmed
 
 _RANKS = (3, 2, 4, 5, 6)  # The commonest first: the first failure is the one reported.
 _FP32_TOLERANCE = 2e-6  # An unbiased variance differs by more at every width probed.
 # Another rounding order changes a fifth of the elements or more; the order of a sum, very few.
 _MIN_AGREEMENT = 0.99
 _ROUNDING_ELEMENTS = 2048
+_STANCE_LOCK = threading.Lock()
+_MODES = list(itertools.product((True, False), repeat=2))  # (training, grad)
 
 
 class Call(NamedTuple):
@@ -54,68 +55,40 @@ class Roles(NamedTuple):
 class Findings(NamedTuple):
     formulas: dict[Call, Formula]  # Empty if the module is not to be patched.
     roles: Roles = Roles(None, None)
-    settings: tuple[tuple[str, Any], ...] = ()  # The attributes that the formulas depend on.
-    absent: tuple[str, ...] = ()  # The parameters whose being None they depend on.
+    shapes: tuple[tuple[int, ...] | None, ...] = (None, None)  # Those parameters'.
+    hold_for: Callable[[Any], bool] = lambda module: False  # Whether the formulas are a module's.
     reason: str = ""  # Why there is no formula.
     reduces: bool = False  # Whether it took a mean or the like, and so may be a norm of some kind.
 
 
-@functools.lru_cache(maxsize=256)
 def probe(subject: Subject) -> Findings:
-    """Never raises. Leaves the module and every random number generator as they were."""
+    """Runs in a new thread, which has none of the caller's modes, tracers or hooks."""
+    found: list[Findings] = []
+    thread = threading.Thread(target=lambda: found.append(_probe(subject)))
+    thread.start()
+    thread.join()
+    return found[0] if found else Findings({}, reason="its forward exits")
+
+
+def _probe(subject: Subject) -> Findings:
     stand_in = None
+
+    @functools.cache
+    def stop_compiling() -> None:
+        # Torch has no such switch for one thread, so it waits until compiled code is met.
+        stack.enter_context(_STANCE_LOCK)
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+
     try:
-        with _isolated():
+        with ExitStack() as stack, torch.no_grad():
             shapes = samples.candidate_shapes(subject)
-            stand_in = StandIn(subject)
+            stand_in = StandIn(subject, stop_compiling)
             return _Probe(stand_in).run(shapes)
     except Refusal as refusal:
         reason = str(refusal)
     except Exception as error:  # Someone else's class may fail in any way, even to be subclassed.
         reason = f"probing it raised {type(error).__name__}: {error}"
     return Findings({}, reason=reason, reduces=stand_in is not None and stand_in.reduces)
-
-
-@contextmanager
-def _isolated() -> Iterator[None]:
-    """Suspends the caller's modes, and keeps a compiled `forward` from compiling for the probe."""
-    may_compile = "torch._dynamo" in sys.modules
-    with (
-        torch.inference_mode(False),
-        ambient(Setting(grad=False)),
-        _disable_current_modes(),
-        torch.compiler.set_stance("force_eager") if may_compile else nullcontext(),
-        warnings.catch_warnings(),
-        _drawing_nothing(),
-    ):
-        warnings.simplefilter("ignore")
-        yield
-
-
-@contextmanager
-def _drawing_nothing() -> Iterator[None]:
-    """The trace stops torch's random operations, but not Python's, NumPy's or TorchScript's."""
-    generators: list[tuple[Callable, Callable]] = [
-        (random.getstate, random.setstate),
-        (torch.get_rng_state, torch.set_rng_state),
-    ]
-    if numpy_random := sys.modules.get("numpy.random"):
-        generators.append((numpy_random.get_state, numpy_random.set_state))
-    before = [get_state() for get_state, _ in generators]
-    try:
-        yield
-    finally:
-        after = [get_state() for get_state, _ in generators]
-        for (_, set_state), state in zip(generators, before, strict=True):
-            set_state(state)
-    if _comparable(before) != _comparable(after):
-        raise Refusal("its forward draws random numbers")
-
-
-def _comparable(state: Any) -> Any:
-    if isinstance(state, tuple | list):
-        return [_comparable(part) for part in state]
-    return state.tolist() if hasattr(state, "tolist") else state
 
 
 def _reference_pipeline(operands: Operands, spec: Spec) -> Tensor:
@@ -174,9 +147,11 @@ class _Probe:
                 break
         if not formulas or self._roles is None:
             raise min(failures, key=lambda failure: failure.__cause__ is not None)
-        reads, parameters = self._stand_in.reads, dict(self._stand_in.subject.parameters)
-        settings = tuple(read for read in reads.items() if read[0] not in parameters)
-        return Findings(formulas, self._roles, settings, tuple(sorted(reads.keys() & parameters)))
+        known = self._stand_in.subject.shapes
+        if unused := (known.keys() & self._stand_in.reads) - set(self._roles):
+            raise Refusal(f"its forward reads `{min(unused)}`, which is neither weight nor bias")
+        role_shapes = tuple(known[name] if name else None for name in self._roles)
+        return Findings(formulas, self._roles, role_shapes, all_hold(self._stand_in.guards()))
 
     def _call(
         self,
@@ -187,14 +162,11 @@ class _Probe:
     ) -> _Example:
         """Calls `forward` in each setting, which must make no difference."""
         parameters = self._parameters[parameter_dtype]
-        (output, trace), *others = (
-            self._stand_in.call(inputs, parameters, placement.shape, setting)
-            for setting in settings
-        )
-        if any(other.steps != trace.steps for _, other in others):
+        call = functools.partial(self._stand_in.call, inputs, parameters, placement.shape)
+        output, trace = call(settings[0])
+        others = settings[1:] if self._stand_in.sees_ambient else ()
+        if any(call(other)[1].steps != trace.steps for other in others):
             raise Unconfirmed("its forward depends on the training, gradient or autocast mode")
-        if has_custom_backward(output):
-            raise Refusal("its forward has a backward of its own")
         if not trace.reduces:
             raise Refusal("its forward takes no mean or variance")
         if output.shape != inputs[0].shape:
@@ -207,14 +179,14 @@ class _Probe:
     def _identify(self, placement: Placement, gated: bool) -> tuple[Formula, set[float]]:
         """The formula in fp32, and the constants in the module's own arithmetic."""
         group_size = self._group_size(placement, gated)
-        modes = [Setting(training, grad) for training in (True, False) for grad in (True, False)]
+        modes = [Setting(training, grad) for training, grad in _MODES]
         examples = []
         for width in samples.ANY_WIDTHS[: 1 if placement.shape else None]:
             x = self._samples.input(placement, placement.batch_shape(), samples.MAGNITUDES, width)
             examples.append(self._call(placement, self._inputs(x, gated), modes))
 
         for roles, spec in self._guesses(examples[0], placement.dim):
-            formula = Formula(spec, placement.shape, group_size, "input")
+            formula = Formula(spec, placement.shape, group_size, "input", frozenset())
             if all(_is_close(e.output, e.expected(formula, roles), placement) for e in examples):
                 self._roles, self._last_match = roles, [spec]
                 formula = self._with_layout(formula, roles, placement, examples[0])
@@ -258,6 +230,7 @@ class _Probe:
         self, formula: Formula, roles: Roles, placement: Placement, contiguous: _Example
     ) -> Formula:
         examples = [contiguous]
+        formula = formula._replace(reorders=frozenset(contiguous.trace.reorders))
         with suppress(Unconfirmed):  # A forward that fails on such an input has no layout to keep.
             examples.append(
                 self._call(placement, [*map(samples.reversed_in_memory, contiguous.inputs)])
@@ -288,8 +261,9 @@ class _Probe:
         ):
             inputs = [version[dtype] for version, dtype in zip(versions, dtypes, strict=True)]
             settings = [
-                Setting(True, True, autocast, torch.bfloat16),
-                Setting(False, False, autocast, torch.float16),
+                Setting(training, grad, autocast, dtype)
+                for training, grad in _MODES
+                for dtype in (torch.bfloat16, torch.float16)
             ]
             try:
                 example = self._call(placement, inputs, settings, parameter_dtype)
@@ -304,7 +278,7 @@ class _Probe:
                 weight, bias = (parameter_dtype if name else None for name in roles)
                 gate = dtypes[1] if gated else None
                 call = Call(placement.rank, autocast, dtypes[0], weight, bias, gate)
-                yield call, formula._replace(spec=spec)
+                yield call, formula._replace(spec=spec, reorders=frozenset(example.trace.reorders))
 
 
 def _is_close(actual: Tensor, expected: Tensor, placement: Placement) -> bool:

@@ -1,31 +1,30 @@
 """What a probe knows of a module, and the stand-in it calls so that the module is never touched."""
 
 import copy
-import enum
 import inspect
-import numbers
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .trace import Refusal, Setting, Trace, Unconfirmed, ambient
+from .._torch import tools
+from .._torch.modes import Setting, ambient
+from .guards import MISSING, Guard, all_hold, attribute_guard
+from .lookups import CONSTANTS, Lookups
+from .trace import Refusal, Trace, Unconfirmed
 
-MISSING = object()  # An attribute that `forward` looked for and did not find.
 _OPAQUE = object()  # An attribute whose changes could not be noticed.
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_plain, value))
-    if isinstance(value, FunctionType):
-        return value.__closure__ is None  # A closure may hold the real module.
-    kinds = numbers.Real | str | enum.Enum | torch.dtype | BuiltinFunctionType
-    return value is None or isinstance(value, kinds)
+    return isinstance(value, (*CONSTANTS, FunctionType, BuiltinFunctionType))
 
 
 @dataclass(frozen=True)
@@ -38,17 +37,14 @@ class Subject:
     attributes: dict[str, Any] = field(compare=False)
 
     @classmethod
-    def of(cls, module: nn.Module, module_class: type[nn.Module]) -> "Subject":
+    def of(cls, module: nn.Module, module_class: type[nn.Module], unsharded: Shapes) -> "Subject":
+        parameters = tools.parameter_shapes(module) | dict(unsharded)
         attributes = {
             name: copy.deepcopy(value) if _is_plain(value) else _OPAQUE
             for name, value in (vars(module) | module._buffers | module._modules).items()
-            if name not in _MODULE_INTERNALS and name != "forward"
+            if name not in _MODULE_INTERNALS and name != "forward" and name not in parameters
         }
-        parameters = tuple(
-            (name, None if parameter is None else tuple(parameter.shape))
-            for name, parameter in module._parameters.items()
-        )
-        return cls(module_class, parameters, repr(attributes), attributes)
+        return cls(module_class, tuple(parameters.items()), repr(attributes), attributes)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -62,27 +58,36 @@ def named_arguments(forward: Callable) -> list[inspect.Parameter]:
     return [a for a in declared if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
 
 
-def subclass(base: Any, members: dict[str, Any]) -> type[nn.Module]:
-    """A subclass that goes by its base's name."""
-    names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(base)(base.__name__, (base,), names | members)
-
-
 class StandIn:
     """Calls the subject's `forward` on an object that holds the probe's parameters."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, before_compiled_code: Callable[[], None]) -> None:
         self.subject = subject
-        self.reads: dict[str, Any] = {}  # Every attribute that `forward` has depended on.
         self.reduces = False
+        self.reads: dict[str, Any] = {}  # Every attribute that `forward` has asked the module for.
+        self._before_compiled_code = before_compiled_code
         self._values: dict[str, Any] = {}
         self._trace = Trace((), (), True)
-        members = {
-            "__getattribute__": lambda module, name: self._read(module, name),
-            "__getattr__": lambda module, name: self._not_found(name),
-            "__setattr__": lambda module, name, value: self._write(name),
-        }
-        self._module: nn.Module = object.__new__(subclass(subject.cls, members))
+        self._lookups = Lookups(subject.cls, lambda reason: self._trace.refuse(reason))
+        self._lookups.reach(subject.cls.forward, "forward")
+        members = {"__getattribute__": lambda *a: self._read(*a), "__del__": lambda *a: None}
+        members["__getattr__"] = members["__getattribute__"]
+        self._module: nn.Module = object.__new__(tools.subclass(subject.cls, members))
+
+    @property
+    def sees_ambient(self) -> bool:
+        """Whether `forward` has asked for the training, gradient or autocast mode."""
+        return self._lookups.sees_ambient or "training" in self.reads
+
+    def guards(self) -> Iterator[Guard]:
+        yield from self._lookups.guards.values()
+        for name, value in self.reads.items():
+            if (name, None) in self.subject.parameters:  # Module.__getattr__ is slow.
+                yield "module._parameters.get({}, MISSING) is None", name
+            if (name, None) in self.subject.parameters or isinstance(value, MethodType):
+                yield "{} not in module.__dict__", name
+            elif name not in ("training", "__class__") and not isinstance(value, Tensor):
+                yield attribute_guard(name, value)
 
     def call(
         self,
@@ -92,17 +97,14 @@ class StandIn:
         setting: Setting,
     ) -> tuple[Tensor, Trace]:
         """Raises `Unconfirmed` if this call fails, and `Refusal` if it is not a norm's."""
-        attributes = {
-            name: value.copy() if isinstance(value, list) else value
-            for name, value in self.subject.attributes.items()
-        }
-        self._values = {**attributes, **dict.fromkeys(dict(self.subject.parameters)), **parameters}
+        self._values = self.subject.attributes | dict(self.subject.parameters) | dict(parameters)
         self._values["training"] = setting.training
         tensors = [*inputs, *parameters.values()]
         versions = [tensor._version for tensor in tensors]
         self._trace = trace = Trace(tensors, fixed_sizes, setting.grad)
         try:
             with ambient(setting), trace:
+                sys.settrace(self._on_call)
                 output = self.subject.cls.forward(self._module, *inputs)
         except Exception as error:
             summary = str(error).partition("\n")[0]
@@ -110,11 +112,12 @@ class StandIn:
                 f"its forward raised {type(error).__name__} on the probe's input: {summary}"
             ) from error
         finally:
+            sys.settrace(None)
             self.reduces |= trace.reduces
         if trace.refusal:
             raise trace.refusal
-        if attributes != self.subject.attributes:
-            raise Refusal("its forward changes the module's attributes")
+        if not all_hold(self._lookups.guards.values())(self._module):
+            raise Refusal("its forward changes an attribute or a global")
         if versions != [tensor._version for tensor in tensors]:
             raise Refusal("its forward overwrites its input or its parameters")
         if not isinstance(output, Tensor):
@@ -122,20 +125,18 @@ class StandIn:
         trace.steps.append(("return", trace.describe(output)))
         return output, trace
 
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if frame.f_code.co_name == "compile_wrapper":  # What torch.compile returns.
+            self._before_compiled_code()
+        return self._lookups.on_frame(frame, event, argument)
+
     def _read(self, module: nn.Module, name: str) -> Any:
-        value = self._values.get(name, MISSING)
+        self.reads[name] = value = self._values.get(name, MISSING)
         if value is MISSING:
-            value = object.__getattribute__(module, name)
-        if name in ("training", "__class__") or isinstance(value, Tensor | MethodType):
-            return value
-        if not _is_plain(value):
+            self._lookups.note(name)
+            self.reads[name] = value = object.__getattribute__(module, name)
+        elif _is_plain(value):
+            self._lookups.reach(value, name)
+        if name != "__class__" and not (_is_plain(value) or isinstance(value, Tensor | MethodType)):
             self._trace.refuse(f"its forward depends on `{name}`, which is not a plain setting")
-        self.reads[name] = value
         return value
-
-    def _not_found(self, name: str) -> None:
-        self.reads[name] = MISSING
-        raise AttributeError(f"{self.subject.cls.__name__} has no attribute {name!r}")
-
-    def _write(self, name: str) -> None:
-        self._trace.refuse(f"its forward assigns to `{name}`")

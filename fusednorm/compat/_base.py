@@ -1,6 +1,7 @@
 """The module that Apex's and Uni-Core's classes share."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,11 @@ from ..functional import layer_norm, rms_norm
 class ShapedNorm(nn.Module):
     """Not an `nn.LayerNorm`, as the originals are not: trainers sort parameters by class."""
 
-    _centre: bool  # LayerNorm, with a bias, if set; else RMSNorm, with none.
-    weight: nn.Parameter | None
-    bias: nn.Parameter | None
+    __constants__ = ["normalized_shape"]  # For TorchScript.
+    _centre = False  # LayerNorm, with a bias, if set; else RMSNorm, with none.
+    if TYPE_CHECKING:
+        weight: nn.Parameter | None
+        bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -39,9 +42,10 @@ class ShapedNorm(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         shape, out_dtype = self.normalized_shape, self._out_dtype(input)
-        if self._centre:
+        if hasattr(self, "bias"):
             return layer_norm(input, shape, self.weight, self.bias, self.eps, out_dtype=out_dtype)
-        return rms_norm(input, shape, self.weight, self.eps, out_dtype=out_dtype)
+        else:
+            return rms_norm(input, shape, self.weight, self.eps, out_dtype=out_dtype)
 
     def _out_dtype(self, input: Tensor) -> torch.dtype:
         return input.dtype

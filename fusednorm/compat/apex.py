@@ -22,7 +22,16 @@ __all__ = [
 ]
 
 
+def _under_autocast(dtype: torch.dtype, input: Tensor) -> torch.dtype:
+    # Autocast never narrows float64, and does not exist for meta tensors.
+    applies = torch._C._is_any_autocast_enabled() and dtype != torch.float64 and not input.is_meta
+    if applies and torch.is_autocast_enabled(input.device.type):
+        return torch.get_autocast_dtype(input.device.type)
+    return dtype
+
+
 class _ApexNorm(ShapedNorm):
+    __constants__ = ["normalized_shape", "_mixed"]
     _mixed = False  # Whether the output takes the weight's dtype.
 
     def __init__(
@@ -41,12 +50,11 @@ class _ApexNorm(ShapedNorm):
         self.memory_efficient = memory_efficient
 
     def _out_dtype(self, input: Tensor) -> torch.dtype:
-        dtype = self.weight.dtype if self._mixed and self.weight is not None else input.dtype
-        # Autocast never narrows float64, and does not exist for meta tensors.
-        if torch._C._is_any_autocast_enabled() and dtype != torch.float64 and not input.is_meta:
-            device_type = input.device.type
-            if torch.is_autocast_enabled(device_type):
-                return torch.get_autocast_dtype(device_type)
+        dtype, weight = input.dtype, self.weight
+        if self._mixed and weight is not None:
+            dtype = weight.dtype
+        if not torch.jit.is_scripting():
+            dtype = _under_autocast(dtype, input)
         return dtype
 
 

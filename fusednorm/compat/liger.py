@@ -4,41 +4,52 @@ One default differs: `LigerRMSNorm`'s `in_place` is False here. Liger's True wri
 gradient over the output's, which corrupts that gradient if another branch shares it.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .. import _checks
-from ..functional import _Rounding, add_rms_norm, layer_norm, rms_norm
+from ..functional import add_rms_norm, layer_norm, rms_norm
 
 __all__ = ["LigerFusedAddRMSNorm", "LigerLayerNorm", "LigerRMSNorm"]
 
-# Liger takes each mode by name or by number. Its "none" computes in the input's dtype; the nearest
-# here is fp32 rounded once.
-_ROUNDINGS: dict[str | int, _Rounding] = {
-    "llama": "stepwise",
-    "gemma": "once",
-    "none": "once",
-    0: "stepwise",
-    1: "once",
-    -1: "once",
-}
+# Liger takes each mode by name or by number.
+_CASTING_MODES = ("llama", "gemma", "none", 0, 1, -1)
 
 
-def _weight(module: nn.Module, hidden_size: int, init_fn: str) -> nn.Parameter:
-    _checks.choice(type(module).__name__, "init_fn", init_fn, ("ones", "zeros"))
-    return nn.Parameter(torch.ones(hidden_size) if init_fn == "ones" else torch.zeros(hidden_size))
+class _Liger(nn.Module):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Format 1 did not store how to initialise.
+        init_fn = "zeros" if state.get("offset") else "ones"
+        super().__setstate__({"init_fn": init_fn, "random_bias": False} | state)
+
+    def _set_weight(self, hidden_size: int, init_fn: str, present: bool = True) -> None:
+        _checks.choice(type(self).__name__, "init_fn", init_fn, ("ones", "zeros"))
+        self.init_fn = init_fn
+        self.weight: nn.Parameter | None
+        self.register_parameter(
+            "weight", nn.Parameter(torch.empty(hidden_size)) if present else None
+        )
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.constant_(self.weight, 1.0 if self.init_fn == "ones" else 0.0)
 
 
-class _RMSOptions(nn.Module):
+class _RMSOptions(_Liger):
     def __init__(self, eps: float, offset: float, casting_mode: str, in_place: bool) -> None:
         super().__init__()
-        if casting_mode not in _ROUNDINGS:
-            modes = ("llama", "gemma", "none")
-            _checks.choice(type(self).__name__, "casting_mode", casting_mode, modes)
+        if casting_mode not in _CASTING_MODES:
+            _checks.choice(type(self).__name__, "casting_mode", casting_mode, _CASTING_MODES[:3])
         self.variance_epsilon = eps
         self.offset = offset
         self.casting_mode = casting_mode
         self.in_place = in_place
+
+    def _is_stepwise(self) -> bool:
+        """Liger's "none" computes in the input's dtype; the nearest here is fp32 rounded once."""
+        return str(self.casting_mode) in ["llama", "0"]
 
     def extra_repr(self) -> str:
         shape = "".join(f"{tuple(weight.shape)}, " for weight in self.parameters())
@@ -70,16 +81,20 @@ class LigerRMSNorm(_RMSOptions):
         super().__init__(eps, offset, casting_mode, in_place)
         self.row_mode = row_mode
         self.elementwise_affine = elementwise_affine
-        self.weight: nn.Parameter | None
-        weight = _weight(self, hidden_size, init_fn) if elementwise_affine else None
-        self.register_parameter("weight", weight)
+        self._set_weight(hidden_size, init_fn, elementwise_affine)
+        self.reset_parameters()
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return rms_norm(
-            hidden_states, hidden_states.shape[-1], self.weight, self.variance_epsilon,
-            weight_offset=self.offset, rounding=_ROUNDINGS[self.casting_mode],
-            out_dtype=hidden_states.dtype, in_place=self.in_place,
-        )  # fmt: skip
+            hidden_states,
+            hidden_states.shape[-1:],
+            self.weight,
+            self.variance_epsilon,
+            weight_offset=float(self.offset),
+            rounding="stepwise" if self._is_stepwise() else "once",
+            out_dtype=hidden_states.dtype,
+            in_place=self.in_place,
+        )
 
 
 class LigerFusedAddRMSNorm(_RMSOptions):
@@ -95,18 +110,26 @@ class LigerFusedAddRMSNorm(_RMSOptions):
         in_place: bool = False,
     ) -> None:
         super().__init__(eps, offset, casting_mode, in_place)
-        self.weight = _weight(self, hidden_size, init_fn)
+        self._set_weight(hidden_size, init_fn)
+        self.reset_parameters()
 
     def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         dtype = hidden_states.dtype
         return add_rms_norm(
-            hidden_states, residual, hidden_states.shape[-1], self.weight, self.variance_epsilon,
-            weight_offset=self.offset, rounding=_ROUNDINGS[self.casting_mode],
-            residual_dtype=dtype, out_dtype=dtype, in_place=self.in_place,
-        )  # fmt: skip
+            hidden_states,
+            residual,
+            hidden_states.shape[-1:],
+            self.weight,
+            self.variance_epsilon,
+            weight_offset=float(self.offset),
+            rounding="stepwise" if self._is_stepwise() else "once",
+            residual_dtype=dtype,
+            out_dtype=dtype,
+            in_place=self.in_place,
+        )
 
 
-class LigerLayerNorm(nn.Module):
+class LigerLayerNorm(_Liger):
     """`(x - mean) / sqrt(var + eps) * weight + bias`.
 
     As in Liger there is always a bias: `bias=True` starts it at random values, and False at zero.
@@ -127,12 +150,18 @@ class LigerLayerNorm(nn.Module):
         self.hidden_size = hidden_size
         self.eps = self.variance_epsilon = eps
         self.impl, self.mode = impl or backend, mode
-        self.weight = _weight(self, hidden_size, init_fn)
-        self.bias = nn.Parameter(torch.randn(hidden_size) if bias else torch.zeros(hidden_size))
+        self._set_weight(hidden_size, init_fn)
+        self.random_bias = bias
+        self.bias = nn.Parameter(torch.empty(hidden_size))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        (nn.init.normal_ if self.random_bias else nn.init.zeros_)(self.bias)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return layer_norm(
-            hidden_states, hidden_states.shape[-1], self.weight, self.bias, self.variance_epsilon,
+            hidden_states, hidden_states.shape[-1:], self.weight, self.bias, self.variance_epsilon,
             out_dtype=hidden_states.dtype,
         )  # fmt: skip
 

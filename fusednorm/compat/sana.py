@@ -5,8 +5,6 @@ import os
 import torch
 from torch import Tensor, nn
 
-from .. import _checks, _reference
-from .._pipeline import Operands, Spec
 from ..functional import rms_norm
 
 __all__ = ["RMSNorm", "TorchRMSNorm", "get_rmsnorm_class"]
@@ -45,9 +43,9 @@ class TorchRMSNorm(_SanaNorm):
     """`RMSNorm`'s twin in plain PyTorch, which never runs a fused kernel of ours."""
 
     def forward(self, x: Tensor) -> Tensor:
-        dim = _checks.normalised_dim("TorchRMSNorm", x, tuple(self.weight.shape), self.norm_dim)
-        spec = Spec(False, self.eps, dim, 0.0, 0.0, None, x.dtype)
-        return _reference.forward(Operands(x, self.weight), spec)[0]
+        rows = x.movedim(self.norm_dim, -1).to(torch.promote_types(x.dtype, torch.float32))
+        normed = rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + self.eps)
+        return (normed * self.weight).movedim(-1, self.norm_dim).type_as(x)
 
 
 def get_rmsnorm_class() -> type[nn.Module]:

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import (
     DTensor,
     Partial,
@@ -20,12 +20,14 @@ from torch.distributed.tensor import (
     distribute_tensor,
     init_device_mesh,
 )
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.testing import assert_close
 
 import fusednorm
 from fusednorm import _extension
 from tests.integration.calls import as_function, differentiate, small_call
+from tests.patch.norms import Llama
 from tests.support import compare
 from tests.support.calls import FUSIONS
 from tests.support.launches import kernels_must_run
@@ -91,6 +93,27 @@ def check_fsdp2_from_meta(mesh):
     assert_data_parallel(model, single, mesh)
 
 
+def check_patch_before_or_after_sharding(mesh):
+    device = torch.empty(0, device=mesh.device_type).device
+    for shard in (
+        lambda model: FullyShardedDataParallel(model, device_id=device, use_orig_params=False),
+        lambda model: FullyShardedDataParallel(model, device_id=device, use_orig_params=True),
+        lambda model: [fully_shard(module, mesh=mesh) for module in (*model, model)][-1],
+    ):
+        for patch_first in (True, False):
+            single = nn.Sequential(Llama((16,)), nn.Linear(16, 16), nn.LayerNorm(16))
+            model = copy.deepcopy(randomised(single, device))
+            if patch_first:
+                fusednorm.patch(model)
+            model = shard(model)
+            report = fusednorm.patch(model)
+            assert ["[16]" in text for text in report.patched.values()] == [True, True], report
+            x = torch.randn(3, 5, 16, device=device).transpose(0, 1)
+            with kernels_must_run() as launches:
+                assert_close(model(x), single(x))
+            assert len(launches) == 2
+
+
 def check_sequence_parallel(mesh):
     for kind, compiled in ((fusednorm.LayerNorm, False), (fusednorm.RMSNorm, True)):
         single = randomised(kind(16), mesh.device_type)
@@ -108,6 +131,26 @@ def check_sequence_parallel(mesh):
         expected.backward(upstream)
         assert_close((whole(out), whole(sharded.grad)), (expected, x.grad))
         assert_same_gradients(parallel, single)
+
+
+def check_parameter_gradients_stay_partial(mesh):
+    norm = parallelize_module(
+        fusednorm.LayerNorm(16).to(mesh.device_type), mesh, SequenceParallel()
+    )
+    x = distribute_tensor(torch.randn(3, 8, 16, device=mesh.device_type), mesh, [Shard(1)])
+    with CommDebugMode() as communication:
+        norm(x).backward(x)
+    assert communication.get_total_counts() == 0
+    assert norm.weight.grad.placements == norm.bias.grad.placements == (Partial(),)
+
+
+def check_channels_last_is_kept(mesh):
+    x = torch.randn(4, 16, 3, 5, device=mesh.device_type).to(memory_format=torch.channels_last)
+    local = x.chunk(mesh.size())[dist.get_rank()]
+    sharded = DTensor.from_local(local, mesh, [Shard(0)], shape=x.shape, stride=x.stride())
+    out = fusednorm.layer_norm(sharded, 16, dim=1)
+    assert out.stride() == out.to_local().stride() == x.stride()
+    assert_close(whole(out), fusednorm.layer_norm(x, 16, dim=1))
 
 
 def assert_sharding_changes_nothing(call, mesh, placement):

@@ -192,8 +192,12 @@ def test_inductor_keeps_transposed_heads_and_the_adds_around_a_rotation(device, 
 
     def rotated(a, b, weight):
         summed = a + b
-        heads_first = fusednorm.rms_norm_rope(summed.transpose(1, 2), weight, cos, sin)
-        tokens_first = fusednorm.rms_norm_rope(summed, weight, cos[:, None], sin[:, None])
+        heads_first = fusednorm.rms_norm_rope(
+            summed.transpose(1, 2), weight, cos, sin, rotary_dim=16
+        )
+        tokens_first = fusednorm.rms_norm_rope(
+            summed, weight, cos[:, None], sin[:, None], rotary_dim=16
+        )
         return heads_first, tokens_first.to(BF16), summed
 
     leaves = random_leaves(device, ((2, 5, 3, 32), FP32), ((2, 5, 3, 32), FP32), (32, FP32))

@@ -36,5 +36,6 @@ def test_ranks_agree_with_one_device(extension, tmp_path, backend, size):
         for process in ranks:
             process.kill()
     printed = "\n".join(log.read_text() for log in logs)
+    checks = Path(__file__).with_name("ranks.py").read_text().count("\ndef check_")
     assert codes == [0] * size, printed
-    assert printed.count("passed check_") == 5 * size, printed
+    assert printed.count("passed check_") == checks * size, printed

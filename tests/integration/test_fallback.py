@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import fusednorm
-from fusednorm import _calls
 from tests.integration.calls import as_function, differentiate, every_fusion, small_call, tensors_of
+from tests.patch.norms import T5
 from tests.support import compare, oracle
 from tests.support.calls import BF16, DTYPES, FP32
 from tests.support.launches import recorded_launches
@@ -81,8 +81,10 @@ def test_channel_norm_keeps_the_memory_format(without_kernels, memory_format):
 
 def test_t5_rounds_to_the_weights_dtype(without_kernels):
     x, weight = torch.randn(9, 64), torch.randn(64).to(BF16)
-    out = _calls.plain(x, 64, weight, None, 1e-6, False, rounding="stepwise", step_dtype=BF16)
-    assert torch.equal(out, weight * F.rms_norm(x, (64,), eps=1e-6).to(BF16))
+    module = T5((64,)).to(BF16)
+    module.weight.data = weight
+    assert fusednorm.patch(module).patched
+    assert torch.equal(module(x), weight * F.rms_norm(x, (64,), eps=1e-6).to(BF16))
 
 
 def test_explain_says_why_pytorch_would_run(without_kernels):

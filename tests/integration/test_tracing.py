@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusednorm
 from fusednorm import _extension
+from fusednorm.compat import apex, liger, sana, unicore
 from tests.integration.calls import (
     AsModule,
     as_function,
@@ -18,6 +19,7 @@ from tests.integration.calls import (
     small_call,
     tensors_of,
 )
+from tests.stored.write import EveryOperator
 from tests.support import compare
 from tests.support.calls import BF16
 from tests.support.launches import kernels_must_run
@@ -139,3 +141,92 @@ def test_onnx_export_holds_only_standard_operators(device, tmp_path, dynamo):
         exact = block.double()(x.double()).cpu()
     allowed = 2 * (ours - exact).abs().max() + 8 * torch.finfo().eps * exact.abs().max()
     assert (torch.from_numpy(got) - exact).abs().max() <= allowed
+
+
+@pytest.mark.parametrize("dynamo", [True, False], ids=["export", "torchscript"])
+@pytest.mark.parametrize(
+    ("build", "node"),
+    [
+        (fusednorm.LayerNorm, "LayerNormalization"),
+        (fusednorm.RMSNorm, "RMSNormalization"),
+        (apex.FusedLayerNorm, "LayerNormalization"),
+        (liger.LigerLayerNorm, "LayerNormalization"),
+        (liger.LigerRMSNorm, "RMSNormalization"),
+        (unicore.RMSNorm, "RMSNormalization"),
+        (sana.RMSNorm, "RMSNormalization"),
+    ],
+    ids=lambda value: getattr(value, "__module__", "").rpartition(".")[2] or value,
+)
+def test_onnx_export_gives_the_norm_node_where_torchs_modules_do(
+    device, tmp_path, build, node, dynamo
+):
+    onnx = pytest.importorskip("onnx", reason="ONNX export needs the onnx package")
+    pytest.importorskip("onnxscript", reason="ONNX export needs the onnxscript package")
+
+    def nodes(module):
+        path, x = tmp_path / "norm.onnx", torch.randn(2, 6, 16, device=device)
+        version = 23 if dynamo else 18
+        torch.onnx.export(module.to(device).eval(), x, path, dynamo=dynamo, opset_version=version)
+        return [found.op_type for found in onnx.load(path).graph.node]
+
+    ours = nodes(build(16))
+    try:
+        theirs = nodes(getattr(torch.nn, node.removesuffix("alization"))(16))
+    except RuntimeError:
+        theirs = []
+    assert ours and (node not in theirs or (node in ours and len(ours) <= len(theirs) + 3))
+
+
+@every_fusion
+def test_decompositions_leave_no_operator_of_ours(device, fusion):
+    call = small_call(fusion, device)
+    program = torch.export.export(AsModule(as_function(call)), tensors_of(call))
+    program = program.run_decompositions(fusednorm.decompositions())
+    assert not [node for node in program.graph.nodes if "fusednorm" in str(node.target)]
+    call = small_call(fusion, device)
+    upstream = compare.random_upstream(call)
+    compare.assert_matches_formula(call, upstream, differentiate(program.module(), call, upstream))
+
+
+def test_decompositions_cover_every_operator(device):
+    inputs = tuple(torch.randn(2, 6, 16, device=device) for _ in range(3))
+    program = torch.export.export(EveryOperator().to(device), inputs)
+    decomposed = program.run_decompositions(fusednorm.decompositions())
+    assert not [node for node in decomposed.graph.nodes if "fusednorm" in str(node.target)]
+    torch.testing.assert_close(decomposed.module()(*inputs), program.module()(*inputs))
+
+
+def test_an_exported_program_reaches_onnx(device):
+    pytest.importorskip("onnxscript", reason="ONNX export needs the onnxscript package")
+    x = torch.randn(2, 6, 16, device=device)
+    program = torch.export.export(fusednorm.LayerNorm(16, device=device), (x,))
+    program = program.run_decompositions(fusednorm.decompositions())
+    graph = torch.onnx.export(program, opset_version=18).model.graph
+    assert [node.op_type for node in graph] == ["LayerNormalization"]
+
+
+def test_a_branch_scale_may_be_a_symbolic_number(device):
+    def block(x, residual):
+        return fusednorm.add_rms_norm(x, residual, 16, branch_scale=1 / x.shape[1])
+
+    example = tuple(torch.randn(2, 2, 6, 16, device=device))
+    shapes = ({1: Dim("length", min=2)},) * 2
+    program = torch.export.export(AsModule(block), example, dynamic_shapes=(shapes,))
+    inputs = torch.randn(2, 2, 9, 16, device=device)
+    with kernels_must_run():
+        torch.testing.assert_close(program.module()(*inputs), block(*inputs))
+
+
+def test_symbolic_trace_records_a_norm_of_a_buffer(device):
+    class Queries(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.queries = fusednorm.RMSNorm(16), torch.nn.Buffer(torch.randn(6, 16))
+
+        def forward(self, x):
+            return x + self.norm(self.queries)
+
+    model, x = Queries().to(device), torch.randn(6, 16, device=device)
+    traced = torch.fx.symbolic_trace(model)
+    torch.nn.init.normal_(model.norm.weight)
+    assert torch.equal(traced(x), model(x))

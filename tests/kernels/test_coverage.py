@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+import fusednorm
 from tests.support import fp8
 from tests.support.calls import BF16, FP16, FP32, PLAIN, make_call
 from tests.support.compare import check, random_upstream, run
@@ -89,5 +90,6 @@ def test_each_familys_problem_reaches_that_family(case, extension):
         assert ("span" in name) == (case.family == "ragged_span" and case.fusion == "layer")
         assert ("small" in name) == (case.family == "small" and case.fusion == "layer")
         assert "streaming" in name or ("ragged" in name) == ("ragged" in case.family)
-    plan = extension.explain(call.x, call.options.get("dim", 2) - 3, True)
+    dim = call.options.get("dim", -1)
+    plan = fusednorm.explain(call.x, call.x.shape[dim], dim=dim)
     assert ("cluster" in plan) == ("cluster" in case.family)

@@ -10,6 +10,7 @@ from torch import nn
 
 import fusednorm
 from fusednorm._patch import trace
+from fusednorm._torch import modes
 from tests.patch import norms
 from tests.patch.checks import (
     assert_fused_and_same,
@@ -99,7 +100,7 @@ def test_the_probe_widens_what_cuda_autocast_widens(name):
         return (result[0] if isinstance(result, tuple) else result).dtype
 
     x = torch.ones(2, 4, dtype=BF16)
-    with trace.ambient(trace.Setting(autocast="cuda")):
+    with modes.ambient(modes.Setting(autocast="cuda")):
         with trace.Trace([x], (), True):
             emulated = call(x)
         with torch._subclasses.FakeTensorMode():
@@ -147,7 +148,9 @@ def test_an_instance_with_its_own_forward_is_skipped():
     model[1].forward = types.MethodType(lambda self, x: x + 1, model[1])
     report = fusednorm.patch(model)
     assert list(report.patched) == ["0"]
-    assert report.skipped == {"1": "the instance has its own forward"}
+    assert report.skipped == {
+        "1": "the instance has its own forward; if it calls the class's, patch first"
+    }
     assert model[1](torch.zeros(1)) == 1
 
 

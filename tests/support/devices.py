@@ -10,6 +10,8 @@ import pytest
 import torch
 from filelock import FileLock
 
+import fusednorm
+
 KIB, GIB = 2**10, 2**30
 _MOST_SHARED_BYTES = 227 * KIB
 LESSER_GPUS = {
@@ -27,7 +29,7 @@ def plan_for(extension, multiprocessors=4, shared_bytes=_MOST_SHARED_BYTES, clus
 def has_clusters(extension):
     """Whether the GPU, the build and the current plan all allow thread-block clusters."""
     wide_row = torch.empty(1, 2**20, device=extension.device_type)
-    return "cluster" in extension.explain(wide_row, -1, True)
+    return "cluster" in fusednorm.explain(wide_row, wide_row.shape[-1])
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 # A snippet that cannot run everywhere follows a line that says so.
 NEEDS_GPU = "<!-- needs a GPU with FP8 -->\n"
 FENCE = re.compile(rf"^({NEEDS_GPU})?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# What a snippet prints follows its `print`, as comments.
+OUTPUT = re.compile(r"print\(.*\n((?:# .*\n)*)")
 SIGNATURE = re.compile(r"^(\w+)\((.*?)\)", re.MULTILINE | re.DOTALL)
 
 
@@ -35,10 +37,12 @@ def test_a_pages_snippets_run_in_order_and_print_what_they_say(device, page, cap
         if block[1] and not (device == "cuda" and torch.cuda.get_device_capability() >= (9, 0)):
             skipped += 1
             continue
+        if "transformers" in block[3]:
+            pytest.importorskip("transformers", reason="a snippet needs transformers")
         lines_above = "\n" * block.string.count("\n", 0, block.start(3))
         exec(compile(lines_above + block[3], page, "exec"), namespace)
         printed = "".join(f"# {line}\n" for line in capsys.readouterr().out.splitlines())
-        assert printed in block[3]
+        assert printed == "".join(OUTPUT.findall(block[3]))
     torch.compiler.reset()
     if skipped:
         pytest.skip(f"{skipped} of the snippets need a GPU with FP8; the others ran")
