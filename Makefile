@@ -53,11 +53,11 @@ sanitize: ## Run compute-sanitizer's four tools over every kernel family (needs 
 installation: ## Run `pip install .` into build/site, and load the extension from there
 	@rm -rf build/site
 	@$(call python) -m pip install --quiet --no-deps --target build/site .
-	@$(call python) -c 'import os; os.chdir("build/site"); from fusednorm import _extension; \
-	  status = _extension.prebuilt_status(); print(status); assert status.startswith(os.getcwd())'
+	@$(call python) -c 'import os; os.chdir("build/site"); from fusednorm._build import extension; \
+	  status = extension.prebuilt_status(); print(status); assert status.startswith(os.getcwd())'
 
 portability: ## Compile one dtype's kernels for sm_75, sm_80 and sm_120
-	@$(call python) -m scripts.compile_kernels csrc/kernels/bfloat16.cu 75 80 120
+	@$(call python) -m scripts.compile_kernels csrc/families/bfloat16.cu 75 80 120
 
 clean: ## Remove everything built, virtual environments included
 	rm -rf build dist fusednorm.egg-info fusednorm/_C.*

@@ -20,7 +20,9 @@ DEFAULT_ARCHITECTURE = "9.0"
 
 def load_toolchain() -> ModuleType:
     """By path, because importing the package needs torch."""
-    spec = importlib.util.spec_from_file_location("toolchain", ROOT / "fusednorm/_toolchain.py")
+    spec = importlib.util.spec_from_file_location(
+        "toolchain", ROOT / "fusednorm/_build/toolchain.py"
+    )
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -9,7 +9,7 @@ import argparse
 
 import torch
 
-from fusednorm import _extension
+from fusednorm._build import extension as build
 from tests.support.calls import DTYPES, make_call, short_name
 from tests.support.compare import errors_beside_pytorch
 
@@ -45,9 +45,9 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=4096)
     arguments = parser.parse_args()
     device = torch.device("cuda")
-    if reason := _extension.why_not(device):
+    if reason := build.why_not(device):
         raise SystemExit(f"The kernels cannot run here: {reason}")
-    _extension.get(device).record_launches(True)
+    build.get(device).record_launches(True)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print(f"Largest absolute error on {arguments.rows} x {arguments.width}: ours (PyTorch's)\n")
     print(table(arguments.rows, arguments.width, "cuda"))

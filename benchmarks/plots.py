@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from .measure import DIRECTIONS
-from .report import Results, entrants, label, share, width_series
+from .results import Results, entrants, label, share, width_series
 
 OUR_COLOUR = "#9cc7e8"
 PEER_STYLES = {

@@ -14,40 +14,11 @@ from typing import Any
 from .cases import CORE, Case
 from .contenders import CONTENDERS
 from .measure import DIRECTIONS
+from .results import Results, Row, entrants, label, microseconds, share, timed, width_series
 
-Results = dict[str, Any]
-Row = dict[str, Any]
 BANDWIDTH_BOUND_BYTES = 1 << 22  # Below this, a launch costs about as much as the traffic.
 GROWTH = 10  # Of the row count, in the scaling benchmark.
 NOISE = 1.02
-
-
-def timed(row: Row, name: str) -> bool:
-    return bool(row.get(name)) and "failure" not in row[name]
-
-
-def microseconds(row: Row, name: str, directions: Sequence[str] = DIRECTIONS) -> float | None:
-    """The name "best peer" takes the fastest other contender in each direction."""
-    peers = [peer for peer in CONTENDERS if peer != "ours"] if name == "best peer" else [name]
-    entries = [
-        row[peer] for peer in peers if timed(row, peer) and row[peer].keys() >= set(directions)
-    ]
-    return sum(min(entry[way] for entry in entries) for way in directions) if entries else None
-
-
-def share(row: Row, name: str, directions: Sequence[str] = DIRECTIONS) -> float | None:
-    """Percent of the limit."""
-    limit, taken = microseconds(row, "limit", directions), microseconds(row, name, directions)
-    return 100 * limit / taken if limit and taken else None
-
-
-def entrants(rows: Iterable[Row]) -> list[str]:
-    present = {name for row in rows for name, entry in row.items() if entry}
-    return [name for name in CONTENDERS if name in present]
-
-
-def label(name: str) -> str:
-    return CONTENDERS[name].label if name in CONTENDERS else name
 
 
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -122,16 +93,6 @@ def compare_sections(results: Results) -> list[str]:
         table = markdown(["Case", *map(label, names)], lines)
         sections += ["Host µs per call, inference / forward and backward:", table]
     return sections
-
-
-def width_series(results: Results) -> dict[tuple[str, str, str], dict[int, Row]]:
-    """(contender, operation, dtype) -> width -> row."""
-    series: dict[tuple[str, str, str], dict[int, Row]] = {}
-    for name in entrants(results["gpu"].values()):
-        for text, row in results["gpu"].items():
-            case = Case.parse(text)
-            series.setdefault((name, case.kind, case.dtype_name), {})[case.sizes[-1]] = row
-    return series
 
 
 def width_goal(width: int) -> int:

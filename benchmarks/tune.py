@@ -1,10 +1,9 @@
-"""Times every tile that can run a call, to fill the table and check the rules in tiles.cpp.
+"""Times every tile that can run a call, to fill the table and check the rules in row_tuning.cpp.
 
     python -m benchmarks.tune --out results/tiles.json
     python -m benchmarks.tune --kinds add gate --widths 4096 --dtypes bfloat16
 
-A tile is (vectors, threads, rows, cluster, stages, blocks per multiprocessor). The span
-kernels count columns in place of vectors.
+A tile is (vectors, threads, rows, cluster, stages, blocks per multiprocessor).
 """
 
 import argparse
@@ -20,8 +19,8 @@ from types import ModuleType
 import torch
 
 import fusednorm
-from fusednorm import _extension
-from fusednorm._pipeline import Operands
+from fusednorm._build import extension as build
+from fusednorm._op.signature import OPERANDS, Call
 
 from . import timing
 
@@ -38,7 +37,6 @@ KINDS = {
     "ada": ("frame", (1, 1), (2, 1)),
     "ada_token": ("scale shift", (3, 1), (3, 3)),
     "add_ada": ("frame residual branch_scale", (2, 2), (4, 2)),
-    "chan": ("weight bias", (1, 1), (2, 1)),
     "rope": ("weight cos sin", (1 + 2 / HEADS, 1), (2 + 2 / HEADS, 1)),
     "rope_interleaved": ("weight cos sin", (1 + 2 / HEADS, 1), (2 + 2 / HEADS, 1)),
     # Forward only. The FP8 values, at a byte each, are written as well.
@@ -54,9 +52,7 @@ def make_calls(
     names = KINDS[kind][0].split()
     rows = TENSOR_BYTES // (width * dtype.itemsize)
     frames = 21 if "frame" in names else 1
-    shape = (
-        (max(rows // 3136, 1), width, 3136) if kind == "chan" else (frames, rows // frames, width)
-    )
+    shape = (frames, rows // frames, width)
     if "cos" in names:
         shape = (rows // HEADS, HEADS, width)
     random = functools.partial(torch.randn, dtype=dtype, device="cuda")
@@ -65,9 +61,7 @@ def make_calls(
     tensors = {name: random(shapes.get(name, shape)) for name in ("x", *names) if name != "frame"}
     if "frame" in names:
         tensors.update(scale=random(frames, 1, width), shift=random(frames, 1, width))
-    x, weight, bias, residual, branch_scale, gate, scale, _, cos, sin = operands = Operands(
-        **tensors
-    )
+    x, weight, residual = tensors["x"], tensors.get("weight"), tensors.get("residual")
     if "fp8" in kind:
         static = torch.full((), 0.04, device="cuda") if "static" in kind else None
         options = {
@@ -77,19 +71,21 @@ def make_calls(
         }
         return functools.partial(fusednorm.rms_norm_fp8, x, width, weight, **options), x.nbytes
 
-    centre = bias is not None or scale is not None
-    formula = (centre, 1e-6, -2 if kind == "chan" else -1, 0.0, 1.0)
-    stepwise = scale is not None or kind == "rope"
-    dtypes = (dtype if stepwise else None, dtype, None if residual is None else dtype)
-    stages = ("silu", False, kind == "rope_interleaved")
-    forward = functools.partial(extension.forward, *operands, *formula, *dtypes, *stages, True)
-    _, summed, stats = forward()
-    upstream = (random(shape), None if summed is None else random(shape))
-    saved = (x if summed is None else summed, stats, weight, bias, x, branch_scale, gate, scale)
-    wanted = [None if operand is None else dtype for operand in operands[:-2]] + [None, None]
-    backward = functools.partial(
-        extension.backward, *upstream, *saved, cos, sin, *formula, *stages, wanted, False
+    call = Call(**tensors)._replace(
+        centre="bias" in tensors or "scale" in tensors,
+        eps=1e-6,
+        scale_offset=1.0,
+        step_dtype=dtype if "scale" in tensors or kind == "rope" else None,
+        out_dtype=dtype,
+        summed_dtype=dtype,
+        interleaved=kind == "rope_interleaved",
     )
+    forward = functools.partial(extension.forward, call, False)
+    _, stats, summed = forward()
+    kept = call._replace(x=x if summed is None else summed, residual=None, shift=None)
+    upstream = (random(shape), None if summed is None else random(shape))
+    wanted = [dtype if n in tensors and not o.by_formula else None for n, o in OPERANDS.items()]
+    backward = functools.partial(extension.backward, kept, *upstream, stats, x, wanted)
     return forward, backward, x.nbytes
 
 
@@ -112,21 +108,6 @@ def row_tiles(vectors_in_row: int, backward: bool) -> Iterator[Tile]:
             for block, stages, resident in itertools.product(blocks, (2, 3, 4), (1, 2, 3, 4)):
                 if block * resident <= 512:
                     yield vectors, threads, block // threads, cluster, stages, resident
-
-
-def span_tiles(width: int) -> Iterator[Tile]:
-    blocks = ((512, 1), (384, 1), (256, 2), (128, 4))
-    for columns, (block, resident), stages in itertools.product((14, 18, 22), blocks, (2, 3, 4)):
-        threads = 1 << (math.ceil(width / columns) - 1).bit_length()
-        yield columns, threads, block // threads, 1, stages, resident
-
-
-def column_tiles(width: int, backward: bool) -> Iterator[Tile]:
-    for lanes, block in itertools.product((1, 2, 4, 8, 16, 32), (64, 128, 256, 512)):
-        threads = block // lanes
-        for stages, resident in itertools.product((0, 1, 2, 3), (1, 2, 3, 4, 8)):
-            if block * resident <= 512 if backward else (stages < 2 and resident == 1):
-                yield math.ceil(width / threads), threads, lanes, 1, stages, resident
 
 
 def time_tiles(
@@ -165,9 +146,7 @@ def sweep(extension: ModuleType, kind: str, width: int, dtype: torch.dtype) -> I
         written += sizes[0] // dtype.itemsize if "fp8" in kind else 0
         limit = timing.limit_us(read, written, dtype, COPIES)
         vectors = math.ceil(width * dtype.itemsize / 16)
-        tiles = column_tiles(width, backward) if kind == "chan" else row_tiles(vectors, backward)
-        if kind in ("rms", "ln") and width * dtype.itemsize % 16 != 0:
-            tiles = itertools.chain(tiles, span_tiles(width))
+        tiles = row_tiles(vectors, backward)
         times = time_tiles(extension, calls, list(tiles), 1)
         finalists = sorted(times, key=times.__getitem__)[:6]
         times |= time_tiles(extension, calls, [*finalists, None], 4)
@@ -190,7 +169,7 @@ def main(show: Callable[[str], None] = print) -> None:
     parser.add_argument("--out", type=Path, default=Path("results/tiles.json"))
     arguments = parser.parse_args()
     timing.start()
-    extension = _extension.get(torch.device("cuda"))
+    extension = build.get(torch.device("cuda"))
 
     results = []
     for kind, dtype, width in itertools.product(

@@ -1,8 +1,7 @@
 """LayerNorm and RMSNorm CUDA kernels, and their fusions, for PyTorch."""
 
-from ._decompositions import decompositions
-from ._diagnosis import TUNED_HIDDEN_SIZES, explain
-from ._extension import is_available
+from ._build.extension import is_available
+from ._op.library import decompositions
 from ._patch import PatchReport, patch, unpatch
 from .autograd import LayerNormFunction, RMSNormFunction
 from .functional import (
@@ -17,6 +16,7 @@ from .functional import (
     rms_norm_fp8,
     rms_norm_rope,
 )
+from .functional.diagnosis import TUNED_HIDDEN_SIZES, explain
 from .modules import AdaLayerNorm, GatedRMSNorm, LayerNorm, RMSNorm
 
 __version__ = "0.1.0"

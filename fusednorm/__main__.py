@@ -1,19 +1,17 @@
 """`python -m fusednorm`: versions, the GPU, how the kernels loaded, a self-check and a timing."""
 
-from __future__ import annotations
-
 import platform
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch.utils.benchmark import Timer
 
 import fusednorm
 
-from . import _extension, _toolchain
+from ._build import extension, toolchain
 
 _Norm = Callable[..., torch.Tensor]
 _NORMS: dict[str, tuple[_Norm, _Norm]] = {
@@ -56,34 +54,27 @@ def _self_check(device: str) -> list[str]:
     return failures
 
 
-def _microseconds(norm: _Norm, operands: list[torch.Tensor], steps: int = 20) -> float:
-    runs = []
-    for _ in range(3):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(steps):
-            _step(norm, *operands)
-        torch.cuda.synchronize()
-        runs.append(time.perf_counter() - start)
-    return min(runs) / steps * 1e6
+def _microseconds(norm: _Norm, operands: list[torch.Tensor]) -> float:
+    timer = Timer("step()", globals={"step": lambda: _step(norm, *operands)})
+    return timer.blocked_autorange().median * 1e6
 
 
 def _main() -> int:
     _report("fusednorm", f"{fusednorm.__version__} ({Path(__file__).parent})")
     _report("Python", platform.python_version())
     _report("torch", f"{torch.__version__} (CUDA {torch.version.cuda or 'not supported'})")
-    nvcc = _toolchain.nvcc_version()
-    _report("nvcc", f"{nvcc} ({_toolchain.cuda_home()})" if nvcc else "not found")
+    nvcc = toolchain.nvcc_version()
+    _report("nvcc", f"{nvcc} ({toolchain.cuda_home()})" if nvcc else "not found")
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     for index in gpus:
         major, minor = torch.cuda.get_device_capability(index)
         _report(f"GPU {index}", f"{torch.cuda.get_device_name(index)} (sm_{major}{minor})")
     if not gpus:
         _report("GPU", "none")
-    _report("prebuilt", _extension.prebuilt_status())
+    _report("prebuilt", extension.prebuilt_status())
 
-    problem = _extension.why_not(torch.device("cuda"))
-    _report("kernels", f"not in use: {problem}" if problem else _extension.origin())
+    problem = extension.why_not(torch.device("cuda"))
+    _report("kernels", f"not in use: {problem}" if problem else extension.origin())
     device = "cpu" if problem else "cuda"
     failures = _self_check(device)
     verdict = f"FAILED: {'; '.join(failures)}" if failures else "passed"
@@ -91,7 +82,7 @@ def _main() -> int:
 
     if problem:
         _report("timing", "skipped without the kernels")
-        return int(bool(failures) or (bool(gpus) and _extension.strict()))
+        return int(bool(failures) or (bool(gpus) and extension.strict()))
     _report("timing", "forward and backward, bf16, {} x {}".format(*_TIMED_SHAPE))
     operands = _operands(_TIMED_SHAPE, torch.bfloat16, device)
     for name, norms in _NORMS.items():

@@ -1,140 +1,71 @@
-"""Public autograd Functions, for code written against that interface.
-
-`layer_norm` and `rms_norm` run the same kernels with less host time.
-"""
-
-from __future__ import annotations
+"""Public autograd Functions. `layer_norm` and `rms_norm` run the same kernels in less host time."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from . import _calls, _checks, _library, _route
-from ._pipeline import Backward, Operands, Spec
+from ._op import library
+from ._torch import private
 from .functional import layer_norm, rms_norm
+from .functional._common import reshaped
+from .functional.plain import plain_call
 
 __all__ = ["LayerNormFunction", "RMSNormFunction"]
+_ARGUMENTS = ("x", "normalized_shape", "weight", "bias", "eps")
 
 
-class LayerNormFunction(torch.autograd.Function):
-    """`apply(input, normalized_shape, weight, bias, eps)`.
-
-    `y = (input - mean) / sqrt(var + eps) * weight + bias`.
-    """
-
+class _NormFunction(torch.autograd.Function):
     @classmethod
-    def apply(  # type: ignore[override]
-        cls,
-        input: Tensor,
-        normalized_shape: int | Sequence[int],
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        apply = super().apply if _is_ordinary(input, weight, bias) else layer_norm
-        return apply(input, normalized_shape, weight, bias, eps)
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        normalized_shape: int | Sequence[int],
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        return _forward(ctx, "LayerNormFunction", input, normalized_shape, weight, bias, eps, True)
+    def apply(cls, *args: Any, **kwargs: Any) -> Tensor:
+        """Transforms, tracers, subclasses and several dimensions are left to the functions."""
+        is_ordinary = not (
+            kwargs
+            or torch.jit.is_tracing()
+            or private.are_transforms_active()
+            or private.has_tangents()
+        ) and all(map(_is_ordinary, args))
+        function = layer_norm if issubclass(cls, LayerNormFunction) else rms_norm
+        return super().apply(*args) if is_ordinary else function(*args, **kwargs)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        needs = ctx.needs_input_grad
-        grad_input, grad_weight, grad_bias = _backward(ctx, grad_out, needs[:1] + needs[2:4])
-        return grad_input, None, grad_weight, grad_bias, None
+        grads = library.gradients_of(ctx, grad_out.flatten(ctx.start))
+        shapes = {"x": grad_out.shape} | dict.fromkeys(_ARGUMENTS[1:], grad_out.shape[ctx.start :])
+        names = _ARGUMENTS[: len(ctx.needs_input_grad)]
+        return tuple(grads[n].reshape(shapes[n]) if n in grads else None for n in names)
 
 
-class RMSNormFunction(torch.autograd.Function):
-    """`apply(input, normalized_shape, weight, eps)`.
-
-    `y = input / sqrt(mean(input * input) + eps) * weight`.
-    """
-
-    @classmethod
-    def apply(  # type: ignore[override]
-        cls,
-        input: Tensor,
-        normalized_shape: int | Sequence[int],
-        weight: Tensor | None = None,
-        eps: float | None = None,
-    ) -> Tensor:
-        apply = super().apply if _is_ordinary(input, weight) else rms_norm
-        return apply(input, normalized_shape, weight, eps)
+class LayerNormFunction(_NormFunction):
+    """`apply(input, normalized_shape, weight, bias, eps)`: `n(input) * weight + bias`."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Tensor,
-        normalized_shape: int | Sequence[int],
-        weight: Tensor | None = None,
-        eps: float | None = None,
+        ctx: Any, input: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
     ) -> Tensor:
-        return _forward(ctx, "RMSNormFunction", input, normalized_shape, weight, None, eps, False)
+        return _forward(ctx, "LayerNormFunction", input, shape, weight, bias, eps, True)
+
+
+class RMSNormFunction(_NormFunction):
+    """`apply(input, normalized_shape, weight, eps)`: `n(input) * weight`."""
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        needs = ctx.needs_input_grad
-        grad_input, grad_weight, _ = _backward(ctx, grad_out, needs[:1] + needs[2:3])
-        return grad_input, None, grad_weight, None
+    def forward(ctx: Any, input: Tensor, shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
+        return _forward(ctx, "RMSNormFunction", input, shape, weight, None, eps, False)
 
 
-def _is_ordinary(input: Any, *parameters: Any) -> bool:
-    """Transforms, tangents, tracing and subclasses are left to the functions."""
-    return (
-        type(input) in (Tensor, torch.nn.Parameter)
-        and all(p is None or type(p) in (Tensor, torch.nn.Parameter) for p in parameters)
-        and not input.is_nested
-        and not torch._C._are_functorch_transforms_active()
-        and not torch.jit.is_tracing()
-        and forward_ad._current_level < 0
+def _is_ordinary(argument: Any) -> bool:
+    if isinstance(argument, Tensor):
+        return type(argument) in (Tensor, torch.nn.Parameter) and not argument.is_nested
+    return not isinstance(argument, torch.fx.Proxy) and not (
+        isinstance(argument, Sequence) and len(argument) > 1
     )
 
 
-def _forward(
-    ctx: Any,
-    caller: str,
-    input: Tensor,
-    normalized_shape: Any,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float | None,
-    centre: bool,
-) -> Tensor:
-    _checks.first_tensor(caller, "input", input)
-    shape = _checks.as_shape(caller, normalized_shape)
-    _checks.normalised_dim(caller, input, shape, None)
-    _checks.parameters(caller, input, shape, weight, bias)
-    ctx.count, ctx.centre, ctx.eps = len(shape), centre, _checks.eps(caller, eps, input)
-
-    _route.check_limits(caller, input, shape)
-    operands = Operands(*[_calls.merged(tensor, ctx.count) for tensor in (input, weight, bias)])
-    out_dtype = _calls.under_autocast(input.dtype, input, centre)
-    out, stats = _library.norm(*operands, *Spec(centre, ctx.eps, -1, 0.0, 0.0, None, out_dtype))
-    ctx.save_for_backward(input, weight, bias, stats)
-    # Autograd forbids modifying a view that a Function returns.
-    return out if ctx.count == 1 else torch.ops.aten._unsafe_view(out, input.shape)
-
-
-def _backward(ctx: Any, grad_out: Tensor, needs: tuple[bool, ...]) -> list[Tensor | None]:
-    *tensors, stats = _library.saved_tensors(ctx)
-    dtypes: list[torch.dtype | None] = [None] * len(Operands._fields)
-    for index, needed in enumerate(needs):
-        dtypes[index] = tensors[index].dtype if needed else None
-    grad_out, x, weight, bias = (_calls.merged(t, ctx.count) for t in (grad_out, *tensors))
-    call = Backward(
-        grad_out, None, x, stats, weight, bias, None, None, None, None, None, None,
-        ctx.centre, ctx.eps, -1, 0.0, 0.0, "silu", False, False, dtypes,
-    )  # fmt: skip
-    grads = zip(_library.gradients(call), tensors, strict=False)
-    return [None if grad is None else grad.reshape(tensor.shape) for grad, tensor in grads]
+def _forward(ctx: Any, caller: str, input: Tensor, *others: Any) -> Tensor:
+    call = plain_call(caller, input, *others, rounding="once", out_dtype=None)
+    outputs = library.norm(*call)
+    library.save(ctx, _ARGUMENTS, call, outputs)
+    ctx.start = call.x.dim() - 1
+    return reshaped(outputs[0], input.shape)

@@ -2,40 +2,31 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 import torch
 from torch import Tensor, nn
 
-from . import _checks
-from .functional import (
-    _Rounding,
-    adaln_modulate,
-    add_layer_norm,
-    add_rms_norm,
-    gated_rms_norm,
-    layer_norm,
-    rms_norm,
-)
+from .functional import _checks, adaln_modulate, add_layer_norm, add_rms_norm, gated_rms_norm
+from .functional._common import Rounding
+from .functional.plain import layer_norm, rms_norm
 
 __all__ = ["AdaLayerNorm", "GatedRMSNorm", "LayerNorm", "RMSNorm"]
-
-_DEFAULTS = {
-    "dim": None,
-    "weight_offset": 0.0,
-    "rounding": "once",
-    "out_dtype": None,
-    "in_place": False,
-}
 
 
 class _Options:
     weight_offset = 0.0  # Torch's constructors call reset_parameters before it is set.
     if TYPE_CHECKING:  # TorchScript would read these, and knows no Literal.
         dim: int | None
-        rounding: _Rounding
+        rounding: Rounding
         out_dtype: torch.dtype | None
         in_place: bool
+
+    def reset_parameters(self: Any) -> None:
+        if self.weight is not None:
+            nn.init.constant_(self.weight, 1.0 - self.weight_offset)
+        if getattr(self, "bias", None) is not None:  # nn.RMSNorm calls this before there is one.
+            nn.init.zeros_(self.bias)
 
 
 class _Scriptable(_Options):
@@ -62,7 +53,7 @@ class _HiddenHook(OrderedDict):
         return [hook for hook in super().values() if hook is not _must_be_called]
 
 
-class LayerNorm(nn.LayerNorm, _Scriptable):
+class LayerNorm(_Scriptable, nn.LayerNorm):
     """`torch.nn.LayerNorm` on `fusednorm.layer_norm`, whose options it takes as keywords.
 
     `y = (x - mean) / sqrt(var + eps) * (weight + weight_offset) + bias`. A fresh module's
@@ -81,19 +72,15 @@ class LayerNorm(nn.LayerNorm, _Scriptable):
         *,
         dim: int | None = None,
         weight_offset: float = 0.0,
-        rounding: _Rounding = "once",
+        rounding: Rounding = "once",
         out_dtype: torch.dtype | None = None,
         in_place: bool = False,
     ) -> None:
-        shape: Any = normalized_shape
-        super().__init__(shape, eps, elementwise_affine, bias, device, dtype)
+        super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, bias, device, dtype)
         _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
         if weight_offset or out_dtype or rounding != "once" or dim is not None:
             self.register_forward_pre_hook(_must_be_called)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        _reset(self.weight, self.bias, self.weight_offset)
 
     @overload
     def forward(self, input: Tensor, residual: None = None) -> Tensor: ...
@@ -117,10 +104,10 @@ class LayerNorm(nn.LayerNorm, _Scriptable):
             )  # fmt: skip
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + _changed(self, _DEFAULTS)
+        return super().extra_repr() + _changed(self, LayerNorm)
 
 
-class RMSNorm(nn.RMSNorm, _Scriptable):
+class RMSNorm(_Scriptable, nn.RMSNorm):
     """`torch.nn.RMSNorm` on `fusednorm.rms_norm`, whose options it takes as keywords.
 
     `y = x / sqrt(mean(x * x) + eps) * (weight + weight_offset) + bias`. A fresh module's
@@ -139,21 +126,16 @@ class RMSNorm(nn.RMSNorm, _Scriptable):
         bias: bool = False,
         dim: int | None = None,
         weight_offset: float = 0.0,
-        rounding: _Rounding = "once",
+        rounding: Rounding = "once",
         out_dtype: torch.dtype | None = None,
         in_place: bool = False,
     ) -> None:
-        shape: Any = normalized_shape
-        super().__init__(shape, eps, elementwise_affine, device, dtype)
+        super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, device, dtype)
         self.bias = _parameter(bias and elementwise_affine, self.normalized_shape, device, dtype)
         _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
         if weight_offset or bias:
             self.register_forward_pre_hook(_must_be_called)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        # The base class calls this before there is a bias.
-        _reset(self.weight, getattr(self, "bias", None), self.weight_offset)
 
     @overload
     def forward(self, x: Tensor, residual: None = None) -> Tensor: ...
@@ -177,11 +159,12 @@ class RMSNorm(nn.RMSNorm, _Scriptable):
             )  # fmt: skip
 
     def extra_repr(self) -> str:
-        bias = "" if self.bias is None else ", bias=True"
-        return super().extra_repr() + bias + _changed(self, _DEFAULTS)
+        return (
+            super().extra_repr() + ", bias=True" * (self.bias is not None) + _changed(self, RMSNorm)
+        )
 
 
-class AdaLayerNorm(nn.Module):
+class AdaLayerNorm(_Options, nn.Module):
     """`(n(x) * weight + bias) * (1 + scale) + shift`: `fusednorm.adaln_modulate` as a module.
 
     It has a weight, and unless `bias=False` a bias, only with `elementwise_affine=True`.
@@ -196,7 +179,7 @@ class AdaLayerNorm(nn.Module):
         bias: bool = True,
         add_one_to_scale: bool = True,
         norm: Literal["layer", "rms"] = "layer",
-        rounding: _Rounding = "stepwise",
+        rounding: Rounding = "stepwise",
         out_dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -216,9 +199,6 @@ class AdaLayerNorm(nn.Module):
         self.bias = _parameter(elementwise_affine and bias, (hidden_size,), device, dtype)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        _reset(self.weight, self.bias, 0.0)
-
     def forward(
         self, x: Tensor, scale: Tensor, shift: Tensor | None = None, frame_seqlen: int | None = None
     ) -> Tensor:
@@ -230,17 +210,11 @@ class AdaLayerNorm(nn.Module):
         )  # fmt: skip
 
     def extra_repr(self) -> str:
-        defaults = {
-            "add_one_to_scale": True,
-            "norm": "layer",
-            "rounding": "stepwise",
-            "out_dtype": None,
-        }
         head = f"{self.hidden_size}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
-        return head + _changed(self, defaults)
+        return head + _changed(self, AdaLayerNorm)
 
 
-class GatedRMSNorm(nn.Module, _Options):
+class GatedRMSNorm(_Options, nn.Module):
     """`rms_norm(x) * act(gate)` or `rms_norm(x * act(gate))`: `gated_rms_norm` as a module."""
 
     def __init__(
@@ -255,7 +229,7 @@ class GatedRMSNorm(nn.Module, _Options):
         group_size: int | None = None,
         dim: int | None = None,
         weight_offset: float = 0.0,
-        rounding: _Rounding = "once",
+        rounding: Rounding = "once",
         out_dtype: torch.dtype | None = None,
         in_place: bool = False,
         device: torch.device | str | int | None = None,
@@ -275,9 +249,6 @@ class GatedRMSNorm(nn.Module, _Options):
         self.bias = _parameter(elementwise_affine and bias, (hidden_size,), device, dtype)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        _reset(self.weight, self.bias, self.weight_offset)
-
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             _check_width(self, x)
@@ -289,13 +260,7 @@ class GatedRMSNorm(nn.Module, _Options):
         )  # fmt: skip
 
     def extra_repr(self) -> str:
-        defaults = {
-            "elementwise_affine": True,
-            "activation": "silu",
-            "gate_first": False,
-            "group_size": None,
-        }
-        return f"{self.hidden_size}, eps={self.eps}" + _changed(self, defaults | _DEFAULTS)
+        return f"{self.hidden_size}, eps={self.eps}" + _changed(self, GatedRMSNorm)
 
 
 def _must_be_called(module: nn.Module, args: tuple) -> None:
@@ -306,35 +271,16 @@ def _must_be_called(module: nn.Module, args: tuple) -> None:
     """
 
 
-def _set_options(
-    module: Any,
-    dim: int | None,
-    weight_offset: float,
-    rounding: str,
-    out_dtype: torch.dtype | None,
-    in_place: bool,
-) -> None:
+def _set_options(module: Any, *options: Any) -> None:
+    module.dim, offset, module.rounding, module.out_dtype, module.in_place = options
     caller = type(module).__name__
-    _checks.is_stepwise(caller, rounding)
-    _checks.dtype_option(caller, "out_dtype", out_dtype)
-    module.dim = dim
-    module.weight_offset = _checks.number(caller, "weight_offset", weight_offset)
-    module.rounding = rounding
-    module.out_dtype = out_dtype
-    module.in_place = bool(in_place)
+    _checks.is_stepwise(caller, module.rounding)
+    _checks.dtype_option(caller, "out_dtype", module.out_dtype)
+    module.weight_offset = _checks.number(caller, "weight_offset", offset)
 
 
-def _parameter(
-    present: bool, shape: tuple[int, ...], device: Any, dtype: torch.dtype | None
-) -> nn.Parameter | None:
+def _parameter(present: bool, shape: Any, device: Any, dtype: Any) -> nn.Parameter | None:
     return nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if present else None
-
-
-def _reset(weight: Tensor | None, bias: Tensor | None, weight_offset: float) -> None:
-    if weight is not None:
-        nn.init.constant_(weight, 1.0 - weight_offset)
-    if bias is not None:
-        nn.init.zeros_(bias)
 
 
 def _check_width(module: Any, x: Tensor) -> None:
@@ -345,8 +291,8 @@ def _check_width(module: Any, x: Tensor) -> None:
         )
 
 
-def _changed(module: nn.Module, defaults: dict[str, Any]) -> str:
-    values = {name: getattr(module, name) for name in defaults}
-    return "".join(
-        f", {name}={value!r}" for name, value in values.items() if value != defaults[name]
-    )
+def _changed(module: nn.Module, kind: Any) -> str:
+    """The keyword options of `kind` that the module does not have at their defaults."""
+    defaults = kind.__init__.__kwdefaults__
+    values = {n: getattr(module, n) for n in defaults if n not in ("bias", "device", "dtype")}
+    return "".join(f", {n}={value!r}" for n, value in values.items() if value != defaults[n])

@@ -1,6 +1,6 @@
 """Compiles one kernel file for several GPU architectures, to show that it builds for them.
 
-Usage: python -m scripts.compile_kernels csrc/kernels/bfloat16.cu 75 80 120
+Usage: python -m scripts.compile_kernels csrc/families/bfloat16.cu 75 80 120
 """
 
 import argparse
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from fusednorm import _toolchain
+from fusednorm._build import toolchain
 
 
 def main() -> None:
@@ -17,11 +17,11 @@ def main() -> None:
     parser.add_argument("source")
     parser.add_argument("architectures", nargs="+", help="such as 80 for sm_80")
     arguments = parser.parse_args()
-    if obstacle := _toolchain.obstacle():
+    if obstacle := toolchain.obstacle():
         sys.exit(f"cannot compile: {obstacle}")
-    with _toolchain.torch_builder() as builder:
-        flags = [*builder.COMMON_NVCC_FLAGS, *_toolchain.NVCC_FLAGS, "-std=c++17"]
-    nvcc = [f"{_toolchain.cuda_home()}/bin/nvcc", *flags, f"-I{_toolchain.CSRC}"]
+    with toolchain.torch_builder() as builder:
+        flags = [*builder.COMMON_NVCC_FLAGS, *toolchain.NVCC_FLAGS, "-std=c++17"]
+    nvcc = [f"{toolchain.cuda_home()}/bin/nvcc", *flags, f"-I{toolchain.CSRC}"]
 
     def compiles(architecture: str) -> bool:
         target = [f"-arch=sm_{architecture}", "--cubin", "-o", os.devnull]

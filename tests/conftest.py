@@ -55,19 +55,19 @@ def _seeded():
 @pytest.fixture
 def extension(request, monkeypatch):
     """The module whose kernels this test runs, recording its launches. Fallbacks raise."""
-    from fusednorm import _extension
+    from fusednorm._build import extension as build
 
     monkeypatch.setenv("FUSEDNORM_STRICT", "1")
     monkeypatch.delenv("FUSEDNORM_DISABLE", raising=False)
-    previous = _extension.loaded
+    previous = build.loaded
     if HAS_GPU:
-        module = _extension.get(torch.device("cuda", torch.cuda.current_device()))
-        assert module is not None, _extension.why_not(torch.device("cuda"))
+        module = build.get(torch.device("cuda", torch.cuda.current_device()))
+        assert module is not None, build.why_not(torch.device("cuda"))
     else:
         from tests import emulator
 
         module = emulator.load(sanitize=request.config.getoption("--sanitized-emulator"))
-        _extension.install(module)
+        build.install(module)
     module.record_launches(True)
     module.take_launches()
 
@@ -77,7 +77,7 @@ def extension(request, monkeypatch):
     module.pretend_device(0, 0, True)
     if not HAS_GPU:
         module.reverse_threads(False)
-        _extension.install(previous)
+        build.install(previous)
     elif torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
         torch.cuda.empty_cache()
 

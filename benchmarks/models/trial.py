@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import fusednorm
 from examples.training import DEVICE, ON_GPU
-from fusednorm import _extension
+from fusednorm._build import extension as loader
 
 from .zoo import MODELS, Built, Size
 
@@ -59,13 +59,16 @@ def run(built: Built) -> Tensor:
     return result
 
 
-def outcome(built: Built) -> Tensor:
-    """Every parameter's gradient when training, else the logits."""
+def outcome(built: Built) -> list[Tensor]:
+    """The logits, or when training every parameter's gradient, and then the norms' on their own."""
     result = run(built)
-    if built.model.training:
-        result = torch.cat([parameter.grad.flatten() for parameter in built.model.parameters()])
-        built.model.zero_grad()
-    return result.float()
+    if not built.model.training:
+        return [result.float()]
+    norms = [m for m in built.model.modules() if "norm" in type(m).__name__.lower()]
+    groups = [list(built.model.parameters()), [p for m in norms for p in m.parameters(False)]]
+    results = [torch.cat([p.grad.flatten() for p in group]).float() for group in groups if group]
+    built.model.zero_grad()
+    return results
 
 
 def synchronize() -> None:
@@ -96,7 +99,8 @@ class Trial:
             self.switch_to(mode)
             got = outcome(self.built)
             want = outcome(build(self.name, "stock", Size.TINY if self.tiny else Size.SHALLOW))
-            error = ((got - want).norm() / want.norm()).item()
+            pairs = zip(got, want, strict=True)
+            error = torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
         finally:
             self.built = self.compiled = got = want = None
             gc.collect()
@@ -125,7 +129,7 @@ class Trial:
         self.step()
         if ON_GPU:
             torch.cuda.reset_peak_memory_stats()
-        extension = _extension.loaded
+        extension = loader.loaded
         if extension:
             extension.record_launches(True)
             extension.take_launches()

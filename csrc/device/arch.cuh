@@ -71,17 +71,12 @@ FUSEDNORM_DEVICE float shuffle_xor(float value, int mask) {
 }
 
 FUSEDNORM_DEVICE float2 shuffle_xor(float2 value, int mask) {
-  return {__shfl_xor_sync(kAllLanes, value.x, mask), __shfl_xor_sync(kAllLanes, value.y, mask)};
+  return {shuffle_xor(value.x, mask), shuffle_xor(value.y, mask)};
 }
 
 // From lane number `lane`, modulo `lanes`, of the caller's aligned run of that many.
 FUSEDNORM_DEVICE float shuffle(float value, int lane, int lanes) {
   return __shfl_sync(kAllLanes, value, lane, lanes);
-}
-
-FUSEDNORM_DEVICE uint4 from_previous_lane(uint4 value) {
-  return {__shfl_up_sync(kAllLanes, value.x, 1), __shfl_up_sync(kAllLanes, value.y, 1),
-          __shfl_up_sync(kAllLanes, value.z, 1), __shfl_up_sync(kAllLanes, value.w, 1)};
 }
 
 // Never contracted into a fused multiply-add, so they round as separate eager operations do.
@@ -127,11 +122,11 @@ FUSEDNORM_DEVICE void copy_async(void* target, const void* source) {
 #endif
 }
 
-// Brings a word's sector into L1, as a copy to `sink` that nothing reads. The prefetch instruction
-// would go to L2 even on a hit, where every block would queue for the same lines.
-FUSEDNORM_DEVICE void touch([[maybe_unused]] void* sink, [[maybe_unused]] const void* source) {
+// Brings a word's sector into L1, as a copy to `target` that nothing reads. The prefetch
+// instruction would go to L2 even on a hit, where every block would queue for the same lines.
+FUSEDNORM_DEVICE void touch([[maybe_unused]] void* target, [[maybe_unused]] const void* source) {
 #if __CUDA_ARCH__ >= 800
-  copy_async<uint32_t>(sink, source);
+  copy_async<uint32_t>(target, source);
 #endif
 }
 

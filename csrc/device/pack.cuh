@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
+#include "core/variants.h"
 #include "device/arch.cuh"
-#include "variants.h"
 
 namespace fusednorm {
 
@@ -59,12 +59,6 @@ FUSEDNORM_DEVICE Values<N> multiply_add(const Values<N>& a, const Values<N>& b,
   return tabulate<N>([&](int i) { return fmaf(a[i], b[i], c[i]); });
 }
 
-// Zeroes the elements from `count` on.
-template <int N>
-FUSEDNORM_DEVICE Values<N> keep_first(const Values<N>& values, int count) {
-  return tabulate<N>([&](int i) { return i < count ? values[i] : 0.f; });
-}
-
 // A bit for each element before `count`, which may be any number.
 template <int N>
 FUSEDNORM_DEVICE unsigned first_elements(int count) {
@@ -77,11 +71,6 @@ FUSEDNORM_DEVICE To bit_cast(const From& from) {
   To to;
   memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
-}
-
-// The word that starts `shift` bytes into two adjacent words, modulo 4; `shift` is even.
-FUSEDNORM_DEVICE uint32_t straddle(uint32_t low, uint32_t high, int shift) {
-  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (shift & 2) * 8);
 }
 
 template <int kBytes>
@@ -161,9 +150,7 @@ struct Pack {
 
   static FUSEDNORM_DEVICE Vector round(const Vector& values, DType dtype) {
     if (dtype == DType::kFloat32) return values;
-    if constexpr (N <= vector_size(kFormat)) return unpack(pack(values, dtype), dtype);
-    using One = Pack<kFormat, 1>;
-    return tabulate<N>([&](int i) { return One::unpack(One::pack({values[i]}, dtype), dtype)[0]; });
+    return unpack(pack(values, dtype), dtype);
   }
 
   // Arithmetic in a 16-bit format itself, two elements at a time.
@@ -201,6 +188,19 @@ struct Pack {
     with_bytes(dtype,
                [&](auto bytes) { arch::copy_async<Word<decltype(bytes)::value>>(slot, source); });
   }
+};
+
+// One of a thread's vectors.
+struct Coordinate {
+  int vector;
+  int column;
+  int remaining;  // Columns of the row from this one on; zero or less past its end.
+};
+
+// Where one row of an operand starts in global memory.
+struct Cursor {
+  const Operand& operand;
+  char* start;
 };
 
 using Scalar = Pack<kMixed, 1>;

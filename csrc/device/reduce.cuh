@@ -30,19 +30,10 @@ FUSEDNORM_DEVICE Value reduce_lanes(Value value, int lanes, Combine combine) {
   return value;
 }
 
-FUSEDNORM_DEVICE float2 sum_lanes(float2 value, int lanes) {
-  return reduce_lanes(value, lanes, Sum{});
-}
-
-// Sums over a row that lies within a warp.
-struct LaneReducer {
-  static FUSEDNORM_DEVICE float2 sum(float2 value) { return sum_lanes(value, blockDim.x); }
-};
-
 // Sums over the threads of a row. Every thread of the cluster must make the same calls.
 class RowReducer {
  public:
-  // `small` is for the twins of that name, which have no cluster.
+  // `small` is for the kernels of that name, which have no cluster.
   FUSEDNORM_DEVICE explicit RowReducer(const KernelParams& p, bool small = false)
       : p_(p), small_(small) {
     const int warps = static_cast<unsigned>(p.tile.threads) / kWarpSize;

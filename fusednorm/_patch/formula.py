@@ -5,19 +5,19 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from .. import _calls
-from .._pipeline import Operands, Spec
+from .._op.signature import Call
+from ..functional._common import grouped, merged, reshaped
 
 # How the output lies in memory, which later `view` calls and convolutions depend on.
 #   "rows": the normalised dimension innermost, as after `F.layer_norm` between two permutes;
 #   "input": dimensions ordered as the input's, as after elementwise operations;
 #   "contiguous": contiguous, although the normalised dimension is not the last.
 Layout = Literal["rows", "input", "contiguous"]
-Pipeline = Callable[[Operands, Spec], Tensor]
+Pipeline = Callable[[Call], Tensor]
 
 
 class Formula(NamedTuple):
-    spec: Spec
+    spec: Call  # Without its tensors.
     shape: tuple[int, ...]  # The input's sizes up to and including `spec.dim`; () for any width.
     group_size: int | None  # Set if `shape` holds several groups, each with its own statistics.
     layout: Layout
@@ -50,12 +50,11 @@ def evaluate(
     elif formula.spec.dim != -1 and formula.layout == "rows":
         x = x.movedim(spec.dim, -1).contiguous().movedim(-1, spec.dim)
 
-    x, gate = _calls.merged(x, count), _calls.merged(gate, count)
-    operands = Operands(x, _flat(weight), _flat(bias), None, None, gate)
-    if formula.group_size:
-        groups = (x.shape[-1] // formula.group_size, formula.group_size)
-        operands = Operands(*[_calls.grouped(tensor, groups) for tensor in operands])
-    return _calls.reshaped(pipeline(operands, spec), shape)
+    call = merged("patched norm", spec._replace(x=x, gate=gate), formula.shape or (1,))
+    call = call._replace(weight=_flat(weight), bias=_flat(bias))
+    return reshaped(
+        pipeline(grouped(call, formula.group_size) if formula.group_size else call), shape
+    )
 
 
 def _order(x: Tensor) -> Literal["natural", "permuted", "ambiguous"]:

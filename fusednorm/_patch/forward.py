@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled, _is_torch_function_mode_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
-from .. import _extension, _route
-from .._pipeline import Operands, Spec
-from .._subclasses import has_overriding_mode, is_distributed, is_ordinary
+from .._build import extension as build
+from .._op import route
+from .._op.signature import Call
+from .._op.subclasses import has_overriding_mode, is_distributed, is_ordinary
+from .._torch.private import is_any_autocast_enabled, is_function_mode_enabled, is_fx_tracing
 from .formula import Formula, evaluate
-from .probe import Call, Findings
+from .probe import Findings, Kind
 from .subject import named_arguments
 
 ORIGINAL = "_fusednorm_original"  # On a patched class and on its forward: what each stands for.
@@ -47,20 +47,20 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
                 bias = getattr(module, bias_name, None)
 
         sizes = x.shape
-        route = routes.get((
+        found = routes.get((
             len(sizes),
-            _autocast(x) if _is_any_autocast_enabled() else None,
+            _autocast(x) if is_any_autocast_enabled() else None,
             x.dtype,
             getattr(weight, "dtype", weight),
             getattr(bias, "dtype", bias),
             None if gate is None else gate.dtype,
         ))  # fmt: skip
-        if route is None:
+        if found is None:
             return None
-        formula, dim, width, plain = route
+        formula, dim, width, plain = found
         if width and sizes[dim] != width:
             return None
-        if plain and (extension := _extension.loaded):
+        if plain and (extension := build.loaded):
             eps, centre, offset, rounding, out_dtype, any_strides = plain
             if any_strides or x.is_contiguous():
                 out = extension.plain(
@@ -80,17 +80,17 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         ):
             if t is not None and not (is_usable(t) and t.shape == probed and t.device == x.device):
                 return None
-        if _route.exceeded_limit(x, shape):
+        if route.exceeded_limit(x, shape):
             return None
         return evaluate(_pipeline, formula, x, weight, bias, gate)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Inductor fuses the formula into its neighbours, such as a bias add or a rotation. In every
         # model measured, that was worth more than our faster kernels behind an opaque operator.
-        if is_dynamo_compiling() or is_fx_symbolic_tracing():
+        if is_dynamo_compiling() or is_fx_tracing():
             return original.forward(self, *args, **kwargs)
         out = None
-        is_watched = _is_torch_function_mode_enabled() and has_overriding_mode()
+        is_watched = is_function_mode_enabled() and has_overriding_mode()
         # Other libraries' hooks may keep this method after `unpatch`.
         if not is_watched and hasattr(type(self), ORIGINAL):
             if len(args) == 1 and not kwargs:
@@ -106,7 +106,7 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     return forward
 
 
-def _route_for(call: Call, formula: Formula, are_vectors: bool) -> tuple:
+def _route_for(call: Kind, formula: Formula, are_vectors: bool) -> tuple:
     """(formula, dim, width or 0, the options of the extension's fast path if that serves)."""
     spec, plain = formula.spec, None
     rounding = {None: "once", call.x: "stepwise"}.get(spec.step_dtype)
@@ -130,10 +130,10 @@ def _bind(names: list[str], gate_may_be_none: bool, args: tuple, kwargs: dict) -
 
 
 def _autocast(x: Tensor) -> str:
-    """As `Call.autocast`. Autocast for another device than x's was never probed."""
+    """As `Kind.autocast`. Autocast for another device than x's was never probed."""
     device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
     return device_type if device_type and torch.is_autocast_enabled(device_type) else "other"
 
 
-def _pipeline(operands: Operands, spec: Spec) -> Tensor:
-    return _route.run(operands, spec, False)[0]
+def _pipeline(call: Call) -> Tensor:
+    return route.run(call)[0]

@@ -17,7 +17,7 @@ from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, Uni
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .guards import MISSING, Guard
 from .trace import OPERATIONS

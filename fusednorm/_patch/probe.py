@@ -10,13 +10,13 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
 from torch import Tensor
 
-from .. import _reference
-from .._pipeline import KERNEL_DTYPES, Operands, Spec
+from .._op import reference
+from .._op.signature import KERNEL_DTYPES, Call
 from .._torch.modes import Setting
 from . import samples
 from .formula import Formula, Layout, evaluate
@@ -34,7 +34,7 @@ _STANCE_LOCK = threading.Lock()
 _MODES = list(itertools.product((True, False), repeat=2))  # (training, grad)
 
 
-class Call(NamedTuple):
+class Kind(NamedTuple):
     """A kind of call. A dtype is None where there is no such tensor."""
 
     rank: int
@@ -53,7 +53,7 @@ class Roles(NamedTuple):
 
 
 class Findings(NamedTuple):
-    formulas: dict[Call, Formula]  # Empty if the module is not to be patched.
+    formulas: dict[Kind, Formula]  # Empty if the module is not to be patched.
     roles: Roles = Roles(None, None)
     shapes: tuple[tuple[int, ...] | None, ...] = (None, None)  # Those parameters'.
     hold_for: Callable[[Any], bool] = lambda module: False  # Whether the formulas are a module's.
@@ -91,8 +91,8 @@ def _probe(subject: Subject) -> Findings:
     return Findings({}, reason=reason, reduces=stand_in is not None and stand_in.reduces)
 
 
-def _reference_pipeline(operands: Operands, spec: Spec) -> Tensor:
-    return _reference.forward(operands, spec)[0]
+def _reference_pipeline(call: Call) -> Tensor:
+    return reference.forward(call).out
 
 
 class _Example(NamedTuple):
@@ -116,8 +116,8 @@ class _Probe:
         self._samples = samples.Samples(stand_in.subject)
         self._parameters = {dtype: self._samples.parameters(dtype) for dtype in KERNEL_DTYPES}
         self._roles: Roles | None = None
-        self._last_match: list[Spec] = []
-        self._roundings: dict[tuple, Spec | None] = {}
+        self._last_match: list[Call] = []
+        self._roundings: dict[tuple, Call | None] = {}
 
     def run(self, shapes: Sequence[tuple[int, ...]]) -> Findings:
         arguments = named_arguments(self._stand_in.subject.cls.forward)
@@ -127,7 +127,7 @@ class _Probe:
                 f"its forward takes {required} arguments, not an input and perhaps a gate"
             )
 
-        formulas: dict[Call, Formula] = {}
+        formulas: dict[Kind, Formula] = {}
         failures: list[Unconfirmed] = []
         for gated, rank in itertools.product([False, True][required // 2 : len(arguments)], _RANKS):
             try:
@@ -207,7 +207,7 @@ class _Probe:
                 return size
         raise Unconfirmed("its statistics are not taken over the last dimensions or over one axis")
 
-    def _guesses(self, example: _Example, dim: int) -> Iterator[tuple[Roles, Spec]]:
+    def _guesses(self, example: _Example, dim: int) -> Iterator[tuple[Roles, Call]]:
         trace, gated = example.trace, len(example.inputs) > 1
         used = [name for name, tensor in example.parameters.items() if id(tensor) in trace.used]
         orders = dict.fromkeys(itertools.permutations([*used, None, None][:2]))
@@ -218,13 +218,17 @@ class _Probe:
 
         constants = sorted(trace.constants)
         epsilons = [c for c in constants if c > 0] + [torch.finfo(torch.float32).eps, 0.0]
-        gates = list(itertools.product(("silu", "sigmoid"), (False, True)))[: 4 if gated else 1]
+        pairs = (
+            itertools.product(("silu", "sigmoid"), (False, True)) if gated else [("silu", False)]
+        )
+        gates: list[Any] = [{"activation": name, "gate_first": first} for name, first in pairs]
+        spec = Call(cast(Tensor, None), dim=dim)
         centres = (False,) if gated else (False, True)
         for offset, roles, centre, eps, gate in itertools.product(
             dict.fromkeys([0.0, 1.0, *constants]), all_roles, centres, epsilons, gates
         ):
             if roles.weight or not offset:
-                yield roles, Spec(centre, eps, dim, offset, 0.0, None, torch.float32, None, *gate)
+                yield roles, spec._replace(centre=centre, eps=eps, weight_offset=offset, **gate)
 
     def _with_layout(
         self, formula: Formula, roles: Roles, placement: Placement, contiguous: _Example
@@ -244,7 +248,7 @@ class _Probe:
 
     def _for_each_dtype(
         self, placement: Placement, gated: bool, formula: Formula, constants: set[float]
-    ) -> Iterator[tuple[Call, Formula]]:
+    ) -> Iterator[tuple[Kind, Formula]]:
         roles = self._roles
         assert roles is not None
         width = math.prod(placement.shape or samples.ANY_WIDTHS[:1])
@@ -277,7 +281,7 @@ class _Probe:
             if spec := self._roundings[computation]:
                 weight, bias = (parameter_dtype if name else None for name in roles)
                 gate = dtypes[1] if gated else None
-                call = Call(placement.rank, autocast, dtypes[0], weight, bias, gate)
+                call = Kind(placement.rank, autocast, dtypes[0], weight, bias, gate)
                 yield call, formula._replace(spec=spec, reorders=frozenset(example.trace.reorders))
 
 
@@ -289,7 +293,7 @@ def _is_close(actual: Tensor, expected: Tensor, placement: Placement) -> bool:
 
 def _rounding(
     example: _Example, formula: Formula, roles: Roles, parameter_dtype: torch.dtype
-) -> Spec | None:
+) -> Call | None:
     """The formula's spec with the rounding order that gives the example's bits, if one does."""
     actual = example.output.float()
     best, best_agreement = None, _MIN_AGREEMENT

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .._pipeline import KERNEL_DTYPES
+from .._op.signature import KERNEL_DTYPES
 from .formula import Formula
 from .probe import Findings
 

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from .._torch.modes import cuda_autocast_widens
+from .._torch.private import tree_map_only
 
 
 class Refusal(Exception):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from .private import autocast_widens
+
 # The ATen operator behind each of a norm's operations that autocast may run in fp32.
 _AUTOCAST_OPERATORS = {
     "pow": "pow.Tensor_Scalar",
@@ -34,9 +36,7 @@ def cuda_autocast_widens(name: str) -> bool:
     return (
         name in _AUTOCAST_OPERATORS
         and torch.is_autocast_enabled("cuda")
-        and torch._C._dispatch_has_kernel_for_dispatch_key(
-            f"aten::{_AUTOCAST_OPERATORS[name]}", "AutocastCUDA"
-        )
+        and autocast_widens(_AUTOCAST_OPERATORS[name], "cuda")
     )
 
 

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
-from ..functional import layer_norm, rms_norm
+from ..functional import _checks, layer_norm, rms_norm
 
 
 class ShapedNorm(nn.Module):

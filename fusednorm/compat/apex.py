@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._checks import ArgumentError
+from .._op.signature import ArgumentError
+from .._torch.private import is_any_autocast_enabled
 from ..functional import layer_norm
 from ._base import ShapedNorm
 
@@ -24,7 +25,7 @@ __all__ = [
 
 def _under_autocast(dtype: torch.dtype, input: Tensor) -> torch.dtype:
     # Autocast never narrows float64, and does not exist for meta tensors.
-    applies = torch._C._is_any_autocast_enabled() and dtype != torch.float64 and not input.is_meta
+    applies = is_any_autocast_enabled() and dtype != torch.float64 and not input.is_meta
     if applies and torch.is_autocast_enabled(input.device.type):
         return torch.get_autocast_dtype(input.device.type)
     return dtype

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
-from ..functional import add_rms_norm, layer_norm, rms_norm
+from ..functional import _checks, add_rms_norm, layer_norm, rms_norm
 
 __all__ = ["LigerFusedAddRMSNorm", "LigerLayerNorm", "LigerRMSNorm"]
 
@@ -86,15 +85,11 @@ class LigerRMSNorm(_RMSOptions):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return rms_norm(
-            hidden_states,
-            hidden_states.shape[-1:],
-            self.weight,
-            self.variance_epsilon,
+            hidden_states, hidden_states.shape[-1:], self.weight, self.variance_epsilon,
             weight_offset=float(self.offset),
-            rounding="stepwise" if self._is_stepwise() else "once",
-            out_dtype=hidden_states.dtype,
+            rounding="stepwise" if self._is_stepwise() else "once", out_dtype=hidden_states.dtype,
             in_place=self.in_place,
-        )
+        )  # fmt: skip
 
 
 class LigerFusedAddRMSNorm(_RMSOptions):
@@ -116,17 +111,11 @@ class LigerFusedAddRMSNorm(_RMSOptions):
     def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         dtype = hidden_states.dtype
         return add_rms_norm(
-            hidden_states,
-            residual,
-            hidden_states.shape[-1:],
-            self.weight,
-            self.variance_epsilon,
+            hidden_states, residual, hidden_states.shape[-1:], self.weight, self.variance_epsilon,
             weight_offset=float(self.offset),
-            rounding="stepwise" if self._is_stepwise() else "once",
-            residual_dtype=dtype,
-            out_dtype=dtype,
-            in_place=self.in_place,
-        )
+            rounding="stepwise" if self._is_stepwise() else "once", residual_dtype=dtype,
+            out_dtype=dtype, in_place=self.in_place,
+        )  # fmt: skip
 
 
 class LigerLayerNorm(_Liger):

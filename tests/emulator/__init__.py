@@ -1,6 +1,6 @@
 """Builds the extension's real source for the CPU, with each CUDA thread as a fiber.
 
-Only device/arch.cuh and host/runtime.cpp are replaced. The emulator checks the kernels' logic,
+Only device/arch.cuh and binding/runtime.cpp are replaced. The emulator checks the kernels' logic,
 addresses and barriers; it says nothing about speed or about the PTX in arch.cuh.
 """
 
@@ -17,20 +17,18 @@ from pathlib import Path
 
 import torch
 
-from fusednorm import _toolchain
+from fusednorm._build import toolchain
 
 _HERE = Path(__file__).resolve().parent
 _NAME = "fusednorm_emulator"
 _COMPILER = os.environ.get("CXX") or "g++"
-# These see torch's headers and are slow to compile, so the plain and sanitized builds share them.
-_TORCH_SOURCES = {"bindings.cpp", "autograd.cpp", "ops.cpp", "binder.cpp"}
 # Fibers switch stacks behind ASan's back, so it must leave the stack alone.
 _SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all --param=asan-stack=0 -g1"
 
 
 def _cuda_headers():
     """From the toolkit, or else from the wheels that a CUDA build of torch depends on."""
-    home = _toolchain.cuda_home()
+    home = toolchain.cuda_home()
     wheels = Path(torch.__file__).parent.parent / "nvidia"
     for folder in [*([home / "include"] if home else []), *wheels.glob("*/include")]:
         if (folder / "cuda_bf16.h").exists() and (folder / "crt").is_dir():
@@ -39,9 +37,9 @@ def _cuda_headers():
 
 
 def _ninja_file(cpp_extension):
-    sources = [path for path in _toolchain.sources() if path.name != "runtime.cpp"]
+    sources = [path for path in toolchain.sources() if path.name != "runtime.cpp"]
     sources += sorted(_HERE.glob("*.cpp"))
-    ours = [f"-I{folder}" for folder in (_HERE, *_toolchain.include_dirs())]
+    ours = [f"-I{folder}" for folder in (_HERE, *toolchain.include_dirs())]
     theirs = [*cpp_extension.include_paths(), sysconfig.get_path("include", scheme="posix_prefix")]
     theirs = [f"-isystem{folder}" for folder in (*theirs, _cuda_headers())]
     torch_lib = Path(torch.__file__).parent / "lib"
@@ -65,13 +63,15 @@ def _ninja_file(cpp_extension):
         return output
 
     for source in sources:
-        if source.name in _TORCH_SOURCES:
+        # These are slow to compile, so the plain and sanitized builds share them.
+        sees_torch = source.parent.name == "binding"
+        if sees_torch:
             flags = f"-std=c++20 -O0 -DTORCH_EXTENSION_NAME={_NAME}"
             shared = compile_(source, f"{source.stem}.o", flags)
         for kind, flags in (("plain", "-O1"), ("sanitized", f"-Og {_SANITIZE}")):
             objects[kind].append(
                 shared
-                if source.name in _TORCH_SOURCES
+                if sees_torch
                 else compile_(source, f"{kind}/{source.stem}.o", f"{own} {flags}")
             )
     for kind, flags in (("plain", ""), ("sanitized", _SANITIZE)):
@@ -85,7 +85,7 @@ def build(sanitize=False):
     folder = _HERE.parent.parent / "build" / f"emulator-{versions}"
     folder.mkdir(parents=True, exist_ok=True)
     target = f"{'sanitized' if sanitize else 'plain'}/{_NAME}.so"
-    with _toolchain.torch_builder() as cpp_extension, open(folder / "lock", "w") as lock:
+    with toolchain.torch_builder() as cpp_extension, open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         (folder / "build.ninja").write_text(_ninja_file(cpp_extension))
         environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}

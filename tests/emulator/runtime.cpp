@@ -1,6 +1,6 @@
-// Stands in for csrc/host/runtime.cpp: an H100 with few multiprocessors, so that small tensors
+// Stands in for csrc/binding/runtime.cpp: an H100 with few multiprocessors, so that small tensors
 // already take several turns of the persistent loops.
-#include "host/runtime.h"
+#include "core/runtime.h"
 
 #include <mutex>
 #include <stdexcept>

@@ -90,7 +90,7 @@ struct Fiber {
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   Place place;
   unsigned index, rank;  // Within the cluster.
-  bool done;
+  bool done, has_waited;
   const uint32_t* awaited;
   uint32_t mask, value;
   std::vector<Copy> copies;
@@ -163,7 +163,7 @@ void run_cluster(const std::function<void()>& kernel, uint3 grid_dim, uint3 bloc
                    block_dim,
                    grid_dim,
                    cluster[fiber.rank].shared.get()};
-    fiber.done = false;
+    fiber.done = fiber.has_waited = false;
     fiber.awaited = nullptr;
     fiber.batch = 0;
     fiber.context.start(fiber.stack.get(), fiber_main);
@@ -191,6 +191,12 @@ const uint4* exchange(uint4 contribution) {
   contributions[lane()] = contribution;
   arrive_and_wait(warp.barrier, kWarpSize);
   return contributions;
+}
+
+void wait_for_previous_kernel() { running->has_waited = true; }
+
+void touch_global_memory() {
+  if (!running->has_waited) fail("global memory touched before wait_for_previous_kernel");
 }
 
 void copy_later(void* target, const void* source, int bytes) {

@@ -28,6 +28,10 @@ void sync_cluster();
 // A warp barrier that returns all 32 lanes' contributions, valid until this lane's next but one.
 const uint4* exchange(uint4 contribution);
 
+// On a GPU the previous kernel may still be writing, until a thread has waited for it.
+void wait_for_previous_kernel();
+void touch_global_memory();
+
 // Copies land as late as they may: when they are waited for.
 void copy_later(void* target, const void* source, int bytes);
 void end_copy_batch();

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from fusednorm import _toolchain
+from fusednorm._build import toolchain
 
 ROOT = Path(__file__).resolve().parents[2]
-PACKAGE = Path(_toolchain.__file__).parent
+PACKAGE = Path(toolchain.__file__).parents[1]
 
 needs_checkout = pytest.mark.skipif(
     not (ROOT / "setup.py").exists(), reason="these tests were copied away from setup.py"
@@ -21,7 +21,7 @@ needs_checkout = pytest.mark.skipif(
 # torch reports the GPUs in PRETEND_GPUS, whatever this machine has.
 PRELUDE = """
 import os, sys, torch
-from fusednorm import _extension, _toolchain
+from fusednorm._build import extension as build, toolchain
 gpus = [int(gpu) for gpu in os.environ["PRETEND_GPUS"].split(",")]
 torch.cuda.is_available = lambda: True
 torch.cuda.current_device = lambda: 0
@@ -29,12 +29,12 @@ torch.cuda.device_count = lambda: len(gpus)
 torch.cuda.get_device_capability = lambda index: divmod(gpus[index], 10)
 cuda = torch.device("cuda")
 """
-FIRST_USE = "_extension.get(cuda); print(_extension.origin())"
+FIRST_USE = "build.get(cuda); print(build.origin())"
 COMPILING = "fusednorm: compiling the CUDA kernels"
 
 
 def require_toolchain():
-    if obstacle := _toolchain.obstacle():
+    if obstacle := toolchain.obstacle():
         pytest.skip(f"cannot compile here: {obstacle}")
 
 
@@ -42,8 +42,7 @@ def make_project(folder):
     package = folder / "fusednorm"
     package.mkdir(parents=True)
     (package / "__init__.py").write_text('__version__ = "1.0"\n')
-    for name in ("_extension.py", "_jit.py", "_toolchain.py"):
-        shutil.copy(PACKAGE / name, package)
+    shutil.copytree(PACKAGE / "_build", package / "_build")
     shutil.copytree(Path(__file__).parent / "stand_in", folder / "csrc")
     (folder / "README.md").touch()
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in"):

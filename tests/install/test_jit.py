@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from fusednorm import _jit, _toolchain
+from fusednorm._build import jit, toolchain
 from tests.install.project import (
     COMPILING,
     FIRST_USE,
@@ -35,7 +35,7 @@ def test_eight_processes_build_once_and_later_ones_need_no_compiler(project):
                 os._exit(0)
             children.append(child)
         assert all(os.waitpid(child, 0)[1] == 0 for child in children)
-        _toolchain.cuda_home = lambda: None
+        toolchain.cuda_home = lambda: None
         {FIRST_USE}
         """,
     )
@@ -62,13 +62,11 @@ def test_mixed_gpus_are_served_one_by_one(project):
     output = use(
         project,
         """
-        seen = []
-        _extension.on_load(seen.append)
-        first, second = (_extension.get(torch.device("cuda", index)) for index in (0, 1))
-        assert first is second and seen == [first]
+        first, second = (build.get(torch.device("cuda", index)) for index in (0, 1))
+        assert first is second
         # The hot path must not send the old card's tensors to kernels that cannot run there.
-        assert _extension.loaded is None
-        print(_extension.why_not(torch.device("cuda", 2)))
+        assert build.loaded is None
+        print(build.why_not(torch.device("cuda", 2)))
         """,
         PRETEND_GPUS="90,80,30",
     )
@@ -92,15 +90,15 @@ def test_without_nvcc_a_cuda_call_warns_once_or_raises_if_strict(project):
         """
         import warnings
         warnings.simplefilter("always")
-        _toolchain.cuda_home = lambda: None
-        assert _extension.get(torch.device("cpu")) is None
-        assert _extension.get(cuda) is None and _extension.get(cuda) is None
-        assert not _extension.is_available()
+        toolchain.cuda_home = lambda: None
+        assert build.get(torch.device("cpu")) is None
+        assert build.get(cuda) is None and build.get(cuda) is None
+        assert not build.is_available()
 
         os.environ["FUSEDNORM_STRICT"] = "1"
-        assert _extension.get(torch.device("cpu")) is None
+        assert build.get(torch.device("cpu")) is None
         try:
-            _extension.get(cuda)
+            build.get(cuda)
         except RuntimeError as error:
             print("raised:", error)
         """,
@@ -110,7 +108,7 @@ def test_without_nvcc_a_cuda_call_warns_once_or_raises_if_strict(project):
 
 
 def test_disabled_means_no_build_no_warning_and_no_error(project):
-    code = "print(_extension.get(cuda), _extension.why_not(cuda))"
+    code = "print(build.get(cuda), build.why_not(cuda))"
     output = use(project, code, FUSEDNORM_DISABLE=1, FUSEDNORM_STRICT=1)
     assert output.splitlines()[-1] == "None FUSEDNORM_DISABLE=1 is set"
     assert "RuntimeWarning" not in output
@@ -121,33 +119,33 @@ def test_disabled_means_no_build_no_warning_and_no_error(project):
     ("listed", "gpu", "codes"),
     [
         ("", 90, ["sm_90"]),
-        ("8.0;9.0", 86, ["sm_80", "sm_90"]),
-        ("7.5+PTX", 90, ["compute_75", "sm_75"]),
-        ("8.0", 90, ["sm_90"]),  # A list that leaves this GPU out is ignored.
+        ("8.0;9.0", 86, ["sm_86"]),
+        ("7.5+PTX", 90, ["sm_90"]),
+        ("8.0", 90, ["sm_90"]),
         ("9.0+PTX", 80, ["sm_80"]),
         ("", 130, ["compute_90", "sm_90"]),  # Newer than nvcc.
     ],
 )
 def test_the_build_targets_the_gpu_in_use(monkeypatch, listed, gpu, codes):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
-    monkeypatch.setattr(_toolchain, "nvcc_architectures", lambda: [75, 80, 86, 90])
-    flags = _jit._gencode_flags(_jit._targets([gpu]))
+    monkeypatch.setattr(toolchain, "nvcc_architectures", lambda: [75, 80, 86, 90])
+    flags = jit._gencode_flags([gpu])
     assert [flag.rpartition("=")[2] for flag in flags] == codes
 
 
 def test_a_gpu_older_than_nvcc_is_explained(monkeypatch):
-    monkeypatch.setattr(_toolchain, "nvcc_architectures", lambda: [75, 80])
+    monkeypatch.setattr(toolchain, "nvcc_architectures", lambda: [75, 80])
     with pytest.raises(RuntimeError, match="cannot compile for sm_70; install an older"):
-        _jit._gencode_flags([(70, False)])
+        jit._gencode_flags([70])
 
 
 def test_the_cache_tells_torches_sources_and_gpus_apart(monkeypatch, tmp_path):
-    monkeypatch.setattr(_toolchain, "CSRC", make_project(tmp_path) / "csrc")
-    hopper = [(90, False)]
-    folders = [_jit._cache_folder(hopper), _jit._cache_folder([(80, False)])]
-    assert _jit._cache_folder(hopper) == folders[0]
-    (_toolchain.CSRC / "detail" / "architecture.h").write_text("// edited\n")
-    folders.append(_jit._cache_folder(hopper))
+    monkeypatch.setattr(toolchain, "CSRC", make_project(tmp_path) / "csrc")
+    hopper = [90]
+    folders = [jit._cache_folder(hopper), jit._cache_folder([80])]
+    assert jit._cache_folder(hopper) == folders[0]
+    (toolchain.CSRC / "detail" / "architecture.h").write_text("// edited\n")
+    folders.append(jit._cache_folder(hopper))
     monkeypatch.setattr("torch.__version__", "9.9.9")
-    folders.append(_jit._cache_folder(hopper))
+    folders.append(jit._cache_folder(hopper))
     assert len(set(folders)) == 4

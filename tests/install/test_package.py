@@ -8,9 +8,8 @@ import sys
 import pytest
 import torch
 
-import fusednorm
 import fusednorm.__main__ as diagnosis
-from fusednorm import _extension
+from fusednorm._build import extension as build
 from tests.install.project import PACKAGE
 
 
@@ -32,7 +31,7 @@ def test_import_and_cpu_calls_neither_compile_nor_initialise_cuda():
 import sys, torch, fusednorm
 fusednorm.LayerNorm(8)(torch.ones(2, 8))
 print(torch.cuda.is_initialized(), "torch.utils.cpp_extension" in sys.modules)
-print(fusednorm._extension.origin())
+print(fusednorm._build.extension.origin())
 """
     assert run("-c", code).splitlines() == ["False False", "not loaded"]
 
@@ -60,9 +59,9 @@ def test_the_self_check_notices_a_wrong_norm(monkeypatch):
 
 
 def test_the_real_extension_links_and_imports_without_needing_a_gpu():
-    module = _extension._prebuilt()
+    module = build._prebuilt()
     if isinstance(module, str) and "does not load" not in module:
         pytest.skip(f"{module}; `make build` makes one")
     assert not isinstance(module, str), module
     assert module.device_type == "cuda"
-    assert set(fusednorm.TUNED_HIDDEN_SIZES) == set(module.tuned_widths())
+    assert "finalize" in module.kernel_names()

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from fusednorm import _toolchain
+from fusednorm._build import toolchain
 from tests.install.project import (
     COMPILING,
     FIRST_USE,
@@ -24,7 +24,7 @@ from tests.install.project import (
 
 pytestmark = needs_checkout
 OFFLINE = "--no-build-isolation"
-WITHOUT_NVCC = "_toolchain.cuda_home = lambda: None"
+WITHOUT_NVCC = "toolchain.cuda_home = lambda: None"
 
 
 def build_sdist(project, folder):
@@ -72,8 +72,8 @@ def test_plain_pip_install_from_git_compiles_against_the_users_torch(tmp_path):
 def test_a_checkout_uses_the_installed_binary_only_while_the_sources_match(site, tmp_path):
     checkout = make_project(tmp_path / "checkout")
     settings = {"PYTHONPATH": site, "PRETEND_GPUS": 80}
-    output = use(checkout, "print(_extension.__file__)", FIRST_USE, **settings)
-    assert f"{checkout}/fusednorm/_extension.py" in output
+    output = use(checkout, "print(build.__file__)", FIRST_USE, **settings)
+    assert f"{checkout}/fusednorm/_build/extension.py" in output
     assert f"prebuilt ({site}/fusednorm/_C." in output
 
     (checkout / "csrc" / "detail" / "new.h").touch()
@@ -88,7 +88,7 @@ def test_another_gpu_rebuilds_from_the_shipped_sources(site):
 
 def test_another_torch_rebuilds_and_never_opens_the_old_binary(site):
     [binary] = site.glob("fusednorm/_C.*.so")
-    stamp = _toolchain.stamp_path(binary)
+    stamp = toolchain.stamp_path(binary)
     stamp.write_text(json.dumps({**json.loads(stamp.read_text()), "torch": "2.0.1"}))
     opened = f"assert {str(binary)!r} not in open('/proc/self/maps').read()"
     output = use(site, FIRST_USE, opened, PRETEND_GPUS=80)

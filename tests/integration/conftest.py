@@ -1,6 +1,6 @@
 import pytest
 
-from fusednorm import _extension
+from fusednorm._build import extension as build
 
 
 @pytest.fixture
@@ -17,10 +17,10 @@ def fresh_compiler():
 @pytest.fixture
 def without_kernels():
     """CPU tensors take the fallback, as they do for users."""
-    previous = _extension.loaded
+    previous = build.loaded
     if previous is not None and previous.device_type == "cpu":
-        _extension.install(None)
+        build.install(None)
         yield
-        _extension.install(previous)
+        build.install(previous)
     else:
         yield

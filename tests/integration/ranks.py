@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import SequenceParallel, parallelize_modu
 from torch.testing import assert_close
 
 import fusednorm
-from fusednorm import _extension
+from fusednorm._build import extension as build
 from tests.integration.calls import as_function, differentiate, small_call
 from tests.patch.norms import Llama
 from tests.support import compare
@@ -194,12 +194,12 @@ def check_mixing_plain_tensors_is_refused(mesh):
 def main(backend, rank, size, rendezvous):
     if backend == "nccl":
         torch.cuda.set_device(rank)
-        extension = _extension.get(torch.device("cuda", rank))
+        extension = build.get(torch.device("cuda", rank))
     else:
         from tests import emulator
 
         extension = emulator.load()
-        _extension.install(extension)
+        build.install(extension)
     extension.record_launches(True)
     timeout = datetime.timedelta(minutes=3)
     dist.init_process_group(backend, f"file://{rendezvous}", timeout, size, rank)

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.export import Dim
 
 import fusednorm
-from fusednorm import _extension
+from fusednorm._build import extension as build
 from tests.integration.calls import AsModule, small_call, tensors_of
 from tests.integration.test_operator import OurCalls
 from tests.integration.test_tracing import saved_and_loaded
@@ -15,7 +15,7 @@ from tests.support.calls import BF16, DTYPES
 from tests.support.compare import assert_same_bits
 from tests.support.launches import kernels_must_run, recorded_launches
 
-OPERATOR = torch.ops.fusednorm.norm_fp8.default
+OPERATOR = torch.ops.fusednorm.norm.default
 every_scaling = pytest.mark.parametrize("scaling", fp8.SCALINGS)
 every_kind = pytest.mark.parametrize("fusion", ["rms", "add_layer"])
 
@@ -91,9 +91,9 @@ def test_an_exported_program_runs_where_the_kernels_cannot(device):
     call = fp8_call("add_layer", device)
     program = torch.export.export(AsModule(as_function(call, "row")), arguments_of(call))
     program = move_to_device_pass(program, "cpu")
-    assert "fusednorm.norm_fp8" in program.graph_module.code
+    assert "fusednorm.norm" in program.graph_module.code
     if device == "cpu":
-        _extension.install(None)
+        build.install(None)
     call = fp8_call("add_layer", "cpu")
     results = program.module()(*arguments_of(call))
     fp8.assert_matches_formula(
@@ -166,7 +166,7 @@ def test_the_fallback_gives_the_kernels_values(device, scaling):
     call.x[0, 1, 2] = call.tensors["weight"][3] = torch.nan
     ours = fp8.recovered(fp8.run(call, **fp8.options_for(scaling, device)).results).cpu()
     if device == "cpu":
-        _extension.install(None)
+        build.install(None)
     plain = fp8.recovered(
         fp8.apply(call.mapped(torch.Tensor.cpu), **fp8.options_for(scaling, "cpu"))
     )

@@ -1,5 +1,10 @@
 """The registered operators, which compiled and exported programs hold."""
 
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -71,6 +76,40 @@ def test_schemas_only_ever_gain_trailing_arguments():
         assert op._schema.is_backward_compatible_with(torch._C.parse_schema(schema))
 
 
+_USES_A_NEW_FIELD = """
+import torch, fusednorm
+from fusednorm._op.reference import Stage
+
+class Doubles(Stage):
+    position = 9
+    applies = lambda self, call: call.later is not None
+    after = lambda self, call, y: y * call.later * call.times
+
+def norm(x, y, *later):
+    options = (False, 1e-6, -1, 0.0, 0.0, None, x.dtype, None, "silu", False, False)
+    new = dict(zip(("later", "times"), later))
+    return torch.ops.fusednorm.norm(x + y, *[None] * 9, *options, **new)[0]
+
+x, y, grad = torch.randn(3, 2, 4, 8).requires_grad_()
+for later in ((), (torch.randn(8, requires_grad=True), 2)):
+    want = torch.nn.functional.rms_norm(x + y, (8,), eps=1e-6) * (2 * later[0] if later else 1)
+    leaves = (x, y, *later[:1])
+    wanted = want, *torch.autograd.grad(want, leaves, grad)
+    for run in (norm, torch.compile(norm), torch.vmap(norm, (0, 0, *[None] * len(later)))):
+        got = run(x, y, *later)
+        torch.testing.assert_close((got, *torch.autograd.grad(got, leaves, grad)), wanted)
+"""
+
+
+def test_a_trailing_field_needs_only_its_declaration(tmp_path):
+    ignore = shutil.ignore_patterns("_C.*", "__pycache__")
+    shutil.copytree(Path(fusednorm.__file__).parent, tmp_path / "fusednorm", ignore=ignore)
+    source = tmp_path / "fusednorm/_op/signature.py"
+    fields = "\n    later: Annotated[Tensor | None, Operand()] = None\n    times: int = 1"
+    source.write_text(source.read_text().replace("\n\n\nOPERANDS", f"{fields}\n\n\nOPERANDS"))
+    subprocess.run([sys.executable, "-c", _USES_A_NEW_FIELD], cwd=tmp_path, check=True)
+
+
 @every_fusion
 def test_opcheck(device, fusion):
     call = small_call(fusion, device, BF16)
@@ -83,7 +122,8 @@ def test_opcheck(device, fusion):
 
 def test_backward_outputs_never_alias(device):
     arguments = list(operator_calls(small_call("add_rms", device))[BACKWARD])
-    arguments[-7] = arguments[-10]  # Asks for the residual's gradient beside x's.
+    names = [argument.name for argument in BACKWARD._schema.arguments]
+    arguments[names.index("grad_residual")] = arguments[names.index("grad_x")]
     grad_x, _, grad_residual = BACKWARD(*leaves(arguments, False))
     assert torch.equal(grad_x, grad_residual)
     assert grad_x.data_ptr() != grad_residual.data_ptr()

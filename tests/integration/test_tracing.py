@@ -8,7 +8,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusednorm
-from fusednorm import _extension
+from fusednorm._build import extension as build
 from fusednorm.compat import apex, liger, sana, unicore
 from tests.integration.calls import (
     AsModule,
@@ -54,7 +54,7 @@ def test_an_exported_program_runs_where_the_kernels_cannot(device, fusion):
     program = move_to_device_pass(program.run_decompositions(), "cpu")
     assert "fusednorm.norm" in program.graph_module.code
     if device == "cpu":
-        _extension.install(None)
+        build.install(None)
     call = small_call(fusion, "cpu")
     upstream = compare.random_upstream(call)
     compare.assert_matches_formula(call, upstream, differentiate(program.module(), call, upstream))

@@ -9,7 +9,7 @@ import os
 
 import torch
 
-from fusednorm import _extension
+from fusednorm._build import extension as build
 from tests.support import families, fp8, oracle
 from tests.support.calls import DTYPES, ROPES
 from tests.support.compare import assert_matches_formula, random_upstream
@@ -67,7 +67,7 @@ def main():
         raise SystemExit("This needs a CUDA GPU. Without one, the tests run under ASan and UBSan.")
     os.environ["FUSEDNORM_STRICT"] = "1"
     torch.manual_seed(0)
-    extension = _extension.get(torch.device("cuda", torch.cuda.current_device()))
+    extension = build.get(torch.device("cuda", torch.cuda.current_device()))
     extension.record_launches(True)
     launched = exercise(extension)
     print(f"{len(launched)} of {len(extension.kernel_names())} kernels ran, with right results")

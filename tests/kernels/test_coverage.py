@@ -29,12 +29,12 @@ def candidates(extension):
         for fusion in STAGES:
             yield fusion, (1, 2, width)
             yield fusion, (1, 2, width - 1)
-    # Too many rows for the small twins, and then one row, which is never in phase.
+    # Too many rows for the small kernels, and then one row, which is never in phase.
     plan_for(extension, multiprocessors=1)
     for width, fusion in itertools.product(WIDTHS, PLAIN):
         yield fusion, (1, 2 + 2**15 // width, width)
-    for width, fusion in itertools.product(WIDTHS, ("layer", "add_layer", "gate_first")):
-        yield fusion, (1, 1, width - 1)
+    for width in WIDTHS:
+        yield "layer", (1, 1, width - 1)
 
 
 def test_every_kernel_is_of_a_known_format(extension):
@@ -46,8 +46,8 @@ def test_every_kernel_is_of_a_known_format(extension):
 @pytest.mark.parametrize("kernel_format", FORMATS)
 def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel_format):
     unchecked = {name for name in extension.kernel_names() if f"<{kernel_format}" in name}
-    # The FP8 kernels are covered below, and the span kernels in test_spans.py.
-    unchecked = {name for name in unchecked if "quantise" not in name and "span" not in name}
+    # The FP8 kernels are covered below.
+    unchecked = {name for name in unchecked if "quantise" not in name}
     unchecked.add("finalize")
     for fusion, (batch, length, width) in candidates(extension):
         trial = make_call(fusion, (batch, length, width), FORMATS[kernel_format], device)
@@ -85,11 +85,10 @@ def test_each_familys_problem_reaches_that_family(case, extension):
     call = case.call(BF16)
     outcome = run(call, random_upstream(call))
     for name in (outcome.forward[0], outcome.backward[0]):
-        assert ("column" in name) == ("column" in case.family)
+        assert ("column" in name) == (case.family == "column")
         assert ("streaming" in name) == ("streaming" in case.family)
-        assert ("span" in name) == (case.family == "ragged_span" and case.fusion == "layer")
         assert ("small" in name) == (case.family == "small" and case.fusion == "layer")
-        assert "streaming" in name or ("ragged" in name) == ("ragged" in case.family)
+        assert "streaming" in name or ("unaligned" in name) == ("unaligned" in case.family)
     dim = call.options.get("dim", -1)
     plan = fusednorm.explain(call.x, call.x.shape[dim], dim=dim)
     assert ("cluster" in plan) == ("cluster" in case.family)

@@ -1,11 +1,13 @@
 """layer_norm and rms_norm over widths, dtypes and options."""
 
 import itertools
+import re
 
 import pytest
 import torch
 
 import fusednorm
+from fusednorm._build import toolchain
 from tests.support.calls import BF16, DTYPES, FP16, FP32, PLAIN, Call, make_call
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.families import in_every_family
@@ -35,9 +37,11 @@ def test_the_readme_example_normalises_to_the_known_values(device):
     torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=5e-5)
 
 
-def test_the_promised_widths_are_tuned(extension):
+def test_the_promised_widths_are_tuned():
     assert set(PROMISED_WIDTHS) <= set(fusednorm.TUNED_HIDDEN_SIZES)
-    assert sorted(fusednorm.TUNED_HIDDEN_SIZES) == sorted(extension.tuned_widths())
+    table = (toolchain.CSRC / "families/row/row_tuning.cpp").read_text()
+    widths = re.findall(r"^    \{(\d+), +\{", table, re.MULTILINE)
+    assert list(fusednorm.TUNED_HIDDEN_SIZES) == [int(width) for width in widths]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

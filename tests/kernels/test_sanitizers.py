@@ -10,12 +10,7 @@ import pytest
 from tests.kernels import sanitize
 
 ROOT = Path(__file__).parents[2]
-UNDER_SANITIZERS = (
-    "test_property.py",
-    "test_coverage.py",
-    "test_spans.py::test_every_span_kernel_is_launched_and_checked",
-    "test_spans.py::test_no_layout_changes_a_bit",
-)
+UNDER_SANITIZERS = ("test_property.py", "test_coverage.py")
 
 
 @pytest.mark.emulator
@@ -39,6 +34,6 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
 
 def test_the_compute_sanitizer_driver_reaches_every_family(extension):
     def families(names):
-        return {(name.split("<")[0], "ragged" in name, "streaming" in name) for name in names}
+        return {(name.split("<")[0], "unaligned" in name, "streaming" in name) for name in names}
 
     assert families(sanitize.exercise(extension)) == families(extension.kernel_names())

@@ -8,7 +8,7 @@ import random
 import threading
 import warnings
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -59,7 +59,10 @@ def test_overlapping_calls_leave_warnings_and_the_compiler_alone():
         return pickle.loads(pickle.dumps(module))
 
     with ThreadPoolExecutor(4) as pool:
-        assert all(type(module) is not norms.Llama for module in pool.map(work, range(8)))
+        jobs = [pool.submit(work, index) for index in range(8)]
+        while wait(jobs, 0.01).not_done:
+            assert warnings.filters == filters
+    assert all(type(job.result()) is not norms.Llama for job in jobs)
     assert eval_frame._stance == stance and warnings.filters == filters
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fusednorm
-from fusednorm import _reference
+from fusednorm._op import reference
 
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 hub = pytest.importorskip("huggingface_hub", reason="huggingface_hub is not installed")
@@ -65,8 +65,8 @@ def test_a_pretrained_model_gives_the_same_logits(name, monkeypatch):
 
     report = fusednorm.patch(model)
     assert len(report.patched) == norm_count and not report.skipped, report
-    calls, reference = [], _reference.forward
-    monkeypatch.setattr(_reference, "forward", lambda *call: calls.append(1) or reference(*call))
+    calls, forward = [], reference.forward
+    monkeypatch.setattr(reference, "forward", lambda *call: calls.append(1) or forward(*call))
     logits = model(**inputs).logits
     assert len(calls) == norm_count
     assert (logits - expected).norm() <= 1e-5 * expected.norm()

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import fusednorm
-from fusednorm import _extension
+from fusednorm._build import extension
 from fusednorm.compat import apex, liger, sana, unicore
 from tests import emulator
 
@@ -81,7 +81,7 @@ class EveryOperator(nn.Module):
 
 def main(folder):
     torch.manual_seed(0)
-    _extension.install(emulator.load())
+    extension.install(emulator.load())
     inputs = tuple(torch.randn(2, 6, WIDTH) for _ in range(3))
     built, states, results = modules(), {}, {}
     fusednorm.patch(built["patched"][0])

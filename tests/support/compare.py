@@ -38,12 +38,21 @@ def check(call, upstream=None, wanted=None):
 
 def run(call, upstream, wanted=None):
     """Runs forward and backward, with outputs and scratch poisoned, and insists on our kernels."""
-    call = call.requiring_grad(wanted)
     with poisoned_allocations():
-        with recorded_launches() as forward:
-            outputs = call()
-        with recorded_launches() as backward:
-            gradients = oracle.gradients(outputs, upstream, call.tensors)
+        outcome = _run_once(call, upstream, wanted)
+    # Outside deterministic mode, CUDA tensors come straight from the allocator, as users' do.
+    if call.x.is_cuda and not call.options.get("in_place") and call.x.numel() < 2**28:
+        usual = _run_once(call, upstream, wanted).results
+        assert_same_bits(usual, outcome.results, "deterministic mode changes the bits of")
+    return outcome
+
+
+def _run_once(call, upstream, wanted):
+    call = call.requiring_grad(wanted)
+    with recorded_launches() as forward:
+        outputs = call()
+    with recorded_launches() as backward:
+        gradients = oracle.gradients(outputs, upstream, call.tensors)
     if call.x.numel():
         assert forward, f"forward fell back to PyTorch in {call}"
         # A loss on the sum alone involves no norm.

@@ -12,21 +12,20 @@ from tests.support.devices import KIB, plan_for
 ROW_FAMILIES = {
     "narrow": ((7, 86, 40), {"multiprocessors": 2}),
     "row": ((3, 9, 1544), {"multiprocessors": 2}),
-    "ragged": ((2, 9, 769), {}),
+    "unaligned": ((2, 9, 769), {}),
     "cluster": ((2, 2, 18440), {"shared_bytes": 32 * KIB}),
     "streaming": ((2, 2, 8203), {"shared_bytes": 5 * KIB, "clusters": False}),
 }
 COLUMN_FAMILIES = {
     "column": ((2, 72, 97), {}),
-    "ragged_column": ((3, 35, 96), {}),
-    "tall_ragged_column": ((2, 8, 4104), {"shared_bytes": 32 * KIB}),
+    "unaligned_column": ((3, 35, 96), {}),
+    "tall_unaligned_column": ((2, 8, 4104), {"shared_bytes": 48 * KIB}),
 }
 # These share their code with the families above, and most are slow to emulate.
 COMBINED_FAMILIES = {
     "small": ((3, 9, 1544), {"multiprocessors": 132}),
-    "narrow_ragged": ((3, 86, 19), {}),
-    "ragged_span": ((5, 167, 37), {"multiprocessors": 1}),
-    "ragged_cluster": ((2, 2, 16391), {"shared_bytes": 32 * KIB}),
+    "narrow_unaligned": ((3, 86, 19), {}),
+    "unaligned_cluster": ((2, 2, 16391), {"shared_bytes": 32 * KIB}),
     "streaming_cluster": ((2, 2, 20001), {"shared_bytes": 5 * KIB}),
 }
 FAMILIES = ROW_FAMILIES | COLUMN_FAMILIES | COMBINED_FAMILIES

@@ -2,13 +2,13 @@
 
 import contextlib
 
-from fusednorm import _extension
+from fusednorm._build import extension as build
 
 
 @contextlib.contextmanager
 def recorded_launches():
     """Yields a list which, after the block, names the kernels launched inside it."""
-    extension = _extension.loaded
+    extension = build.loaded
     assert extension is not None, "no extension is loaded: the test needs the `device` fixture"
     extension.take_launches()
     names = []

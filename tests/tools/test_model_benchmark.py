@@ -34,6 +34,17 @@ def test_a_wrong_model_is_not_timed(monkeypatch):
         trial.Trial("evoformer", "liger", tiny=True).check("eager")
 
 
+def test_a_wrong_gradient_of_a_norm_alone_is_noticed(monkeypatch):
+    def spoil(model):
+        for module in model.modules():
+            if isinstance(module, torch.nn.LayerNorm):
+                module.weight.register_hook(lambda grad: 1.2 * grad)
+
+    monkeypatch.setattr(trial, "swap_in_liger", spoil)
+    with pytest.raises(ArithmeticError, match="wrong result"):
+        trial.Trial("evoformer", "liger", tiny=True).check("eager")
+
+
 def test_a_worker_reports_an_error_and_then_its_own_death():
     worker = Worker("no such model", "stock", True)
     worker.ask("start")

@@ -30,11 +30,13 @@ namespace arch {
 using emulator::end_copy_batch;
 using emulator::sync_block;
 using emulator::wait_for_copies;
+using emulator::wait_for_previous_kernel;
 
 inline char* shared_memory() { return emulator::place.shared; }
 
 template <class T>
 T* as_global(T* pointer) {
+  emulator::touch_global_memory();
   return pointer;
 }
 
@@ -68,10 +70,6 @@ inline float2 shuffle_xor(float2 value, int mask) {
 }
 inline float shuffle_xor(float value, int mask) { return shuffle_xor(float2{value, 0.f}, mask).x; }
 
-inline uint4 from_previous_lane(uint4 value) {
-  return emulator::exchange(value)[emulator::lane() > 0 ? emulator::lane() - 1 : 0];
-}
-
 inline float exact_product(float a, float b) { return a * b; }
 inline float fast_sigmoid(float x) { return 1.f / (1.f + std::exp(-x)); }
 inline float fast_quotient(float a, float b) { return a / b; }
@@ -80,12 +78,12 @@ inline void idle(int) {}
 
 template <class Word>
 void copy_async(void* target, const void* source) {
+  emulator::touch_global_memory();
   emulator::copy_later(target, source, sizeof(Word));
 }
 
-inline void touch(void* sink, const void* source) { copy_async<uint32_t>(sink, source); }
+inline void touch(void* target, const void* source) { copy_async<uint32_t>(target, source); }
 
-inline void wait_for_previous_kernel() {}
 inline void admit_next_kernel() {}
 template <class... Targets>
 void have_ready(const Targets*...) {}

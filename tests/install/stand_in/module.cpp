@@ -20,11 +20,14 @@ PyObject* probe(PyObject*, PyObject* index) {
   return PyUnicode_FromString(problem.c_str());
 }
 
+PyObject* ignore(PyObject*, PyObject*) { Py_RETURN_NONE; }
+
 int add_attributes(PyObject* module) {
   return PyModule_AddStringConstant(module, "device_type", "cuda");
 }
 
-PyMethodDef methods[] = {{"probe", probe, METH_O, nullptr}, {}};
+PyMethodDef methods[] = {
+    {"probe", probe, METH_O, nullptr}, {"set_backward_fallback", ignore, METH_O, nullptr}, {}};
 PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_attributes)}, {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "stand_in", nullptr, 0, methods, slots};
 

@@ -1,0 +1,118 @@
+// Rows that move in whole aligned vectors, and wait on chip in shared memory or in registers.
+#pragma once
+
+#include "access/row.cuh"
+
+namespace fusednorm {
+
+template <class A>
+class AlignedRow : public Row<A> {
+  using P = typename A::Pack;
+
+ public:
+  using Row<A>::Row, A::N;
+
+  FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
+    const Cursor from = this->cursor(operand);
+    this->for_each_vector([&](const Coordinate& at) {
+      P::copy_async(this->slot(operand, at), this->place(from, at), operand.dtype);
+    });
+  }
+
+  // As read_either, for an operand of the format's own dtype.
+  FUSEDNORM_DEVICE Bits read_packed(const Cursor& from, const Coordinate& at) const {
+    const bool staged = !A::kIsHeld && from.operand.staged();
+    return staged ? *this->slot(from.operand, at) : this->load_packed(from, at);
+  }
+
+  // Any vector of the row: from the slot of the lane that owns it, if the row lies within one warp.
+  // The warp must synchronise once the copies have landed, and before it refills them.
+  FUSEDNORM_DEVICE Values<N> read_across(const Operand& operand, int column) const {
+    if (blockDim.x > kWarpSize) {
+      return P::unpack(this->load_packed({operand, this->address(operand)}, {0, column, N}),
+                       operand.dtype);
+    }
+    const int position = static_cast<unsigned>(column) / N;
+    const int thread = position & (blockDim.x - 1);
+    const Bits* own = this->slot(operand, {position >> (__ffs(blockDim.x) - 1), column, N});
+    return P::unpack(own[thread - static_cast<int>(threadIdx.x)], operand.dtype);
+  }
+
+  // Whether the thread's two vectors are `columns` apart, and the whole row twice that.
+  FUSEDNORM_DEVICE bool halves_at(int columns) const {
+    return A::kVectors == 2 && blockDim.x <= kWarpSize && ThreadLayout<A>::step() == columns;
+  }
+
+  FUSEDNORM_DEVICE void prefetch(const Cursor& from, Prefetch number) const {
+    if (!from.operand || from.operand.staged()) return;
+    const auto touch = toucher(from, number);
+    // A sector holds two vectors.
+    const int start = this->first_column_ - lane_in_run() * N;
+    const int end = start + this->stretch_columns(), stop = this->width_ < end ? this->width_ : end;
+#pragma unroll(A::kVectors > 0 ? (A::kVectors + 1) / 2 : 1)
+    for (int word = 0; word < (this->vectors() + 1) / 2; ++word) {
+      const int column = start + 2 * (lane_in_run() * N + word * ThreadLayout<A>::step());
+      if (column < stop) touch(column, word);
+    }
+  }
+
+  // A function that prefetches one column's sector. Each touch in flight needs its own word.
+  FUSEDNORM_DEVICE auto toucher(const Cursor& from, Prefetch number) const {
+    const SharedLayout& shared = this->p_.shared;
+    const int pitch = arch::keep(blockDim.x * blockDim.y * sizeof(float));
+    char* words = arch::keep_shared(arch::shared_memory() + shared.extra_offset +
+                                    number * shared.prefetch_words * pitch +
+                                    thread_in_block() * sizeof(float));
+    char* start = arch::keep_global(from.start);
+    const int size = arch::keep(size_of(from.operand.dtype));
+    return [=](int column, int word) {
+      arch::touch(words + word * pitch, start + Row<A>::byte_offset(column, size));
+    };
+  }
+
+  template <class As>
+  static FUSEDNORM_DEVICE auto load_as(const Cursor& from, const Coordinate& at, int skip,
+                                       DType dtype) {
+    const int size = As::element_bytes(dtype);
+    const char* source = from.start + Row<A>::byte_offset(at.column, size) + skip * size;
+    return As::unpack(As::load(source, dtype), dtype);
+  }
+
+  FUSEDNORM_DEVICE Bits write(const Cursor& to, const Coordinate& at,
+                              const Values<N>& values) const {
+    const Bits bits = P::pack(values, to.operand.dtype);
+    P::store(this->place(to, at), bits, to.operand.dtype);
+    return bits;
+  }
+};
+
+template <class A>
+class HeldRow : public AlignedRow<A> {
+ public:
+  using AlignedRow<A>::AlignedRow;
+
+  FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
+    const Cursor from = this->cursor(operand);
+    this->for_each_vector(
+        [&](const Coordinate& at) { keep(operand, at, this->load_packed(from, at)); });
+  }
+
+  FUSEDNORM_DEVICE void keep(const Operand& operand, const Coordinate& at, Bits bits) const {
+    if (is_x(operand)) x_[at.vector] = bits;
+    if (!is_x(operand)) grad_out_[at.vector] = bits;
+  }
+
+  FUSEDNORM_DEVICE auto read(const Operand& operand, const Coordinate& at) const {
+    const Bits x = A::kIsSmall ? x_[at.vector] : arch::keep_packed(x_[at.vector]);
+    const Bits grad_out = grad_out_[at.vector];
+    return A::Pack::unpack(is_x(operand) ? x : grad_out, operand.dtype);
+  }
+
+ private:
+  FUSEDNORM_DEVICE bool is_x(const Operand& operand) const {
+    return !A::kIsSmall || &operand == &this->p_.x;
+  }
+  mutable Bits x_[A::kVectors], grad_out_[A::kVectors];
+};
+
+}  // namespace fusednorm

@@ -1,0 +1,157 @@
+// One thread's share of one row: what all the ways of reaching it have in common. `RowOf<A>` is the
+// way that a kernel's traits choose, and its functions hide those of the same name here.
+#pragma once
+
+#include "access/thread_layout.cuh"
+
+namespace fusednorm {
+
+// clang-format off
+template <class A> class AlignedRow;
+template <class A> class HeldRow;
+template <class A> class UnalignedRow;
+template <class A> class StreamingRow;
+template <class A> class OffsetRow;
+template <class A>
+using RowOf = std::conditional_t<A::kIsHeld, HeldRow<A>,
+              std::conditional_t<A::kIsStreaming, StreamingRow<A>,
+              std::conditional_t<A::kIsOffset, OffsetRow<A>,
+              std::conditional_t<A::kIsUnaligned, UnalignedRow<A>, AlignedRow<A>>>>>;
+// clang-format on
+
+template <class A>
+class Row : public A {
+  using P = typename A::Pack;
+
+ public:
+  using A::N;
+  using Layout = ThreadLayout<A>;
+  using Vector = Values<N>;
+
+  // A row that does not exist has no columns: its threads only keep the others company.
+  FUSEDNORM_DEVICE Row(const KernelParams& p, const Layout& layout, uint32_t row, bool exists,
+                       int stage)
+      : p_(p),
+        index_(A::kHasOneStride ? RowIndex{0, 0, row}
+                                : p.shape.locate(A::kIsUnaligned && !exists ? 0 : row)),
+        width_(arch::keep(exists ? layout.end : -N * A::kIsOffset)),
+        first_column_(layout.first_column),
+        slots_(layout.slots + stage * p.shared.stage_bytes) {}
+
+  FUSEDNORM_DEVICE bool exists() const { return width_ > 0; }
+  FUSEDNORM_DEVICE char* address(const Operand& operand) const { return operand.row(index_); }
+
+  // To be made before a loop over the vectors, not in it.
+  FUSEDNORM_DEVICE Cursor cursor(const Operand& operand) const {
+    return {operand, arch::keep_global(address(operand))};
+  }
+
+  FUSEDNORM_DEVICE Coordinate coordinate(int v) const {
+    return {v, first_column_ + v * Layout::step(), width_ - first_column_ - v * Layout::step()};
+  }
+
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_vector(Visit visit) const {
+    if constexpr (A::kVectors > 0) {
+      for_each_vector_together([&](const Coordinate& at) {
+        if (at.remaining > 0) visit(at);
+      });
+    } else {
+      const int step = Layout::step(), end = first_column_ + vectors() * step;
+      const int stop = arch::keep(end < width_ ? end : width_);
+#pragma unroll 1
+      for (int v = 0, column = first_column_; column < stop; ++v, column += step) {
+        visit(Coordinate{v, column, width_ - column});
+      }
+    }
+  }
+
+  // For work that every lane takes part in, so in any row it goes on past the end.
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_vector_together(Visit visit) const {
+#pragma unroll(A::kVectors > 0 ? A::kVectors : 1)
+    for (int v = 0; v < vectors(); ++v) visit(coordinate(v));
+  }
+
+  // Whatever is summed must pass through mask, and only the elements with a bit in counted count.
+  static FUSEDNORM_DEVICE Vector mask(const Vector& values, const Coordinate&) { return values; }
+  FUSEDNORM_DEVICE unsigned counted(const Coordinate&) const { return first_elements<N>(N); }
+
+  // A full-size input takes fetch, then once its copies have landed settle, which every lane of the
+  // warp must call, and then read.
+  FUSEDNORM_DEVICE void settle(const Operand&) const {}
+  FUSEDNORM_DEVICE Vector read(const Operand& operand, const Coordinate& at) const {
+    return P::unpack(*slot(operand, at), operand.dtype);
+  }
+
+  // Replaces what read returns.
+  FUSEDNORM_DEVICE void keep(const Operand& operand, const Coordinate& at, Bits bits) const {
+    *slot(operand, at) = bits;
+  }
+
+  // An operand that may be either full-size or broadcast over rows.
+  FUSEDNORM_DEVICE Vector read_either(const Cursor& from, const Coordinate& at) const {
+    const bool staged = !A::kIsStreaming && !A::kIsHeld && from.operand.staged();
+    return staged ? self().read(from.operand, at) : load(from, at);
+  }
+
+  // Straight from global memory. The operand may be fp32 whatever the format.
+  FUSEDNORM_DEVICE Vector load(const Cursor& from, const Coordinate& at) const {
+    if constexpr (N == 8) {
+      if (from.operand.dtype == DType::kFloat32) {
+        const Values<4> low = self().template load_as<Pack<kMixed>>(from, at, 0, kMixed);
+        const Values<4> high = self().template load_as<Pack<kMixed>>(from, at, 4, kMixed);
+        return tabulate<N>([&](int i) { return i < 4 ? low[i % 4] : high[i % 4]; });
+      }
+    }
+    return self().template load_as<P>(from, at, 0, P::resolve(from.operand.dtype));
+  }
+
+  // A whole, aligned vector of the format's own dtype.
+  FUSEDNORM_DEVICE Bits load_packed(const Cursor& from, const Coordinate& at) const {
+    return P::load(place(from, at), from.operand.dtype);
+  }
+
+  // Gets a broadcast operand on its way to L1, so that its misses overlap the row's own.
+  FUSEDNORM_DEVICE void prefetch(const Cursor&, Prefetch) const {}
+
+  // Writes the kernel's main output, once x at this coordinate is no longer needed. After the last
+  // vector, every lane of the warp must call finish_result.
+  FUSEDNORM_DEVICE void write_result(const Cursor& to, const Coordinate& at,
+                                     const Vector& values) const {
+    self().write(to, at, values);
+  }
+  FUSEDNORM_DEVICE void finish_result(const Cursor&) const {}
+
+  // Where this thread stages the row's mean and rstd.
+  FUSEDNORM_DEVICE void* stats_slot() const { return slots_ + p_.shared.stats_offset; }
+
+  FUSEDNORM_DEVICE Bits* slot(const Operand& operand, const Coordinate& at) const {
+    const int pitch = (A::kIsUnaligned ? run_lanes() : kWarpSize) * kVectorBytes;
+    return reinterpret_cast<Bits*>(slots_ + operand.slot + at.vector * pitch);
+  }
+
+ protected:
+  FUSEDNORM_DEVICE const RowOf<A>& self() const { return static_cast<const RowOf<A>&>(*this); }
+  FUSEDNORM_DEVICE int vectors() const { return Layout::vectors(p_); }
+  FUSEDNORM_DEVICE int stretch_columns() const { return vectors() * run_lanes() * N; }
+
+  // Unsigned where it can be, so that it is one multiply-add.
+  static FUSEDNORM_DEVICE int64_t byte_offset(int column, int size) {
+    if constexpr (A::kIsOffset) return int64_t{column} * size;
+    return static_cast<int64_t>(uint64_t{static_cast<unsigned>(column)} *
+                                static_cast<unsigned>(size));
+  }
+
+  static FUSEDNORM_DEVICE char* place(const Cursor& row, const Coordinate& at) {
+    return row.start + byte_offset(at.column, P::element_bytes(row.operand.dtype));
+  }
+
+  const KernelParams& p_;
+  RowIndex index_;
+  int width_;
+  int first_column_;
+  char* slots_;
+};
+
+}  // namespace fusednorm

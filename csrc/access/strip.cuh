@@ -1,0 +1,78 @@
+// For a normalised dimension that is not the contiguous one, a vector holds one column of N
+// adjacent rows. Blocks are (lanes along the rows, threads per row).
+#pragma once
+
+#include "device/slots.cuh"
+
+namespace fusednorm {
+
+// One thread's share of a tile: N rows, and every blockDim.y-th channel of them.
+template <class P>
+class Strip {
+ public:
+  using Pack = P;
+  using Vector = typename P::Vector;
+  static constexpr int N = P::kSize;
+  static constexpr bool kIsOffset = false;
+
+  FUSEDNORM_DEVICE Strip(const KernelParams& p, uint32_t tile, int stage)
+      : p_(p),
+        first_row_((tile * blockDim.x + threadIdx.x) * N),
+        index_(p.shape.locate(exists() ? first_row_ : 0)),
+        slots_(first_slot(p, lane_in_warp()) + stage * p.shared.stage_bytes) {}
+
+  FUSEDNORM_DEVICE bool exists() const { return first_row_ < p_.shape.rows; }
+  FUSEDNORM_DEVICE char* stats(int row) const {
+    return p_.stats.row(index_) + row * p_.stats.row_strides[kRowDims - 1];
+  }
+
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_channel(Visit visit) const {
+    const int width = exists() ? p_.shape.width : 0;
+#pragma unroll 2
+    for (int v = 0, channel = threadIdx.y; channel < width; ++v, channel += blockDim.y) {
+      visit(Coordinate{v, channel, width - channel});
+    }
+  }
+
+  // To be made before a loop over the channels, not in it.
+  FUSEDNORM_DEVICE Cursor cursor(const Operand& operand) const {
+    return {operand, arch::keep_global(operand.row(index_))};
+  }
+
+  FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
+    const Cursor from = cursor(operand);
+    for_each_channel([&](const Coordinate& at) {
+      P::copy_async(slot(operand, at), address(from, at), operand.dtype);
+    });
+  }
+
+  FUSEDNORM_DEVICE Vector read(const Operand& operand, const Coordinate& at) const {
+    return P::unpack(*slot(operand, at), operand.dtype);
+  }
+
+  FUSEDNORM_DEVICE void write(const Cursor& to, const Coordinate& at,
+                              const Values<N>& values) const {
+    P::store(address(to, at), P::pack(values, to.operand.dtype), to.operand.dtype);
+  }
+
+  // A parameter, which has one value for the channel.
+  static FUSEDNORM_DEVICE Vector load(const Cursor& from, const Coordinate& at) {
+    return splat<N>(load_element(from.operand, from.start, at.column));
+  }
+
+ private:
+  static FUSEDNORM_DEVICE char* address(const Cursor& cursor, const Coordinate& at) {
+    return cursor.start + static_cast<unsigned>(at.column) * cursor.operand.column_stride;
+  }
+  FUSEDNORM_DEVICE Bits* slot(const Operand& operand, const Coordinate& at) const {
+    return reinterpret_cast<Bits*>(slots_ + operand.slot) + at.vector * kWarpSize;
+  }
+
+  const KernelParams& p_;
+  uint32_t first_row_;
+  RowIndex index_;
+  char* slots_;
+};
+
+}  // namespace fusednorm

@@ -1,0 +1,141 @@
+#include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "binding/ops.h"
+
+namespace fusednorm {
+namespace {
+
+using at::Tensor;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// What the node remembers besides tensors. It is stored as one string, which costs a fraction of a
+// map entry per field, with four bits to a character, because compiled autograd reads it as UTF-8.
+struct Record {
+  Options options;
+  PerOperand<TorchDType> dtypes;
+  bool in_place;
+
+  unsigned char& byte(size_t i) { return reinterpret_cast<unsigned char*>(this)[i]; }
+  std::string to_text() {
+    std::string text(2 * sizeof(Record), '\0');
+    for (size_t i = 0; i < text.size(); ++i) text[i] = byte(i / 2) >> (i % 2 * 4) & 15;
+    return text;
+  }
+  void read(const std::string& text) {
+    for (size_t i = 0; i < sizeof(Record); ++i) byte(i) = text[2 * i] | text[2 * i + 1] << 4;
+  }
+};
+
+// Eager 16-bit norms happen to keep a widened copy of their input, so code may rely on one.
+variable_list saved_tensors(const AutogradContext* context) {
+  try {
+    return context->get_saved_variables();
+  } catch (const c10::Error& error) {
+    TORCH_CHECK(error.msg().find("modified by an inplace operation") == std::string::npos,
+                "fusednorm: a fused norm's input, or another of its arguments, was modified in "
+                "place after the call, and backward needs it. The norm keeps no copy. Write "
+                "`h = h + ...` for `h += ...`, give the norm `h.clone()`, or call "
+                "fusednorm.unpatch on that module. ",
+                error.msg());
+    throw;
+  }
+}
+
+// The dispatcher would show these calls to torch.profiler, under the same names.
+Tensors run_backward(const Backward& b, bool in_place) {
+  RECORD_FUNCTION("fusednorm::norm_backward", c10::ArrayRef<const c10::IValue>());
+  return backward(b, in_place);
+}
+
+struct FusedNorm : torch::autograd::Function<FusedNorm> {
+  // The operands are repeated from `call` because autograd finds its inputs among the arguments.
+  template <class... Operands>
+  static variable_list forward(AutogradContext* context, const Call* call, bool in_place,
+                               const Operands&...) {
+    const Tensors& in = call->in;
+    Outputs outputs = fusednorm::forward(*call, true);
+    Record record{call->options, {}, in_place};
+    variable_list kept(Id::kCount + 2);
+    for (int id = 0; id < Id::kCount; ++id) {
+      record.dtypes[id] = in[id].defined() ? torch_dtype(in[id].scalar_type()) : TorchDType::kNone;
+      if (kOperands[id].kept == id) kept[id] = in[id];
+    }
+    if (outputs.summed.defined()) kept[Id::x] = outputs.summed;
+    kept[Id::kCount] = std::move(outputs.stats);
+    if (in.branch_scale.defined() && in.branch_scale.requires_grad()) kept.back() = in.x;
+    context->save_for_backward(std::move(kept));
+    context->saved_data["record"] = record.to_text();
+    context->set_materialize_grads(false);
+    if (outputs.summed.defined()) return {std::move(outputs.out), std::move(outputs.summed)};
+    return {std::move(outputs.out)};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads_in) {
+    Record record;
+    record.read(context->saved_data["record"].toStringRef());
+    Backward b{{{}, record.options}, grads_in[0], grads_in.size() > 1 ? grads_in[1] : Tensor()};
+    variable_list result(2 + Id::kCount);
+    if (!b.grad_out.defined() && !b.grad_summed.defined()) return result;
+
+    variable_list kept = saved_tensors(context);
+    bool direct = b.grad_out.defined() && !at::GradMode::is_enabled() && in_plain_eager_mode() &&
+                  is_plain(b.grad_out) && is_plain(b.grad_summed) &&
+                  std::all_of(kept.begin(), kept.end(), is_plain);
+    for (int id = 0, edge = 0; id < Id::kCount; ++id) {
+      b.call.in[id] = std::move(kept[id]);
+      if (record.dtypes[id] == TorchDType::kNone || !context->needs_input_grad(edge++)) continue;
+      b.wanted[id] = scalar_type(record.dtypes[id]);
+      direct &= kOperands[id].role < Role::kTable;
+    }
+    b.stats = std::move(kept[Id::kCount]), b.branch = std::move(kept.back());
+    // A shift with a value for every element has the output's own gradient.
+    const bool passes_shift = direct && !record.in_place &&
+                              b.wanted.shift == b.grad_out.scalar_type() &&
+                              b.call.in.scale.sizes() == b.grad_out.sizes();
+    if (passes_shift) b.wanted.shift.reset();
+    Tensors grads = direct ? run_backward(b, record.in_place) : backward_fallback(b);
+    if (passes_shift) grads.shift = b.grad_out;
+    for (int id = 0; id < Id::kCount; ++id) result[2 + id] = std::move(grads[id]);
+    return result;
+  }
+};
+
+template <int... kIds>
+variable_list record_node(const Call& call, bool in_place, std::integer_sequence<int, kIds...>) {
+  const auto maybe = [](const Tensor& t) { return t.defined() ? std::optional(t) : std::nullopt; };
+  return FusedNorm::apply(&call, in_place, maybe(call.in[kIds])...);
+}
+
+}  // namespace
+
+bool in_plain_eager_mode() {
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  return (included - c10::default_included_set).highestFunctionalityKey() ==
+         c10::DispatchKey::Undefined;
+}
+
+bool is_plain(const Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet ordinary({Key::Dense, Key::AutogradFunctionality,
+                                          Key::ADInplaceOrView, Key::AutocastCPU,
+                                          Key::AutocastCUDA});
+  return !tensor.defined() ||
+         ((tensor.key_set() - ordinary).highestFunctionalityKey() == Key::Undefined &&
+          !tensor._fw_grad(0).defined());
+}
+
+Outputs apply(const Call& call, bool in_place) {
+  RECORD_FUNCTION("fusednorm::norm", c10::ArrayRef<const c10::IValue>());
+  bool trains = false;
+  for (int id = 0; id < Id::kCount; ++id)
+    trains |= call.in[id].defined() && call.in[id].requires_grad();
+  if (!trains || !at::GradMode::is_enabled()) return forward(call, false);
+  variable_list outputs =
+      record_node(call, in_place, std::make_integer_sequence<int, Id::kCount>());
+  return {std::move(outputs[0]), {}, outputs.size() > 1 ? std::move(outputs[1]) : Tensor()};
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,162 @@
+#include "binding/binder.h"
+
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include "core/runtime.h"
+
+namespace fusednorm {
+namespace {
+
+using at::Tensor;
+
+// A meta tensor has no data, and serves only as a layout.
+View view_of(const Tensor& tensor, int64_t dim, DType dtype) {
+  const int rank = static_cast<int>(tensor.dim());
+  return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
+          dtype,
+          rank,
+          tensor.sizes().data(),
+          tensor.strides().data(),
+          rank + static_cast<int>(dim)};
+}
+
+View view_of(const Tensor& tensor, int64_t dim) {
+  return view_of(tensor, dim, kernel_dtype(tensor.scalar_type()));
+}
+
+}  // namespace
+
+bool is_supported(at::ScalarType dtype) {
+  return dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kFloat;
+}
+
+c10::DeviceType kernel_device_type() {
+  static const c10::DeviceType type = c10::Device(runtime::kDeviceType).type();
+  return type;
+}
+
+DType kernel_dtype(at::ScalarType dtype) {
+  TORCH_CHECK(is_supported(dtype),
+              "fusednorm: the kernels take float16, bfloat16 and float32, not ", dtype);
+  return dtype == at::kBFloat16 ? DType::kBFloat16
+         : dtype == at::kHalf   ? DType::kFloat16
+                                : DType::kFloat32;
+}
+
+Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, const Tensor& x) {
+  // In deterministic mode at::empty also fills the tensor.
+  if (!x.is_cuda() || at::globalContext().deterministicAlgorithms()) {
+    return at::empty(sizes, x.options().dtype(dtype));
+  }
+  return at::detail::empty_generic(sizes, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype,
+                                   std::nullopt);
+}
+
+Tensor empty_output(const Tensor& x, int64_t dim, at::ScalarType dtype) {
+  return dim == -1 ? allocate(x.sizes(), dtype, x) : at::empty_like(x, x.options().dtype(dtype));
+}
+
+c10::SmallVector<int64_t, 6> stats_sizes(const Tensor& x, const Options& options) {
+  c10::SmallVector<int64_t, 6> sizes(x.sizes().begin(), x.sizes().end());
+  sizes.erase(sizes.end() + options.dim);
+  sizes.push_back(options.centre ? 2 : 1);
+  return sizes;
+}
+
+Tensor empty_stats(const Tensor& out, const Options& options) {
+  const auto sizes = stats_sizes(out, options);
+  Tensor stats = allocate(sizes, at::kFloat, out);
+  if (out.is_contiguous()) return stats;
+  const int64_t dim = out.dim() + options.dim;
+  at::DimVector strides;
+  for (int64_t d = 0; d < out.dim(); ++d) {
+    const bool outside = out.stride(d) > out.stride(dim);
+    if (d != dim) strides.push_back(out.stride(d) / (outside ? out.size(dim) : 1) * sizes.back());
+  }
+  strides.push_back(1);
+  stats.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return stats;
+}
+
+// The output's dtype, which may be FP8, has no bearing on the order of its rows.
+Binder::Binder(const Tensor& output, int64_t dim, bool conform)
+    : output_(output),
+      dim_(dim),
+      conform_(conform),
+      layout_(view_of(output, dim, DType::kFloat32)) {}
+
+bool Binder::has_contiguous_rows() const {
+  return output_.size(dim_) == 1 || output_.stride(dim_) == 1;
+}
+
+// Whether the tensor is transposed with respect to the output, so that a warp's loads would not
+// coalesce. A copy is then faster than reading it in place.
+bool Binder::runs_across_output(const Tensor& tensor) const {
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t along = 0, least = INT64_MAX;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] == 1 || strides[d] == 0) continue;
+    least = std::min(least, strides[d]);
+    if (output_.strides()[d] == 1) along = strides[d];
+  }
+  return along > least;
+}
+
+void Binder::input(Operand& operand, const Tensor& tensor) {
+  if (!tensor.defined()) return;
+  const bool copy = conform_ ? tensor.strides() != output_.strides() : runs_across_output(tensor);
+  if (copy) copies_.push_back(at::empty_like(output_, tensor.options()).copy_(tensor));
+  layout_.bind(operand, view_of(copy ? copies_.back() : tensor, dim_));
+  operand.slot = 0;
+}
+
+void Binder::output(Operand& operand, const Tensor& tensor) {
+  if (!tensor.defined()) return;
+  layout_.bind(operand, view_of(tensor, dim_));
+  operand.slot = 0;
+}
+
+void Binder::trailing(Operand& operand, const Tensor& tensor, bool splits_groups) {
+  if (!tensor.defined()) return;
+  const bool copy = conform_ && !tensor.is_contiguous();
+  if (copy) copies_.push_back(tensor.contiguous());
+  layout_.bind(operand, view_of(copy ? copies_.back() : tensor, -1), splits_groups);
+}
+
+void Binder::table(Operand& operand, const Tensor& tensor) {
+  if (!conform_) return trailing(operand, tensor);
+  at::DimVector sizes(output_.sizes());
+  sizes.back() = tensor.size(-1);
+  copies_.push_back(tensor.expand(sizes).contiguous());
+  layout_.bind(operand, view_of(copies_.back(), -1));
+}
+
+void Binder::operands(KernelParams& p, const Call& call, const Tensors* grads) {
+  for (int id = 0; id < Id::kCount; ++id) {
+    const Tensor& tensor = call.in[id];
+    const Role role = kOperands[id].role;
+    if (!tensor.defined() || role == Role::kScalar) continue;
+    // A sample's own factor is full-size when the sample has one token. Staged, an fp32 one would
+    // take the mixed format, and that token's bits would differ from those in a sequence.
+    const bool foreign = !grads && tensor.scalar_type() != call.in.x.scalar_type() &&
+                         (tensor.dim() < 2 || tensor.size(-2) == 1);
+    if (role == Role::kTable) {
+      table(p[id], tensor);
+    } else if (role == Role::kFullSize ||
+               (role != Role::kParameter && !foreign && tensor.sizes() == output_.sizes())) {
+      input(p[id], tensor);
+    } else {
+      trailing(p[id], tensor, grads && (role != Role::kFactor || (*grads)[id].defined()));
+    }
+  }
+  p.options = call.options;
+  // Adding minus zero changes no bit, so kernels that skip the addition agree with the rest.
+  if (p.options.weight_offset == 0) p.options.weight_offset = -0.f;
+  p.rotary_width = p.cos ? static_cast<int>(call.in.cos.size(-1)) : 0;
+}
+
+}  // namespace fusednorm

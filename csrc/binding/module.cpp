@@ -1,0 +1,243 @@
+// The Python module. It is private: fusednorm's Python layer is its only caller.
+#include <ATen/autocast_mode.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <limits>
+
+#include "binding/binder.h"
+#include "families/dispatch.h"
+
+namespace fusednorm {
+namespace {
+
+namespace py = pybind11;
+using at::Tensor;
+using MaybeDType = std::optional<at::ScalarType>;
+using Object = py::handle;
+
+// None stands for an undefined tensor, both ways.
+Tensor to_tensor(Object object) { return object.is_none() ? Tensor() : object.cast<Tensor>(); }
+py::object to_python(const Tensor& tensor) {
+  return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
+}
+
+template <class Work>
+auto unlocked(Work work) {
+  const py::gil_scoped_release release;
+  return work();
+}
+
+// A lazily negated or all-zero tensor does not hold its values in memory.
+Tensor to_readable(Object object) {
+  const Tensor tensor = to_tensor(object);
+  return tensor.defined() && (tensor.is_neg() || tensor._is_zerotensor()) ? tensor.clone() : tensor;
+}
+
+// Fills `tensor` and returns true if `object` is None or a tensor that the kernels can simply read.
+bool take_plain(Object object, Tensor& tensor) {
+  if (object.is_none()) return true;
+  if (!THPVariable_CheckExact(object.ptr())) return false;
+  tensor = THPVariable_Unpack(object.ptr());
+  return tensor.device().type() == kernel_device_type() && is_supported(tensor.scalar_type()) &&
+         is_plain(tensor);
+}
+
+bool take_number(Object object, float& number) {
+  if (PyFloat_CheckExact(object.ptr())) {
+    number = PyFloat_AS_DOUBLE(object.ptr());
+    return std::isfinite(number);
+  }
+  if (!PyLong_CheckExact(object.ptr())) return false;
+  int overflow = 0;
+  number = static_cast<float>(PyLong_AsLongLongAndOverflow(object.ptr(), &overflow));
+  return !overflow;
+}
+
+// Whether `shape` is `width`, alone or as the one element of a tuple, torch.Size or list.
+bool names_width(Object shape, int64_t width) {
+  PyObject* item = shape.ptr();
+  if (PyTuple_Check(item) || PyList_CheckExact(item)) {
+    if (PySequence_Fast_GET_SIZE(item) != 1) return false;
+    item = PySequence_Fast_GET_ITEM(item, 0);
+  }
+  int overflow = 0;
+  return PyLong_CheckExact(item) && PyLong_AsLongLongAndOverflow(item, &overflow) == width;
+}
+
+bool is_string(Object object, const char* text) {
+  return PyUnicode_Check(object.ptr()) && PyUnicode_CompareWithASCIIString(object.ptr(), text) == 0;
+}
+
+// The common call of layer_norm or rms_norm, from the user's own arguments. Anything else, bad
+// arguments included, gets None and goes through the Python layer's checks.
+py::object plain(Object input, Object shape, Object weight, Object bias, Object eps, bool centre,
+                 Object weight_offset, Object rounding, Object out_dtype, Object in_place) {
+  HANDLE_TH_ERRORS
+  Call call;
+  Tensors& in = call.in;
+  Options& options = call.options;
+  const Tensor& x = in.x;
+  if (!take_plain(input, in.x) || !x.defined() || x.dim() == 0 || !in_plain_eager_mode() ||
+      !take_plain(weight, in.weight) || !take_plain(bias, in.bias) ||
+      !PyBool_Check(in_place.ptr())) {
+    return py::none();
+  }
+  const int64_t width = x.size(-1);
+  if (!names_width(shape, width) || width == 0 || width > kMaxWidth ||
+      x.numel() / width > kMaxRows) {
+    return py::none();
+  }
+
+  at::ScalarType dtype = x.scalar_type();
+  const bool stepwise = !is_string(rounding, "once");
+  if (stepwise && !is_string(rounding, "stepwise")) return py::none();
+  options.step_dtype = stepwise ? torch_dtype(dtype) : TorchDType::kNone;
+  for (const Tensor* parameter : {&in.weight, &in.bias}) {
+    if (!parameter->defined()) continue;
+    if (parameter->dim() != 1 || parameter->size(0) != width || parameter->device() != x.device()) {
+      return py::none();
+    }
+    if (stepwise) dtype = c10::promoteTypes(dtype, parameter->scalar_type());
+  }
+  if (THPDtype_Check(out_dtype.ptr())) {
+    dtype = reinterpret_cast<THPDtype*>(out_dtype.ptr())->scalar_type;
+    if (!is_supported(dtype)) return py::none();
+  } else if (!out_dtype.is_none() || at::autocast::is_autocast_enabled(kernel_device_type())) {
+    return py::none();
+  }
+
+  options.centre = centre, options.dim = -1, options.activation = Activation::kSilu;
+  options.out_dtype = torch_dtype(dtype), options.summed_dtype = TorchDType::kNone;
+  options.eps = std::numeric_limits<float>::epsilon();
+  if ((centre || !eps.is_none()) && !(take_number(eps, options.eps) && options.eps >= 0))
+    return py::none();
+  if (!take_number(weight_offset, options.weight_offset)) return py::none();
+  return to_python(unlocked([&] { return apply(call, in_place.ptr() == Py_True); }).out);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// An option of each type, from Python and back.
+template <class T>
+void parse(Object object, T& value) {
+  value = object.cast<T>();
+}
+void parse(Object object, TorchDType& value) {
+  value = object.is_none() ? TorchDType::kNone : torch_dtype(object.cast<at::ScalarType>());
+}
+void parse(Object object, Activation& value) {
+  const auto found = std::find_if(std::begin(kActivationNames), std::end(kActivationNames),
+                                  [&](const char* name) { return is_string(object, name); });
+  TORCH_CHECK(found != std::end(kActivationNames), "fusednorm: no activation is named ", object);
+  value = static_cast<Activation>(found - kActivationNames);
+}
+template <class T>
+py::object to_python(T value) {
+  return py::cast(value);
+}
+py::object to_python(Activation value) {
+  return py::str(kActivationNames[static_cast<int>(value)]);
+}
+py::object to_python(TorchDType value) {
+  return value == TorchDType::kNone ? py::none() : py::cast(scalar_type(value));
+}
+
+// With `only_plain`, empty if the kernels cannot simply read every operand.
+std::optional<Call> to_call(const py::tuple& fields, bool only_plain) {
+  Call call;
+  size_t next = 0;
+  const auto take = [&](Object object, Tensor& tensor) {
+    return only_plain ? take_plain(object, tensor) : (tensor = to_readable(object), true);
+  };
+#define FUSEDNORM_TAKE(name, ...) \
+  if (!take(fields[next++], call.in.name)) return {};
+#define FUSEDNORM_PARSE(type, name) parse(fields[next++], call.options.name);
+  FUSEDNORM_CALL(FUSEDNORM_TAKE, FUSEDNORM_PARSE)
+  TORCH_CHECK(next == fields.size(), "fusednorm: Python's Call has fields that C++'s lacks");
+  return call;
+}
+
+py::object to_python(const Outputs& outputs) {
+  return py::make_tuple(to_python(outputs.out), to_python(outputs.stats),
+                        to_python(outputs.summed));
+}
+
+// The eager path, with autograd. It returns None for anything but a plain call in plain eager mode.
+py::object run_eagerly(const py::tuple& fields, bool in_place) {
+  HANDLE_TH_ERRORS
+  const std::optional<Call> call = in_plain_eager_mode() ? to_call(fields, true) : std::nullopt;
+  return call ? to_python(unlocked([&] { return apply(*call, in_place); })) : py::none();
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::object run_forward(const py::tuple& fields, bool explains) {
+  HANDLE_TH_ERRORS
+  const at::NoGradGuard no_grad;
+  const Call call = *to_call(fields, false);
+  std::string text = "no kernel: the input is empty";
+  const Outputs outputs =
+      unlocked([&] { return forward(call, !explains, explains ? &text : nullptr); });
+  return explains ? py::str(text) : to_python(outputs);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::list run_backward(const py::tuple& fields, Object grad_out, Object grad_summed, Object stats,
+                      Object branch, const std::array<MaybeDType, Id::kCount>& wanted) {
+  HANDLE_TH_ERRORS
+  const at::NoGradGuard no_grad;
+  Backward b{*to_call(fields, false), to_readable(grad_out), to_readable(grad_summed),
+             to_readable(stats), to_readable(branch)};
+  for (int id = 0; id < Id::kCount; ++id) b.wanted[id] = wanted[id];
+  const Tensors grads = unlocked([&] { return backward(b, false); });
+  py::list result;
+  for (int id = 0; id < Id::kCount; ++id) result.append(to_python(grads[id]));
+  return result;
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// `fallback` takes run_backward's arguments.
+void use_backward_fallback(const py::object& fallback) {
+  backward_fallback = [fallback](const Backward& b) {
+    const py::gil_scoped_acquire acquire;
+    py::list fields, wanted;
+#define FUSEDNORM_GIVE(name, ...) \
+  fields.append(to_python(b.call.in.name)), wanted.append(b.wanted.name);
+#define FUSEDNORM_GIVE_OPTION(type, name) fields.append(to_python(b.call.options.name));
+    FUSEDNORM_CALL(FUSEDNORM_GIVE, FUSEDNORM_GIVE_OPTION)
+    const py::sequence results = fallback(fields, to_python(b.grad_out), to_python(b.grad_summed),
+                                          to_python(b.stats), to_python(b.branch), wanted);
+    Tensors grads;
+    for (int id = 0; id < Id::kCount; ++id) grads[id] = to_tensor(results[id]);
+    return grads;
+  };
+}
+
+// (vectors, threads, rows, cluster, stages, blocks per multiprocessor), or None for the planner's.
+void force_tile(const std::optional<std::array<int, 6>>& numbers) {
+  if (!numbers) return probes::force_tile({});
+  const auto [vectors, threads, rows, cluster, stages, blocks] = *numbers;
+  probes::force_tile(Tile{vectors, threads, rows, cluster, stages, blocks});
+}
+
+}  // namespace
+}  // namespace fusednorm
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using namespace fusednorm;
+  module.attr("device_type") = runtime::kDeviceType;
+  module.def("plain", plain);
+  module.def("apply", run_eagerly);
+  module.def("forward", run_forward);
+  module.def("backward", run_backward);
+  module.def("set_backward_fallback", use_backward_fallback);
+  module.def("probe", runtime::probe);
+
+  module.def("kernel_names", probes::kernel_names);
+  module.def("record_launches", probes::record_launches);
+  module.def("take_launches", probes::take_launches);
+  module.def("pretend_device", probes::pretend_device);
+  module.def("force_tile", force_tile);
+}

@@ -1,0 +1,188 @@
+#include "binding/ops.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "binding/binder.h"
+#include "families/dispatch.h"
+#include "stages/rounding.h"
+
+namespace fusednorm {
+namespace {
+
+using at::Tensor;
+
+// Calls attempt(out, conform) until it finds rows that it can address: in place, then with the
+// inputs copied to out's layout, then through a stand-in for `out` with contiguous rows.
+template <class Attempt>
+void with_addressable_rows(const Tensor& out, int64_t dim, bool written, Attempt attempt) {
+  if (attempt(out, false) || attempt(out, true)) return;
+  const Tensor stand_in = at::empty(out.movedim(dim, -1).sizes(), out.options()).movedim(-1, dim);
+  TORCH_CHECK(attempt(stand_in, true), "fusednorm: the operands broadcast in too many patterns");
+  if (written) out.copy_(stand_in);
+}
+
+// Allocates the scales of an FP8 output, unless one is given.
+Quantisation quantisation(const Call& call, Outputs& outputs) {
+  const Tensor &x = call.in.x, &given = call.in.fp8_scale;
+  const int group = call.options.fp8_group;
+  if (!given.defined()) {
+    at::DimVector sizes(x.sizes());
+    sizes.back() = group ? sizes.back() / group : 1;
+    outputs.stats = allocate(sizes, at::kFloat, x);
+    if (x.numel() == 0) outputs.stats.fill_(kLeastScale);
+  }
+  const float* scales = (given.defined() ? given : outputs.stats).const_data_ptr<float>();
+  return {static_cast<char*>(outputs.out.mutable_data_ptr()), const_cast<float*>(scales),
+          given.defined() ? Scaling::kGiven
+          : group         ? Scaling::kPerGroup
+                          : Scaling::kPerRow,
+          outputs.out.scalar_type() == at::kFloat8_e5m2};
+}
+
+Tensors empty_gradients(const Backward& b, bool in_place) {
+  const Tensor &x = b.call.in.x, &grad_out = b.grad_out;
+  const int dim = b.call.options.dim;
+  Tensors grads;
+  if (b.wanted.x) {
+    // A rotation reads columns of grad_out that other threads own.
+    const bool reuse =
+        in_place && !b.call.in.cos.defined() && grad_out.scalar_type() == b.wanted.x &&
+        (dim == -1 ? grad_out.is_contiguous()
+                   : grad_out.is_non_overlapping_and_dense() && grad_out.strides() == x.strides());
+    if (reuse) grad_out.mutable_data_ptr();  // Gives a copy-on-write tensor its own memory.
+    grads.x = reuse ? grad_out : empty_output(x, dim, *b.wanted.x);
+  }
+  // None of these acts on the branch alone.
+  if (b.wanted.residual == b.wanted.x &&
+      b.call.has_only({Id::x, Id::weight, Id::bias, Id::scale})) {
+    grads.residual = grads.x;
+  }
+  for (int id = 0; id < Id::kCount; ++id) {
+    if (!b.wanted[id] || grads[id].defined()) continue;
+    grads[id] = allocate(b.call.in[kOperands[id].kept].sizes(), *b.wanted[id], x);
+  }
+  return grads;
+}
+
+bool bind_backward(Binder& binder, BackwardParams& p, const Backward& b, const Tensors& grads) {
+  binder.operands(p, b.call, &grads);
+  binder.input(p.grad_out, b.grad_out);
+  binder.input(p.grad_summed, b.grad_summed);
+  if (b.wanted.branch_scale) binder.input(p.branch, b.branch);
+  binder.trailing(p.stats, b.stats);
+  for (int id = 0; id < Id::kCount; ++id) {
+    if (!grads[id].defined() || (id != Id::x && grads[id].is_same(grads.x))) continue;
+    p[kOperands[id].kept].staged() ? binder.output(p.grad[id], grads[id])
+                                   : binder.trailing(p.grad[id], grads[id]);
+  }
+  return binder.layout().collapse(p.shape);
+}
+
+}  // namespace
+
+bool Call::has_only(std::initializer_list<int> ids) const {
+  for (int id = 0; id < Id::kCount; ++id) {
+    if (in[id].defined() && std::find(ids.begin(), ids.end(), id) == ids.end()) return false;
+  }
+  return true;
+}
+
+Outputs forward(const Call& call, bool keep_stats, std::string* explanation) {
+  check_forward(call);
+  const Tensor& x = call.in.x;
+  const Options& options = call.options;
+  const at::ScalarType dtype = scalar_type(options.out_dtype);
+  const bool quantises = dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2;
+  TORCH_CHECK(!quantises || options.dim == -1, "fusednorm: FP8 output needs dim=-1");
+  const c10::DeviceGuard guard(x.device());
+  Outputs outputs{empty_output(x, options.dim, dtype), {}, {}};
+  if (call.in.residual.defined()) {
+    outputs.summed = empty_output(x, options.dim, scalar_type(options.summed_dtype));
+  }
+  const Quantisation fp8 = quantises ? quantisation(call, outputs) : Quantisation{};
+  if (keep_stats && !quantises) outputs.stats = empty_stats(outputs.out, options);
+  if (x.numel() == 0) {
+    if (keep_stats && !quantises) outputs.stats.zero_();
+    return outputs;
+  }
+
+  with_addressable_rows(outputs.out, options.dim, true, [&](const Tensor& out, bool conform) {
+    ForwardParams p;
+    Binder binder(out, options.dim, conform);
+    binder.operands(p, call, nullptr);
+    if (!quantises) binder.output(p.out, out), binder.trailing(p.stats, outputs.stats);
+    binder.output(p.summed, outputs.summed);
+    if (!binder.layout().collapse(p.shape)) return false;
+    p.quantisation = fp8;
+    if (options.step_dtype != TorchDType::kNone) {
+      p.rounding = stepwise_rounding(p, kernel_dtype(scalar_type(options.step_dtype)));
+    }
+    const auto plan = plan_forward(p, binder.has_contiguous_rows(), x.get_device());
+    if (explanation) {
+      *explanation = describe(plan) + (binder.copied() ? ", after a copy of the input" : "");
+    } else {
+      launch(plan, &p, x.get_device());
+    }
+    return true;
+  });
+  return outputs;
+}
+
+Tensors backward(const Backward& given, bool in_place) {
+  check_backward(given);
+  const Tensor& x = given.call.in.x;
+  const int dim = given.call.options.dim;
+  const c10::DeviceGuard guard(x.device());
+  Tensors grads = empty_gradients(given, in_place), targets = grads;
+  if (x.numel() == 0) {
+    for (int id = 0; id < Id::kCount; ++id) {
+      if (grads[id].defined()) grads[id].zero_();
+    }
+    return grads;
+  }
+
+  Backward b = given;
+  // A pair of statistics is read in one access.
+  if (!b.stats.is_non_overlapping_and_dense() || b.stats.stride(-1) != 1 ||
+      b.stats.storage_offset() % 2 != 0) {
+    b.stats = b.stats.clone(at::MemoryFormat::Contiguous);
+  }
+  // The kernels sum over rows only, so a scale with one column gets its gradient per column first.
+  Tensor& branch_scale = b.call.in.branch_scale;
+  const bool sums_columns = b.wanted.branch_scale && branch_scale.size(-1) != x.size(-1);
+  if (sums_columns) {
+    at::DimVector sizes(branch_scale.sizes());
+    sizes.back() = x.size(-1);
+    branch_scale = branch_scale.expand(sizes);
+    targets.branch_scale = allocate(sizes, at::kFloat, x);
+  }
+
+  // With no input gradient to write, only the layout that it would have matters.
+  const Tensor order =
+      b.wanted.x
+          ? grads.x
+          : empty_output(at::empty_strided(x.sizes(), x.strides(), x.options().device(at::kMeta)),
+                         dim, x.scalar_type());
+  with_addressable_rows(order, dim, b.wanted.x.has_value(), [&](const Tensor& out, bool conform) {
+    BackwardParams p;
+    Binder binder(out, dim, conform);
+    if (b.wanted.x && !out.is_same(order)) targets.x = out;
+    if (!bind_backward(binder, p, b, targets)) return false;
+    const auto plan = plan_backward(p, binder.layout().group_rows(), binder.has_contiguous_rows(),
+                                    x.get_device());
+    const int64_t floats = scratch_floats(p, plan);
+    const Tensor scratch = floats ? allocate({floats}, at::kFloat, x) : Tensor();
+    launch_backward(p, plan, floats ? scratch.mutable_data_ptr<float>() : nullptr, x.get_device());
+    return true;
+  });
+  if (sums_columns)
+    grads.branch_scale = targets.branch_scale.sum(-1, true).to(*b.wanted.branch_scale);
+  if (grads.x.is_same(b.grad_out) && !b.grad_out.is_inference()) {
+    b.grad_out.unsafeGetTensorImpl()->bump_version();
+  }
+  return grads;
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,232 @@
+// The arguments of the kernels. Shared by host and device code; free of torch and CUDA headers.
+#pragma once
+
+#include "core/call.h"
+
+#ifdef __CUDACC__
+#define FUSEDNORM_INLINE __host__ __device__ __forceinline__
+#else
+#define FUSEDNORM_INLINE inline
+#endif
+
+namespace fusednorm {
+
+constexpr int kWarpSize = 32;
+constexpr int kVectorBytes = 16;
+constexpr int kSectorBytes = 32;
+constexpr int kRowDims = 3;
+constexpr int kMaxStages = 4;
+constexpr int kBlockScratchBytes = 96;
+constexpr int64_t kMaxRows = (int64_t{1} << 31) - 1;
+constexpr int64_t kMaxWidth = int64_t{1} << 30;
+
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
+
+FUSEDNORM_INLINE constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// Division by a run-time constant, as a multiply and a shift. Exact for numerators below 2^31.
+struct Divisor {
+  uint32_t value = 1;
+  uint32_t multiplier = 1u << 31;
+  uint32_t shift = 31;
+
+  Divisor() = default;
+  explicit Divisor(uint32_t divisor) : value(divisor) {
+    while ((uint64_t{1} << (shift - 31)) < divisor) ++shift;
+    multiplier = static_cast<uint32_t>(((uint64_t{1} << shift) + divisor - 1) / divisor);
+  }
+  FUSEDNORM_INLINE uint32_t quotient(uint32_t numerator) const {
+    return static_cast<uint32_t>((uint64_t{numerator} * multiplier) >> shift);
+  }
+};
+
+struct RowIndex {
+  uint32_t outer, middle, inner;
+};
+
+// A tensor as the kernels see it: up to three dimensions of rows, each of `width` columns.
+struct Shape {
+  uint32_t rows = 0;
+  int width = 0;
+  float inverse_width = 0.f;
+  Divisor middle, inner;
+
+  FUSEDNORM_INLINE RowIndex locate(uint32_t row) const {
+    const uint32_t above = inner.quotient(row);
+    const uint32_t outer = middle.quotient(above);
+    return {outer, above - outer * middle.value, row - above * inner.value};
+  }
+};
+
+// One tensor of a call. Strides are in bytes, and zero where it is broadcast.
+struct Operand {
+  char* data = nullptr;  // Null when the call has no such operand.
+  // Rows that start in this range are contiguous, and whole aligned vectors that cover them do not
+  // reach outside the tensor.
+  uintptr_t covered_from = 0, covered_to = 0;
+  int64_t row_strides[kRowDims] = {};
+  int64_t column_stride = 0;
+  DType dtype = DType::kFloat32;
+  // Where it is staged in shared memory. Negative if it has no value for every element of x.
+  int slot = -1;
+
+  FUSEDNORM_INLINE explicit operator bool() const { return data != nullptr; }
+  FUSEDNORM_INLINE bool staged() const { return slot >= 0; }
+  FUSEDNORM_INLINE char* row(const RowIndex& index) const {
+    return data + index.outer * row_strides[0] + index.middle * row_strides[1] +
+           index.inner * row_strides[2];
+  }
+};
+
+// How a block divides its work. In the column kernels `threads` split the channels and `rows`
+// counts the lanes that lie along adjacent rows.
+struct Tile {
+  int vectors = 0;  // Per thread.
+  int threads = 0;  // Per row in one block: a power of two up to 32, else a multiple of 32.
+  int rows = 1;     // Per block.
+  int cluster = 1;  // Blocks that share a row.
+  int stages = 1;   // Tiles that shared memory holds at once; 0 if operands are held or reread.
+  int blocks_per_multiprocessor = 1;  // Persistent kernels only.
+};
+
+// Dynamic shared memory, in bytes: block scratch, reduction shares, then one region of slots per
+// warp.
+struct SharedLayout {
+  int row_shares = 0;  // Partial sums of one row: a pair from each of its warps, in every block.
+  // Aligned rows: where prefetches land. Unaligned forward: the ends of the weight and bias. Column
+  // backward: the tile's statistics.
+  int extra_offset = 0;
+  int prefetch_words = 0;  // Per thread and prefetched operand.
+  int slots_offset = 0;
+  int stats_offset = 0;  // Of the row statistics, within a stage.
+  int stage_bytes = 0;   // Per warp.
+  int sums_offset = 0;   // Column backward: the per-channel sums.
+  int bytes = 0;
+};
+
+// How a persistent block that runs ahead of the others is held back.
+struct Pace {
+  float cycles = 0.f;         // To idle for each step of lead; 0 if blocks run freely.
+  float slack = 0.f;          // Steps of lead that do not count.
+  bool synchronises = false;  // Whether steps need a barrier added to keep the warps together.
+};
+
+// The dtype that each intermediate is rounded to; fp32 leaves it as it is.
+struct Rounding {
+  DType branch = DType::kFloat32;     // x * branch_scale
+  DType normed = DType::kFloat32;     // n
+  DType weighted = DType::kFloat32;   // n * weight
+  DType affine = DType::kFloat32;     // n * weight + bias
+  DType factor = DType::kFloat32;     // 1 + scale
+  DType modulated = DType::kFloat32;  // ... * (1 + scale)
+  DType cosine = DType::kFloat32;     // ... * cos
+  DType sine = DType::kFloat32;       // ... * sin
+  DType result = DType::kFloat32;     // Before the conversion to the output's dtype.
+};
+
+struct KernelHeader {
+  Shape shape;
+  Tile tile;
+  SharedLayout shared;
+  Pace pace;
+  Options options;
+  int rotary_width = 0;
+  Operand stats;
+};
+
+struct KernelParams : KernelHeader, PerOperand<Operand> {};
+
+constexpr int kScaleGroup = 128;
+// The least normal fp32 number. Its reciprocal is finite, so a row of zeros stays zeros.
+constexpr float kLeastScale = 0x1p-126f;
+
+enum class Scaling : int32_t { kGiven, kPerRow, kPerGroup };
+
+// FP8 output, in place of `out`. Both tensors are contiguous, and rows are visited in their order.
+struct Quantisation {
+  char* values = nullptr;  // Null when the call has no such output.
+  float* scales = nullptr;
+  Scaling scaling = Scaling::kGiven;
+  bool e5m2 = false;  // Else e4m3.
+};
+
+struct ForwardParams : KernelParams {
+  Rounding rounding;
+  uint32_t cold_blocks = 0;  // The first blocks, which prefetch the weight and bias.
+  Operand out, summed;
+  Quantisation quantisation;
+};
+
+// Sums over rows that backward gathers for each column, with g the gradient of n * weight + bias.
+enum ColumnSum : int {
+  kNormedSum,  // g * n
+  kGradSum,    // g
+  kBranchSum,  // the gradient of summed * the branch
+  kColumnSums
+};
+
+// Each block's column sums, in fp32. Consecutive blocks, `slices` of them, share a group: the rows
+// that have the same weight, scale and branch_scale.
+struct Partials {
+  float* sums[kColumnSums] = {};  // [block][pitch]; null where no gradient needs the sum.
+  // When one block has all the rows, its sums are the gradients, and are written in their dtypes.
+  DType dtypes[kColumnSums] = {};
+  int pitch = 0;  // What lies between the width and the pitch is unspecified, and may be NaN.
+  uint32_t group_rows = 0;
+  Divisor slices;
+  Divisor step_rows;  // How many of a group's rows its blocks take between them in a step.
+
+  FUSEDNORM_INLINE float* of_block(int sum, uint32_t block) const {
+    return sums[sum] + int64_t{block} * pitch;
+  }
+};
+
+// `x` is what forward normalised: the sum, if there was a residual, and then `branch` is what was
+// added. A gradient with a value for every element is written here, and the others by finalize.
+struct BackwardParams : KernelParams {
+  Partials partials;
+  Operand grad_out, grad_summed, branch;
+  PerOperand<Operand> grad;
+
+  bool needs(int sum) const {
+    const auto summed = [](const Operand& gradient) { return gradient && !gradient.staged(); };
+    if (sum == kNormedSum) return grad.weight || summed(grad.scale);
+    if (sum == kGradSum) return grad.bias || summed(grad.shift) || (summed(grad.scale) && bias);
+    return summed(grad.branch_scale);
+  }
+};
+
+// One gradient of a broadcast operand: the sum over blocks of sum * (factor + offset), for each of
+// its terms. Blocks are viewed as [outer][kept][inner], with one output row per kept index.
+struct FinalizeJob {
+  struct Term {
+    const float* sums = nullptr;
+    Operand factor;  // 1 when absent.
+    float offset = 0.f;
+  };
+  Operand out;
+  Term terms[2];
+  uint32_t outer = 1, kept = 1;
+  Divisor inner;
+  Divisor column_blocks;
+  int lanes = 1;  // Threads along the columns, a power of two; the rest split the partial sums.
+};
+
+constexpr int kFinalizeThreads = 256;
+constexpr int kFinalizeColumns = 4;  // Per thread.
+
+constexpr int summed_operands() {
+  int count = 0;
+  for (const OperandInfo& operand : kOperands) {
+    count += operand.role >= Role::kParameter && operand.role <= Role::kFactor;
+  }
+  return count;
+}
+
+struct FinalizeParams {
+  Shape shape;
+  Partials partials;
+  FinalizeJob jobs[summed_operands()];
+};
+
+}  // namespace fusednorm

@@ -1,0 +1,151 @@
+// Which kernels are compiled, and what a call needs of one. Each variant exists once per format;
+// the planner takes the first that covers a call.
+#pragma once
+
+#include <iterator>
+
+#include "core/params.h"
+
+namespace fusednorm {
+
+// The dtype of a kernel's full-size operands. The fp32 kernels also serve every mix of dtypes: they
+// move four elements per vector and read each operand's dtype at run time.
+using Format = DType;
+constexpr Format kMixed = DType::kFloat32;
+
+FUSEDNORM_INLINE constexpr int vector_size(Format format) { return kVectorBytes / size_of(format); }
+
+// What a kernel can compute. A stage that is compiled in is still switched at run time, except for
+// kRotate and kQuantise, which always apply.
+enum Stage : unsigned {
+  kAdd = 1 << 0,
+  kGate = 1 << 1,
+  kModulate = 1 << 2,  // In backward, only a scale with a value for every row.
+  kCentre = 1 << 3,    // Backward: a mean, or a need for kGradSum.
+  kBranch = 1 << 4,    // Backward: a gradient for branch_scale.
+  kRotate = 1 << 5,
+  kQuantise = 1 << 6,
+};
+inline constexpr const char* kStageNames[] = {"add",    "gate",   "modulate", "centre",
+                                              "branch", "rotate", "quantise"};
+constexpr unsigned kForwardStages = kAdd | kGate | kModulate;
+constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
+
+inline unsigned stages_of(const ForwardParams& p) {
+  return (p.residual ? kAdd : 0u) | (p.gate ? kGate : 0u) | (p.scale ? kModulate : 0u) |
+         (p.cos ? kRotate : 0u) | (p.quantisation.values ? kQuantise : 0u);
+}
+
+inline unsigned stages_of(const BackwardParams& p) {
+  return (p.grad_summed || p.grad.residual || p.branch_scale ? kAdd : 0u) | (p.gate ? kGate : 0u) |
+         (p.scale.staged() ? kModulate : 0u) |
+         (p.options.centre || p.needs(kGradSum) ? kCentre : 0u) | (p.branch ? kBranch : 0u) |
+         (p.cos ? kRotate : 0u);
+}
+
+// Whether a backward kernel with these stages gathers a sum.
+FUSEDNORM_INLINE constexpr bool gathers(unsigned stages, int sum) {
+  return sum == kNormedSum || stages & (sum == kGradSum ? kCentre : kBranch);
+}
+
+// How a kernel reaches memory. A call may need the first three, and may allow the next two.
+// The last three are specialisations: they give the bits of the variant without them in fewer
+// instructions, so the planner is free to choose them by a call's layout and size.
+enum Access : unsigned {
+  kUnaligned = 1 << 0,        // Operands that do not move in whole aligned vectors.
+  kStreaming = 1 << 1,        // Rows too wide to stay on chip, which are read again for each pass.
+  kRowParameters = 1 << 2,    // Forward: a weight or bias that differs from row to row.
+  kPlainParameters = 1 << 3,  // The weight and bias are aligned, of x's dtype, and not offset.
+  kOffset = 1 << 4,           // Backward: see access/offset.cuh. It needs Problem::one_group.
+  kHeld = 1 << 5,             // In registers. Parameters are plain, and x is the only stream.
+  kInPhase = 1 << 6,          // Offset rows that need no shifting.
+  kSmall = 1 << 7,            // Held rows with one stride that take one wave, where latency is all.
+};
+inline constexpr const char* kAccessNames[] = {"unaligned", "streaming", "row_parameters", "plain",
+                                               "offset",    "held",      "in_phase",       "small"};
+constexpr unsigned kGeneral = kUnaligned | kRowParameters;
+
+enum class Family { kRowForward, kRowBackward, kColumnForward, kColumnBackward };
+inline constexpr const char* kFamilyNames[] = {"row_forward", "row_backward", "column_forward",
+                                               "column_backward"};
+
+struct Variant {
+  Family family;
+  unsigned stages;
+  unsigned access;
+  // There is a kernel for each of these counts of vectors per thread. 0 is a count set at run time.
+  int least_vectors = 0, most_vectors = 0;
+};
+
+constexpr int kMostHeldVectors = 4;
+constexpr int kMostHeldThreads = 576;  // Two such blocks fit in a multiprocessor's registers.
+constexpr int kMaxForwardThreads = 1024;
+// Leaves each thread 128 registers, which its column sums need.
+constexpr int kMaxBackwardThreads = 512;
+
+inline constexpr Variant kVariants[] = {
+    {Family::kRowForward, 0, 0},
+    {Family::kRowForward, kAdd, 0},
+    {Family::kRowForward, kGate, kRowParameters},
+    {Family::kRowForward, kModulate, 0},
+    {Family::kRowForward, kAdd | kModulate, 0},
+    {Family::kRowForward, 0, kUnaligned | kPlainParameters},
+    {Family::kRowForward, kForwardStages, kGeneral},
+    {Family::kRowForward, kForwardStages, kGeneral | kStreaming},
+    {Family::kRowForward, kRotate, 0},
+    {Family::kRowForward, kRotate, kUnaligned},
+    {Family::kRowForward, kRotate, kUnaligned | kStreaming},
+    {Family::kRowForward, kQuantise, kPlainParameters},
+    {Family::kRowForward, kAdd | kQuantise, 0},
+    {Family::kRowForward, kAdd | kQuantise, kUnaligned},
+    {Family::kRowForward, kAdd | kQuantise, kUnaligned | kStreaming},
+    {Family::kRowForward, 0, kHeld, 2, 4},
+    {Family::kRowForward, kModulate, kHeld, 2, 4},
+    {Family::kRowForward, kQuantise, kHeld, 4, 4},
+    {Family::kRowForward, 0, kSmall, 2, 4},
+
+    {Family::kRowBackward, 0, 0, 2, 4},
+    {Family::kRowBackward, kCentre, 0, 2, 4},
+    {Family::kRowBackward, kAdd | kCentre, 0, 2, 3},
+    {Family::kRowBackward, kGate, 0, 2, 3},
+    {Family::kRowBackward, kAdd | kModulate | kCentre | kBranch, 0, 2, 2},
+    {Family::kRowBackward, kCentre, kUnaligned | kOffset, 2, 3},
+    {Family::kRowBackward, kBackwardStages, kUnaligned, 2, 2},
+    {Family::kRowBackward, kBackwardStages, kUnaligned | kStreaming},
+    {Family::kRowBackward, kRotate, 0, 2, 2},
+    {Family::kRowBackward, kRotate, kUnaligned, 1, 1},
+    {Family::kRowBackward, kRotate, kUnaligned | kStreaming},
+    {Family::kRowBackward, 0, kSmall, 2, 3},
+    {Family::kRowBackward, kCentre, kSmall, 2, 3},
+    {Family::kRowBackward, kCentre, kUnaligned | kOffset | kInPhase, 2, 3},
+
+    {Family::kColumnForward, 0, 0},
+    {Family::kColumnBackward, kCentre, 0},
+};
+constexpr int kVariantCount = static_cast<int>(std::size(kVariants));
+
+// Each operand that a kernel prefetches into L1 is copied to its own words of shared memory. Those
+// that never meet share a number.
+enum Prefetch : int {
+  kWeightPrefetch = 0,
+  kBiasPrefetch = 1,
+  kGainPrefetch = 1,
+  kBranchScalePrefetch = 2,
+  kCosPrefetch = 2,
+  kScalePrefetch = 3,
+  kSinPrefetch = 3,
+  kShiftPrefetch = 4,
+};
+
+constexpr Prefetch last_prefetch(Family family, unsigned stages) {
+  if (stages & kRotate) return kSinPrefetch;
+  if (family == Family::kRowBackward) return kGainPrefetch;
+  return stages & kModulate ? kShiftPrefetch : stages & kAdd ? kBranchScalePrefetch : kBiasPrefetch;
+}
+
+// Each format's kernels are compiled in a translation unit of their own.
+template <Format kFormat>
+const void* find_kernel(int variant, int vectors);
+const void* finalize_kernel();
+
+}  // namespace fusednorm

@@ -1,0 +1,266 @@
+#include "families/dispatch.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+
+namespace fusednorm {
+namespace {
+
+struct Probes {
+  std::atomic<bool> recording = false;
+  std::mutex mutex;
+  std::vector<std::string> launches;
+  int multiprocessors = 0, shared_bytes = 0;
+  bool clusters = true;
+  std::optional<Tile> tile;
+
+  void record(std::string name) {
+    const std::lock_guard lock(mutex);
+    launches.push_back(std::move(name));
+  }
+} probe_state;
+
+DeviceFacts device_facts(int device) {
+  thread_local std::vector<DeviceFacts> known;
+  const size_t index = std::max(device, 0);
+  if (known.size() <= index) known.resize(index + 1);
+  if (known[index].multiprocessors == 0) known[index] = runtime::query_device(device);
+
+  DeviceFacts facts = known[index];
+  facts.clusters &= probe_state.clusters;
+  if (probe_state.shared_bytes) {
+    facts.shared_bytes = std::min(facts.shared_bytes, probe_state.shared_bytes);
+  }
+  if (probe_state.multiprocessors) {
+    facts.multiprocessors = probe_state.multiprocessors;
+    for (int size = 1; size <= kMaxCluster; ++size) {
+      facts.resident_clusters[size] = std::max(1, facts.multiprocessors / size);
+    }
+  }
+  return facts;
+}
+
+// Whether every vector of `count` elements, taken along a dimension of stride `step`, is one
+// aligned access.
+bool moves_in_vectors(const Operand& operand, const int64_t& step, int count) {
+  const int size = size_of(operand.dtype);
+  uintptr_t bits = reinterpret_cast<uintptr_t>(operand.data);
+  for (const int64_t* stride : {operand.row_strides, operand.row_strides + 1,
+                                operand.row_strides + 2, &operand.column_stride}) {
+    if (stride != &step) bits |= static_cast<uintptr_t>(*stride);
+  }
+  return step == size && (bits & (std::min(count * size, kVectorBytes) - 1)) == 0;
+}
+
+// Visits the operands that a call has: those of `all`, then `more`.
+template <class Visit>
+void for_each(PerOperand<Operand>& all, std::initializer_list<Operand*> more, Visit visit) {
+  for (int id = 0; id < Id::kCount; ++id) {
+    if (all[id]) visit(all[id]);
+  }
+  for (Operand* operand : more) {
+    if (*operand) visit(*operand);
+  }
+}
+
+// Completes `problem` from the operands, plans it, and writes the plan into `p`. `inputs(visit)`
+// and `outputs(visit)` visit them. Each run of `lane_columns` columns must lie in adjacent lanes.
+template <class Inputs, class Outputs>
+Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs, const Rounding& r,
+               int lane_columns, int device) {
+  const auto all = [&](auto test) {
+    bool passes = true;
+    inputs([&](const Operand& input) { passes &= test(input); });
+    outputs([&](const Operand& output) { passes &= !output.staged() || test(output); });
+    return passes;
+  };
+  const DType own = p.x.dtype;
+  const auto convertible = [&](DType dtype) { return dtype == own || dtype == DType::kFloat32; };
+  const auto roundings = {r.branch,    r.normed, r.weighted, r.affine, r.factor,
+                          r.modulated, r.cosine, r.sine,     r.result};
+  const bool uniform =
+      all([&](auto& o) { return o.staged() ? o.dtype == own : convertible(o.dtype); });
+  problem.format =
+      uniform && std::all_of(roundings.begin(), roundings.end(), convertible) ? own : kMixed;
+
+  const bool rows = problem.family == Family::kRowForward || problem.family == Family::kRowBackward;
+  const auto aligns = [&](Format format) {
+    const int count = vector_size(format);
+    const int rotated_run = p.rotary_width / (p.options.interleaved ? 1 : 2);
+    return (rows ? p.shape.width | rotated_run : p.shape.inner.value) % count == 0 &&
+           all([&](const Operand& o) {
+             if (rows) return moves_in_vectors(o, o.column_stride, count);
+             return !o.staged() || moves_in_vectors(o, o.row_strides[kRowDims - 1], count);
+           });
+  };
+  const auto plain = [&](const Operand& parameter) {
+    return !parameter || (parameter.dtype == own &&
+                          moves_in_vectors(parameter, parameter.column_stride, kVectorBytes));
+  };
+  problem.plain_parameters = p.options.weight_offset == 0.f && plain(p.weight) && plain(p.bias);
+  problem.width = p.shape.width;
+  problem.rows = p.shape.rows;
+  problem.flat = p.shape.inner.value == p.shape.rows;
+  inputs([&](const Operand& input) { problem.streams += input.staged(); });
+  const DeviceFacts facts = device_facts(device);
+  std::optional<Plan> plan;
+  // Along rows, the mixed format's shorter vectors may still fit, as in a 14 x 14 image.
+  for (const Format format : {problem.format, kMixed}) {
+    if (!rows && !plan && aligns(format)) plan = plan_columns(problem, format, facts);
+  }
+  if (!plan) {
+    if (problem.family == Family::kColumnForward) problem.family = Family::kRowForward;
+    if (problem.family == Family::kColumnBackward) problem.family = Family::kRowBackward;
+    if (!rows || !aligns(problem.format)) problem.access |= kUnaligned;
+    problem.least_threads = std::max(1, lane_columns / vector_size(problem.format));
+    plan = plan_rows(problem, facts, probe_state.tile);
+  }
+  p.tile = plan->tile, p.shared = plan->shared, p.pace = plan->pace;
+  int stream = 0;
+  inputs([&](Operand& input) { input.slot = input.staged() ? stream++ * plan->stream_bytes : -1; });
+  return *plan;
+}
+
+bool varies_by_row(const Operand& operand) {
+  return operand.row_strides[0] || operand.row_strides[1] || operand.row_strides[2];
+}
+
+// Whether each row of a flat `input` starts as far into an aligned vector, of any format, as that
+// of the dense `output` does.
+bool in_phase(const Operand& input, const Operand& output, int width) {
+  const auto start = [](const Operand& operand) {
+    return reinterpret_cast<uintptr_t>(operand.data) / size_of(operand.dtype);
+  };
+  const int64_t drift = input.row_strides[kRowDims - 1] / size_of(input.dtype) - width;
+  return input.column_stride == size_of(input.dtype) &&
+         ((start(input) - start(output)) | drift) % vector_size(DType::kFloat16) == 0;
+}
+
+// Whether one block has all the rows, and only a weight's and a bias's sums.
+bool sums_are_gradients(const BackwardParams& p, const Plan& plan) {
+  const Variant& variant = kVariants[plan.variant];
+  return plan.blocks == 1 && variant.family == Family::kRowBackward &&
+         !(variant.access & kUnaligned) && !p.scale && !p.needs(kBranchSum);
+}
+
+}  // namespace
+
+void launch(const Plan& plan, const void* params, int device) {
+  const auto find = plan.format == DType::kBFloat16  ? find_kernel<DType::kBFloat16>
+                    : plan.format == DType::kFloat16 ? find_kernel<DType::kFloat16>
+                                                     : find_kernel<kMixed>;
+  Launch launch{find(plan.variant, plan.tile.vectors),
+                {plan.blocks, static_cast<unsigned>(plan.tile.cluster)},
+                {static_cast<unsigned>(plan.tile.threads), static_cast<unsigned>(plan.tile.rows)},
+                plan.shared.bytes,
+                plan.tile.cluster > 1,
+                device_facts(device).overlaps_launches};
+  if (plan.along_rows) std::swap(launch.block[0], launch.block[1]);
+  if (probe_state.recording)
+    probe_state.record(kernel_name(plan.format, plan.variant, plan.tile.vectors));
+  runtime::launch(device, launch, params);
+}
+
+Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
+  Problem problem{contiguous_rows ? Family::kRowForward : Family::kColumnForward, {}, stages_of(p)};
+  if (varies_by_row(p.weight) || varies_by_row(p.bias)) problem.access = kRowParameters;
+  problem.group_rows = p.shape.rows;
+  problem.main_streams = p.residual || p.gate ? 2 : 1;
+  const auto plan = plan_call(
+      problem, p, [&](auto visit) { for_each(p, {}, visit); },
+      [&](auto visit) { visit(p.out), visit(p.summed); }, p.rounding,
+      p.quantisation.scaling == Scaling::kPerGroup ? kScaleGroup : 0, device);
+  p.cold_blocks = plan.cold_blocks;
+  p.summed.slot = p.x.slot;  // The sum replaces x on chip.
+  return plan;
+}
+
+Plan plan_backward(BackwardParams& p, uint32_t group_rows, bool contiguous_rows, int device) {
+  Problem problem{
+      contiguous_rows ? Family::kRowBackward : Family::kColumnBackward, {}, stages_of(p)};
+  problem.group_rows = group_rows;
+  problem.in_phase =
+      in_phase(p.x, p.grad.x, p.shape.width) && in_phase(p.grad_out, p.grad.x, p.shape.width);
+  problem.one_group = contiguous_rows && !p.scale && !p.branch_scale && group_rows == p.shape.rows;
+  const auto plan = plan_call(
+      problem, p, [&](auto visit) { for_each(p, {&p.grad_out, &p.grad_summed, &p.branch}, visit); },
+      [&](auto visit) { for_each(p.grad, {}, visit); }, {}, 0, device);
+  p.partials.pitch = round_up(p.shape.width, vector_size(plan.format));
+  p.partials.group_rows = group_rows;
+  p.partials.step_rows = Divisor(plan.step_rows);
+  p.partials.slices = Divisor(plan.slices);
+  return plan;
+}
+
+int64_t scratch_floats(const BackwardParams& p, const Plan& plan) {
+  const int sums = p.needs(kNormedSum) + p.needs(kGradSum) + p.needs(kBranchSum);
+  return sums_are_gradients(p, plan) ? 0 : int64_t{sums} * plan.blocks * p.partials.pitch;
+}
+
+void launch_backward(BackwardParams& p, const Plan& plan, float* scratch, int device) {
+  if (sums_are_gradients(p, plan)) {
+    for (const auto& [sum, gradient] :
+         {std::pair{kNormedSum, &p.grad.weight}, std::pair{kGradSum, &p.grad.bias}}) {
+      p.partials.sums[sum] = reinterpret_cast<float*>(gradient->data);
+      p.partials.dtypes[sum] = gradient->dtype;
+    }
+    return launch(plan, &p, device);
+  }
+  for (int sum = 0; sum < kColumnSums; ++sum) {
+    if (!p.needs(sum)) continue;
+    p.partials.sums[sum] = scratch;
+    scratch += int64_t{plan.blocks} * p.partials.pitch;
+  }
+  FinalizeParams finalize;
+  const unsigned jobs = plan_finalize(p, finalize);
+  launch(plan, &p, device);
+  if (jobs == 0) return;
+
+  unsigned blocks = 0;
+  for (unsigned i = 0; i < jobs; ++i) {
+    blocks = std::max(blocks, finalize.jobs[i].kept * finalize.jobs[i].column_blocks.value);
+  }
+  if (probe_state.recording) probe_state.record("finalize");
+  runtime::launch(device,
+                  {finalize_kernel(),
+                   {blocks, jobs},
+                   {kFinalizeThreads, 1},
+                   kFinalizeThreads * kFinalizeColumns * sizeof(float),
+                   false,
+                   device_facts(device).overlaps_launches},
+                  &finalize);
+}
+
+namespace probes {
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names{"finalize"};
+  for (const Format format : {DType::kFloat16, DType::kBFloat16, kMixed}) {
+    for (int variant = 0; variant < kVariantCount; ++variant) {
+      for (int v = kVariants[variant].least_vectors; v <= kVariants[variant].most_vectors; ++v)
+        names.push_back(kernel_name(format, variant, v));
+    }
+  }
+  return names;
+}
+
+void record_launches(bool on) { probe_state.recording = on; }
+
+std::vector<std::string> take_launches() {
+  const std::lock_guard lock(probe_state.mutex);
+  return std::exchange(probe_state.launches, {});
+}
+
+void pretend_device(int multiprocessors, int shared_bytes, bool clusters) {
+  probe_state.multiprocessors = multiprocessors;
+  probe_state.shared_bytes = shared_bytes;
+  probe_state.clusters = clusters;
+}
+
+void force_tile(const std::optional<Tile>& tile) { probe_state.tile = tile; }
+
+}  // namespace probes
+}  // namespace fusednorm

@@ -1,0 +1,30 @@
+// From bound operands to launches: picks the format and access, plans, and assigns slots.
+//
+// On entry, an operand with a value for every element of x has slot 0, and one that is broadcast
+// over rows has a negative slot. `contiguous_rows` describes the outputs, and chooses between the
+// row and the column kernels. `device` must be the current device.
+#pragma once
+
+#include "families/plan.h"
+
+namespace fusednorm {
+
+Plan plan_forward(ForwardParams& params, bool contiguous_rows, int device);
+void launch(const Plan& plan, const void* params, int device);
+
+Plan plan_backward(BackwardParams& params, uint32_t group_rows, bool contiguous_rows, int device);
+int64_t scratch_floats(const BackwardParams& params, const Plan& plan);
+void launch_backward(BackwardParams& params, const Plan& plan, float* scratch, int device);
+
+// For tests and tuning. The setters must not run beside a call in another thread.
+namespace probes {
+
+std::vector<std::string> kernel_names();
+void record_launches(bool on);
+std::vector<std::string> take_launches();
+// Plans for a smaller device than the real one. Zero keeps the real figure.
+void pretend_device(int multiprocessors, int shared_bytes, bool clusters);
+void force_tile(const std::optional<Tile>& tile);
+
+}  // namespace probes
+}  // namespace fusednorm

@@ -1,0 +1,44 @@
+// Compiles every variant of variants.h for one format.
+#pragma once
+
+#include <array>
+
+#include "families/column/kernels.cuh"
+#include "families/row/backward.cuh"
+#include "families/row/forward.cuh"
+
+namespace fusednorm {
+
+template <Format kFormat, size_t kIndex, int kVectors = kVariants[kIndex].least_vectors>
+const void* entry_point(int vectors) {
+  constexpr Variant variant = kVariants[kIndex];
+  if constexpr (kVectors < variant.most_vectors) {
+    if (vectors > kVectors) return entry_point<kFormat, kIndex, kVectors + 1>(vectors);
+  }
+  using Row = RowOf<AccessTraits<Pack<kFormat>, variant.access, kVectors>>;
+  if constexpr (variant.family == Family::kRowForward && variant.access == kSmall) {
+    return reinterpret_cast<const void*>(small_forward<Row>);
+  } else if constexpr (variant.family == Family::kRowForward) {
+    return reinterpret_cast<const void*>(row_forward<Row, variant.stages>);
+  } else if constexpr (variant.family == Family::kRowBackward) {
+    return reinterpret_cast<const void*>(row_backward<Row, variant.stages>);
+  } else if constexpr (variant.family == Family::kColumnForward) {
+    return reinterpret_cast<const void*>(column_forward<Pack<kFormat>, variant.stages>);
+  } else {
+    return reinterpret_cast<const void*>(column_backward<Pack<kFormat>, variant.stages>);
+  }
+}
+
+template <Format kFormat, size_t... kIndices>
+constexpr std::array<const void* (*)(int), kVariantCount> entry_points(
+    std::index_sequence<kIndices...>) {
+  return {entry_point<kFormat, kIndices>...};
+}
+
+template <Format kFormat>
+const void* find_kernel(int variant, int vectors) {
+  static constexpr auto kAll = entry_points<kFormat>(std::make_index_sequence<kVariantCount>());
+  return kAll.at(variant)(vectors);
+}
+
+}  // namespace fusednorm

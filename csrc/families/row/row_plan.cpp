@@ -1,0 +1,196 @@
+// Fits the row kernels' preferred tiles to the device.
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+#include "families/row/row_tuning.h"
+
+namespace fusednorm {
+namespace {
+
+bool is_forward(const Problem& problem) { return problem.family == Family::kRowForward; }
+int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
+
+int most_vectors(const Problem& problem) {
+  int most = kMostHeldVectors;
+  while (most > 0 && variant_with(problem, most) < 0) --most;
+  return most;
+}
+
+int largest_cluster(const DeviceFacts& device) {
+  int size = 1;
+  while (device.clusters && size < kMaxCluster && device.resident_clusters[size + 1] > 0) ++size;
+  return size;
+}
+
+// Negative if no kernel can run the tile.
+int find_variant(Problem problem, const Tile& tile) {
+  if (problem.access & kStreaming) return variant_with(problem, 0);
+  if (!is_forward(problem)) return variant_with(problem, tile.vectors);
+  if (tile.stages > 0) return variant_with(problem, 0);
+  if (problem.streams > 1 || !problem.plain_parameters) return -1;
+  problem.access = (problem.access & ~kPlainParameters) | kHeld;
+  return variant_with(problem, tile.vectors);
+}
+
+// Chooses the kernel for a tile and lays out its shared memory. Empty if either is impossible.
+std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts& device) {
+  Plan plan{problem.format, find_variant(problem, tile), tile};
+  if (plan.variant < 0) return {};
+
+  const int warps = tile.threads * tile.rows / kWarpSize;
+  SharedLayout& shared = plan.shared;
+  shared.row_shares = tile.threads / kWarpSize * tile.cluster;
+  shared.extra_offset = round_up(kBlockScratchBytes + 2 * warps * tile.cluster * kPair, 128);
+  int64_t bytes = shared.extra_offset;
+  if (!(problem.access & kUnaligned)) {
+    shared.prefetch_words =
+        std::max((tile.vectors + 1) / 2, problem.stages & kRotate ? tile.stages : 0);
+    bytes += int64_t{last_prefetch(problem.family, problem.stages) + 1} * shared.prefetch_words *
+             warps * kWarpSize * sizeof(float);
+  } else if (problem.access & kPlainParameters) {
+    bytes += warps * fewest_rows(tile) * 2 * kVectorBytes;
+  }
+  shared.slots_offset = static_cast<int>(bytes);
+  if (tile.stages > 0) {
+    if (tile.vectors > device.shared_bytes / kWarpBytes) return {};
+    const int spare = problem.access & kUnaligned ? fewest_rows(tile) : 0;
+    plan.stream_bytes = tile.vectors * kWarpBytes + spare * kVectorBytes;
+    shared.stats_offset = shared.stage_bytes = problem.streams * plan.stream_bytes;
+    // A thread's statistics lie at the position of its first slot.
+    if (!is_forward(problem)) shared.stage_bytes += spare > 1 ? plan.stream_bytes : kWarpBytes;
+    bytes += int64_t{warps} * tile.stages * shared.stage_bytes;
+  }
+  if (bytes > device.shared_bytes) return {};
+  shared.bytes = static_cast<int>(bytes);
+  return plan;
+}
+
+// Gives up depth, then rows, then adds blocks to the cluster, until the tile fits in shared memory.
+std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& device) {
+  const int max_cluster = largest_cluster(device);
+  const std::optional<Tile> preferred =
+      is_forward(problem) ? forward_tile(problem, max_cluster)
+                          : backward_tile(problem, most_vectors(problem), max_cluster);
+  if (!preferred) return {};
+  Tile tile = *preferred;
+  for (; tile.threads < problem.least_threads; tile.threads *= 2) {
+    tile.vectors = static_cast<int>(ceil_div(tile.vectors, 2));
+    tile.rows = static_cast<int>(ceil_div(tile.rows, 2));
+  }
+  if (!is_forward(problem)) {
+    // Few rows are better spread over the device than stacked in a few blocks.
+    const int blocks = suits_one_block(problem, tile) ? 1 : device.multiprocessors;
+    const int64_t share = std::min<int64_t>(problem.group_rows, ceil_div(problem.rows, blocks));
+    tile.rows =
+        std::min<int64_t>(tile.rows, ceil_div(share, fewest_rows(tile)) * fewest_rows(tile));
+  } else if (suits_registers(problem, tile)) {
+    Tile held = tile;
+    held.stages = 0;
+    if (auto plan = realise(problem, held, device)) return plan;
+  }
+  for (;;) {
+    if (auto plan = realise(problem, tile, device)) return plan;
+    if (tile.stages > 2) {
+      --tile.stages;
+    } else if (tile.rows > fewest_rows(tile)) {
+      tile.rows -= fewest_rows(tile);
+    } else if (tile.cluster < max_cluster && tile.threads > 2 * kWarpSize) {
+      const int threads_in_row = tile.threads * tile.cluster;
+      tile.cluster = std::min(2 * tile.cluster, max_cluster);
+      tile.threads = round_up(static_cast<int>(ceil_div(threads_in_row, tile.cluster)), kWarpSize);
+    } else if (tile.stages == 2) {
+      tile.stages = 1;
+    } else {
+      return {};
+    }
+  }
+}
+
+Plan stream(Problem& problem, const DeviceFacts& device) {
+  problem.access |= kStreaming;
+  cover(problem);
+  const int threads = is_forward(problem) ? kMaxForwardThreads : kMaxBackwardThreads;
+  const int cluster = largest_cluster(device);
+  const int vectors = ceil_div(problem.width, vector_size(problem.format) * threads * cluster);
+  return realise(problem, {vectors, threads, 1, cluster, 0}, device).value();
+}
+
+bool is_valid(const Problem& problem, const Tile& tile, const DeviceFacts& device) {
+  const int threads = tile.threads * tile.rows;
+  const bool forward = is_forward(problem), narrow = tile.threads <= kWarpSize;
+  const int spare = problem.is_offset() ? ceil_div(tile.threads, kWarpSize) : 0;
+  const int64_t vectors = (int64_t{tile.vectors} * tile.threads - spare) * tile.cluster;
+  return tile.vectors > 0 && tile.rows > 0 && threads > 0 && threads % kWarpSize == 0 &&
+         threads <= (forward ? kMaxForwardThreads : kMaxBackwardThreads) &&
+         (narrow ? kWarpSize % tile.threads : tile.threads % kWarpSize) == 0 &&
+         (!forward || tile.rows == 1 || narrow) && tile.cluster >= 1 &&
+         tile.cluster <= (narrow ? 1 : largest_cluster(device)) && tile.stages >= !forward &&
+         tile.stages <= (forward ? 1 : kMaxStages) && tile.blocks_per_multiprocessor > 0 &&
+         tile.threads >= problem.least_threads &&
+         vectors * vector_size(problem.format) >= problem.width;
+}
+
+// A thread's offset rows must be a whole number of vectors apart. This is the most rows up to
+// `wanted` that make them so, or else the fewest.
+uint32_t rows_in_phase(const Problem& problem, uint32_t wanted) {
+  const int count = vector_size(problem.format);
+  const uint32_t unit = count / std::gcd(count, problem.width);
+  return std::max(unit, wanted / unit * unit);
+}
+
+void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
+  const Tile& tile = plan.tile;
+  const int64_t tiles = ceil_div(problem.group_rows, tile.rows);
+  if (is_forward(problem)) {
+    plan.blocks = tiles, plan.cold_blocks = cold_blocks(tile, device);
+    return;
+  }
+  const int64_t groups = problem.rows / problem.group_rows;
+  plan.slices = suits_one_block(problem, tile)
+                    ? 1
+                    : choose_slices(groups, tiles, resident_blocks(problem, tile, device));
+  plan.step_rows = plan.slices * tile.rows;
+  if (problem.is_offset() && plan.slices < tiles) {
+    plan.step_rows = rows_in_phase(problem, plan.step_rows);
+    plan.slices = ceil_div(std::min(plan.step_rows, problem.rows), tile.rows);
+  }
+  spread_blocks(plan, problem, device);
+  if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / plan.slices);
+}
+
+// Whether every tile can have a block of its own at once, despite a small kernel's registers.
+bool takes_one_wave(const Plan& plan, const Problem& problem, const DeviceFacts& device) {
+  if (problem.family == Family::kRowBackward) return plan.step_rows >= problem.rows;
+  const int resident = kMostHeldThreads / (plan.tile.threads * plan.tile.rows);
+  return plan.blocks <= 1u * device.multiprocessors * resident;
+}
+
+void specialise(Plan& plan, Problem problem, const DeviceFacts& device) {
+  if (!problem.flat || !problem.one_group) return;
+  if (problem.is_offset()) {
+    if (problem.in_phase) problem.access |= kInPhase;
+  } else if (problem.plain_parameters && plan.tile.cluster == 1 &&
+             takes_one_wave(plan, problem, device)) {
+    problem.access |= kSmall;
+  }
+  if (const int found = variant_with(problem, plan.tile.vectors); found >= 0) plan.variant = found;
+}
+
+}  // namespace
+
+Plan plan_rows(Problem problem, const DeviceFacts& device, const std::optional<Tile>& forced) {
+  cover(problem);
+  std::optional<Plan> plan = !forced ? fit_on_chip(problem, device)
+                             : is_valid(problem, *forced, device)
+                                 ? realise(problem, *forced, device)
+                                 : std::nullopt;
+  if (!plan && forced)
+    throw std::invalid_argument("fusednorm: the forced tile cannot run this call");
+  if (!plan) plan = stream(problem, device);
+  size_grid(*plan, problem, device);
+  specialise(*plan, problem, device);
+  return *plan;
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,246 @@
+// The figures come from `python -m benchmarks.tune` on an H100 (docs/performance.md).
+#include "families/row/row_tuning.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fusednorm {
+namespace {
+
+// For plain norms of 16-bit rows.
+struct Tuned {
+  int width;
+  Tile forward, backward;
+};
+
+// clang-format off
+constexpr Tuned kTuned[] = {
+    {64,    {3, 4, 32},  {2, 4, 80, 1, 4, 1}},
+    {72,    {3, 4, 64},  {3, 4, 96, 1, 3, 1}},
+    {88,    {4, 4, 64},  {2, 8, 32, 1, 3, 2}},
+    {104,   {2, 8, 16},  {2, 8, 64, 1, 3, 1}},
+    {128,   {4, 4, 32},  {2, 8, 32, 1, 2, 2}},
+    {192,   {3, 8, 32},  {3, 8, 32, 1, 3, 1}},
+    {256,   {3, 16, 16}, {2, 16, 24, 1, 3, 1}},
+    {320,   {3, 16, 16}, {3, 16, 16, 1, 2, 2}},
+    {384,   {3, 16, 16}, {3, 16, 24, 1, 2, 1}},
+    {512,   {3, 32, 4},  {2, 32, 12, 1, 3, 1}},
+    {640,   {4, 32, 4},  {3, 32, 8, 1, 2, 2}},
+    {768,   {4, 32, 4},  {2, 64, 4, 1, 3, 2}},
+    {1024,  {2, 64, 1},  {2, 64, 8, 1, 2, 1}},
+    {1152,  {3, 64, 1},  {3, 64, 4, 1, 2, 2}},
+    {1280,  {3, 64, 1},  {3, 64, 8, 1, 2, 1}},
+    {1536,  {3, 64, 1},  {3, 64, 4, 1, 3, 1}},
+    {1600,  {3, 96, 1},  {4, 64, 3, 1, 2, 2}},
+    {1792,  {2, 128, 1}, {3, 96, 2, 1, 3, 2}},
+    {2048,  {2, 128, 1}, {3, 96, 5, 1, 2, 1}},
+    {2240,  {3, 96, 1},  {3, 96, 2, 1, 2, 2}},
+    {2560,  {3, 128, 1}, {3, 128, 4, 1, 2, 1}},
+    {3072,  {3, 128, 1}, {3, 128, 2, 1, 3, 1}},
+    {3584,  {3, 160, 1}, {2, 224, 2, 1, 3, 1}},
+    {4096,  {2, 256, 1}, {2, 256, 2, 1, 2, 1}},
+    {5120,  {4, 160, 1}, {3, 224, 2, 1, 2, 1}},
+    {6144,  {3, 256, 1}, {3, 256, 2, 1, 2, 1}},
+    {7168,  {4, 224, 1}, {2, 448, 1, 1, 3, 1}},
+    {8192,  {4, 256, 1}, {2, 512, 1, 1, 3, 1}},
+    {12288, {4, 384, 1}, {3, 256, 2, 2, 2, 1}},
+    {16384, {4, 512, 1}, {2, 512, 1, 2, 3, 1}},
+};
+// clang-format on
+
+const Tuned* find_tuned(const Problem& problem) {
+  if (problem.format == kMixed) return nullptr;
+  const auto found = std::find_if(std::begin(kTuned), std::end(kTuned),
+                                  [&](const Tuned& tuned) { return tuned.width == problem.width; });
+  return found == std::end(kTuned) ? nullptr : found;
+}
+
+int vectors_in_row(const Problem& problem) {
+  return static_cast<int>(ceil_div(problem.width, vector_size(problem.format)));
+}
+
+// The split of `vectors` with the least cost(vectors per thread, threads); none if no split has few
+// enough threads. Each warp's share of the row leaves `spare` vectors free.
+template <class Cost>
+std::optional<Tile> cheapest_split(int vectors, int spare, int most_each, int most_threads,
+                                   Cost cost) {
+  std::optional<Tile> best;
+  double best_cost = 0;
+  for (int each = std::min(2, most_each); each <= most_each; ++each) {
+    const int needed = static_cast<int>(ceil_div(vectors + spare, each));
+    const int warps = static_cast<int>(ceil_div(vectors, each * kWarpSize - spare));
+    const int threads = needed <= kWarpSize ? power_of_two_above(needed) : warps * kWarpSize;
+    if (threads > most_threads) continue;
+    // With very few lanes to a row, a request covers parts of too many lines.
+    const int enough = vectors >= 8 ? 4 : std::min(2, vectors - 1);
+    const double total = cost(each, threads) + (threads < enough ? 1 : 0);
+    if (!best || total < best_cost) best = Tile{each, threads}, best_cost = total;
+  }
+  return best;
+}
+
+// The share of `room` threads that whole blocks, or rows, of `threads` can fill.
+double filled(int room, int threads) {
+  const int unit = std::max(threads, kWarpSize);
+  return 1.0 * (room / unit * unit) / room;
+}
+
+// What a kind of forward kernel wants of its tile.
+struct Appetite {
+  double vectors;   // Per thread.
+  double keenness;  // The cost of each factor of two away from that.
+  int room;         // Threads on a multiprocessor that its registers allow.
+};
+
+// These have more arithmetic than the memory system hides, and most of it is per thread.
+bool is_busy(const Problem& problem) {
+  return problem.stages & kRotate || (problem.stages & kQuantise && problem.main_streams == 1);
+}
+
+Appetite forward_appetite(const Problem& problem) {
+  if (problem.is_odd()) return {5, 0.3, 1280};
+  if (is_busy(problem)) return {4, 0.12, 1024};
+  const bool wide = int64_t{vectors_in_row(problem)} * problem.main_streams > 1024;
+  return {wide ? 4. : problem.main_streams == 1 ? 3. : 2., 0.2, 1536};
+}
+
+// Instructions for each vector of the row, roughly, as a multiple of the fewest possible. Padding
+// counts, and so does a step's own work, as that of some more vectors.
+double backward_work(const Problem& problem, const Tile& tile) {
+  const double step = problem.is_offset() ? 2 : 0.5;
+  return (tile.vectors + step) * tile.threads * tile.cluster / vectors_in_row(problem);
+}
+
+double backward_cost(const Problem& problem, const Tile& tile, bool wide) {
+  // The share of multiprocessors that clusters of each size can use. It differs a little between
+  // cards of one model, and a row's bits should not.
+  constexpr double kUsable[kMaxCluster + 1] = {0, 1, 1, 0.83, 0.91, 0.83, 0.77, 0.8, 0.91};
+  const double work = backward_work(problem, tile),
+               warps = filled(kMaxBackwardThreads, tile.threads);
+  if (!wide && !problem.is_offset()) return work / warps + (tile.vectors == 4 ? 0.2 : 0);
+  const double time = work / std::sqrt(warps) / kUsable[tile.cluster];
+  // Two rows in a block halve the partial sums, which matters less where arithmetic is the limit.
+  const bool alone = 2 * tile.threads > kMaxBackwardThreads;
+  if (!problem.is_offset()) return time + (alone ? 0.3 : 0);
+  return time + (alone ? 0.1 : 0) + 0.02 * tile.cluster + 12.0 / tile.threads;
+}
+
+// The vectors, threads and cluster.
+std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int max_cluster) {
+  constexpr int kLeastInCluster = 384;  // Vectors for each block.
+  const int vectors = vectors_in_row(problem);
+  const bool wide = vectors > max_vectors * kLeastInCluster;
+  const int needed = static_cast<int>(ceil_div(vectors, max_vectors * kLeastInCluster));
+  const int largest = wide ? std::min(std::max(vectors / kLeastInCluster, needed), max_cluster) : 1;
+  const auto cost = [&](const Tile& tile) { return backward_cost(problem, tile, wide); };
+  std::optional<Tile> best;
+  for (int cluster = 1; cluster <= largest; ++cluster) {
+    const int share = static_cast<int>(ceil_div(vectors, cluster));
+    std::optional<Tile> tile =
+        cheapest_split(share, problem.is_offset(), max_vectors, kMaxBackwardThreads,
+                       [&](int each, int threads) { return cost({each, threads, 1, cluster}); });
+    if (!tile) continue;
+    tile->cluster = cluster;
+    if (!best || cost(*tile) < cost(*best)) best = tile;
+  }
+  return best;
+}
+
+// How many units, of one row or of one warp's rows, a multiprocessor takes in a step.
+int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
+  const int unit = std::max(tile.threads, kWarpSize), most = kMaxBackwardThreads / unit;
+  const bool bound_by_arithmetic =
+      problem.stages & kRotate || (!problem.is_offset() && problem.is_odd());
+  if (tile.cluster > 1 || bound_by_arithmetic) return most;
+  const int bytes = (problem.is_offset() ? 32 : 48) * 1024;
+  return std::clamp<int>((bytes + unit_bytes / 2) / unit_bytes, ceil_div(256, unit), most);
+}
+
+// Several blocks on a multiprocessor fill each other's waits at barriers.
+int blocks_for(const Problem& problem, const Tile& tile, int units) {
+  const bool halves = problem.is_odd() ? tile.threads > kWarpSize && tile.threads <= 128
+                                       : tile.threads >= 8 && tile.threads <= 64;
+  return halves && tile.cluster == 1 && units % 2 == 0 ? 2 : 1;
+}
+
+}  // namespace
+
+std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
+  const bool plain = problem.main_streams == 1 && !problem.is_odd() && !is_busy(problem);
+  if (const Tuned* tuned = plain ? find_tuned(problem) : nullptr) return tuned->forward;
+
+  const Appetite wants = forward_appetite(problem);
+  const int64_t load = int64_t{vectors_in_row(problem)} * problem.main_streams;
+  // Past 2560 vectors, too few blocks hide each other's phases.
+  const int cluster = load <= 2560 ? 1 : std::min<int64_t>(max_cluster, ceil_div(load, 1280));
+  const int share = static_cast<int>(ceil_div(vectors_in_row(problem), cluster));
+  const auto cost = [&](int each, int threads) {
+    return 1.0 * each * threads / share / filled(wants.room, threads) +
+
+           wants.keenness * std::abs(std::log2(each / wants.vectors));
+  };
+  const bool holdable = plain && share <= kMostHeldVectors * kMostHeldThreads && cluster == 1;
+  std::optional<Tile> tile =
+      holdable ? cheapest_split(share, 0, kMostHeldVectors, kMostHeldThreads, cost)
+               : cheapest_split(share, 0, 16, kMaxForwardThreads, cost);
+  if (!tile) return {};
+  tile->cluster = cluster;
+  tile->rows = tile->threads <= kWarpSize ? 128 / tile->threads : 1;
+  return tile;
+}
+
+std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster) {
+  const bool plain = problem.streams == 2 && !(problem.stages & kRotate) && !problem.is_offset();
+  if (const Tuned* tuned = plain ? find_tuned(problem) : nullptr) {
+    const Tile& tile = tuned->backward;
+    if (tile.vectors <= max_vectors && tile.cluster <= max_cluster) return tile;
+  }
+
+  std::optional<Tile> tile = backward_split(problem, max_vectors, max_cluster);
+  if (!tile) return {};
+  const int share = static_cast<int>(ceil_div(vectors_in_row(problem), tile->cluster));
+  const int unit_rows = std::max(1, kWarpSize / tile->threads);
+  const int unit_bytes = unit_rows * share * problem.streams * kVectorBytes;
+  const int units = units_per_step(problem, *tile, unit_bytes);
+  tile->blocks_per_multiprocessor = blocks_for(problem, *tile, units);
+  tile->rows = units / tile->blocks_per_multiprocessor * unit_rows;
+  tile->stages = !problem.is_offset() && units * unit_bytes <= 28 * 1024 ? 3 : 2;
+  return tile;
+}
+
+// Registers are a little faster than slots and give the same bits. Wide fp32 rows and clusters are
+// the exceptions: they need the higher occupancy that slots allow.
+bool suits_registers(const Problem& problem, const Tile& tile) {
+  return tile.cluster == 1 && tile.threads <= (problem.format == kMixed ? 128 : kMostHeldThreads);
+}
+
+// One block needs no second launch for its sums, which is worth a few more steps.
+bool suits_one_block(const Problem& problem, const Tile& tile) {
+  return problem.rows == problem.group_rows && !(problem.access & kUnaligned) &&
+         problem.rows <= 4u * tile.rows;
+}
+
+// A cluster's weights do not fit in L1, so a prefetch would fetch them twice.
+uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device) {
+  return tile.cluster == 1 ? 2 * device.multiprocessors : 0;
+}
+
+Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps) {
+  // A multiprocessor's share of the bandwidth, and how old a reading of the others' progress is.
+  constexpr float kBytesPerCycle = 11.5f, kReadingCycles = 2000.f;
+  // Blocks need a while to drift apart, and unaligned rows never saturate the memory.
+  if (problem.access & kUnaligned || steps < 10) return {};
+  // In a cluster, any block's idling holds up the others. That costs more than it gains in padded
+  // LayerNorm, and in larger clusters if rows are fp32.
+  const bool mixed = problem.format == kMixed;
+  const bool padded =
+      backward_work(problem, tile) > 1.35 * filled(kMaxBackwardThreads, tile.threads);
+  if (tile.cluster > 1 && problem.stages & kCentre && !mixed && padded) return {};
+  if (tile.cluster > (mixed ? 4 : kMaxCluster)) return {};
+  const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
+                      tile.cluster * size_of(problem.format) * (problem.streams + 1);
+  const float step_cycles = bytes / kBytesPerCycle;
+  return {step_cycles / 2, kReadingCycles / step_cycles, tile.threads <= kWarpSize};
+}
+
+}  // namespace fusednorm

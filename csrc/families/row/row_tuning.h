@@ -1,0 +1,21 @@
+// Which tile is fastest: a table of measured widths, and rules for the rest. Whether a tile fits
+// the device is for row_plan.cpp to settle.
+#pragma once
+
+#include "families/plan.h"
+
+namespace fusednorm {
+
+// The best tile among clusters of at most `max_cluster` blocks. Backward tiles have at most
+// `max_vectors` vectors per thread, so a row may be too wide for any.
+std::optional<Tile> forward_tile(const Problem& problem, int max_cluster);
+std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster);
+
+bool suits_registers(const Problem& problem, const Tile& tile);  // Forward.
+bool suits_one_block(const Problem& problem, const Tile& tile);  // Backward.
+uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device);
+
+// For a persistent kernel whose blocks each take about `steps` tiles.
+Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps);
+
+}  // namespace fusednorm

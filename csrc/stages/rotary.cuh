@@ -1,0 +1,211 @@
+// The rotary position embedding: y * cos + turn(y) * sin over a row's first `rotary_width` columns.
+// Each of those has a partner: its neighbour if interleaved, else the column half that width away.
+// turn(y) holds the partner's value, negated in the first column of each pair.
+#pragma once
+
+#include "device/moments.cuh"
+#include "stages/stage.cuh"
+
+namespace fusednorm {
+
+// Unless the row is unaligned, a vector lies within one half of the rotated columns or outside
+// them.
+template <class Row>
+class Rotary {
+  using P = typename Row::Pack;
+  static constexpr int N = P::kSize;
+  using Vector = Values<N>;
+
+ public:
+  FUSEDNORM_DEVICE Rotary(const KernelParams& p, const Row& row)
+      : p_(p), row_(row), cos_(row.cursor(p.cos)), sin_(row.cursor(p.sin)) {}
+
+  // Heads share the tables, so they are not staged, and would otherwise be asked for only once the
+  // row has arrived. A warp's rows are usually heads of one token, so each lane asks for one piece.
+  FUSEDNORM_DEVICE void prefetch(int stage) const {
+    const int column = lane_in_warp() * 8;
+    if (!row_.exists() || column >= width()) return;
+    row_.toucher(cos_, kCosPrefetch)(column, stage),
+        row_.toucher(sin_, kSinPrefetch)(column, stage);
+  }
+
+  // Normalises, weights, rotates and stores the row. Every lane of the warp must call this.
+  FUSEDNORM_DEVICE void forward(const ForwardParams& p, float rstd) const {
+    const Cursor out = row_.cursor(p.out), weight{p.weight, p.weight.data};
+    const auto weighted = [&](const Vector& x, auto read_weight) {
+      return apply_weight<P>(Moments{0.f, rstd}.normalise(x), p, read_weight);
+    };
+    const auto rotate = [&](const Vector& y, const Vector& turned, const Coordinate& at) {
+      const Vector sum = P::round(y * table(cos_, at), p.rounding.cosine) +
+                         P::round(turned * table(sin_, at), p.rounding.sine);
+      return where_rotated(sum, y, at);
+    };
+    // One thread takes both vectors of a pair, so that neither is normalised twice.
+    const bool in_pairs = !Row::kIsUnaligned && !p.options.interleaved;
+    arch::sync_warp();
+    if constexpr (P::kStorage != kMixed && !Row::kIsUnaligned) {
+      if (stays_packed(p)) return forward_packed(p, rstd, weight, out);
+    }
+    row_.for_each_vector([&](const Coordinate& at) {
+      const bool rotated = at.column < width();
+      if (in_pairs && rotated && at.column >= half()) return;
+      Vector y = weighted(row_.read(p.x, at), [&] { return row_.load(weight, at); });
+      if (rotated && p.options.interleaved) {
+        y = rotate(y, turn_neighbours(y), at);
+      } else if (rotated) {
+        const Vector partner =
+            weighted(staged_partners(p.x, at), [&] { return partners(weight, at); });
+        if constexpr (Row::kIsUnaligned) {
+          y = rotate(y, turn_halves(partner, at), at);
+        } else {
+          const Coordinate second{0, at.column + half(), N};
+          const Vector other = rotate(partner, y, second);
+          y = rotate(y, -partner, at);
+          row_.write(out, second, round_result<P>(other, p));
+        }
+      }
+      row_.write_result(out, at, round_result<P>(y, p));
+    });
+    row_.finish_result(out);
+  }
+
+  // The gradient of y: grad * cos - turn(grad * sin). It reads other lanes' slots.
+  FUSEDNORM_DEVICE Vector backward(const Operand& grad_out, const Coordinate& at) const {
+    const Vector grad = row_.read(grad_out, at);
+    if (at.column >= width()) return grad;
+    const Vector turned = p_.options.interleaved
+                              ? turn_neighbours(grad * table(sin_, at))
+                              : turn_halves(staged_partners(grad_out, at) * partners(sin_, at), at);
+    return where_rotated(unrotate(grad, turned, at), grad, at);
+  }
+
+  // backward() of each of the thread's vectors. Every lane of the warp must call this.
+  FUSEDNORM_DEVICE void backward_all(const Operand& grad_out, Vector* all) const {
+    if constexpr (!Row::kIsUnaligned) {
+      // As in the usual heads of 64, 128 and 256.
+      if (row_.halves_at(half())) return backward_both(grad_out, all[0], all[Row::kVectors - 1]);
+    }
+    arch::sync_warp();
+    row_.for_each_vector([&](const Coordinate& at) { all[at.vector] = backward(grad_out, at); });
+    arch::sync_warp();
+  }
+
+ private:
+  // For two vectors that between them hold every partner.
+  FUSEDNORM_DEVICE void backward_both(const Operand& grad_out, Vector& first,
+                                      Vector& second) const {
+    if (!row_.exists()) return;
+    const Coordinate low = row_.coordinate(0), high = row_.coordinate(1);
+    const Vector grad_low = row_.read(grad_out, low), grad_high = row_.read(grad_out, high);
+    const Vector sine_low = grad_low * table(sin_, low), sine_high = grad_high * table(sin_, high);
+    const bool interleaved = p_.options.interleaved;
+    first = unrotate(grad_low, interleaved ? turn_neighbours(sine_low) : -sine_high, low);
+    second = unrotate(grad_high, interleaved ? turn_neighbours(sine_high) : sine_low, high);
+  }
+
+  FUSEDNORM_DEVICE Vector unrotate(const Vector& grad, const Vector& turned,
+                                   const Coordinate& at) const {
+    return multiply_add(grad, table(cos_, at), -turned);
+  }
+
+  // Qwen3's case: whole heads in halves, with every operand and rounding in one 16-bit dtype.
+  FUSEDNORM_DEVICE bool stays_packed(const ForwardParams& p) const {
+    return p.rounding.result == P::kStorage && p.weight && p.options.weight_offset == 0.f &&
+           !p.options.interleaved && width() == p.shape.width;
+  }
+
+  // The same bits as forward gives then, in a third of the instructions.
+  FUSEDNORM_DEVICE void forward_packed(const ForwardParams& p, float rstd, const Cursor& weight,
+                                       const Cursor& out) const {
+    const auto times = [&](Bits bits, const Cursor& factor, const Coordinate& at) {
+      return P::pairwise([](auto a, auto b) { return __hmul2_rn(a, b); }, bits,
+                         row_.load_packed(factor, at));
+    };
+    const auto weighted = [&](const Vector& x, const Coordinate& at) {
+      return times(P::pack(Moments{0.f, rstd}.normalise(x), P::kStorage), weight, at);
+    };
+    row_.for_each_vector([&](const Coordinate& first) {
+      if (first.column >= half()) return;
+      const Coordinate second{0, first.column + half(), N};
+      const Bits y = weighted(row_.read(p.x, first), first);
+      const Bits partner = weighted(row_.read_across(p.x, second.column), second);
+      const Bits low = P::pairwise([](auto a, auto b) { return __hsub2_rn(a, b); },
+                                   times(y, cos_, first), times(partner, sin_, first));
+      const Bits high = P::pairwise([](auto a, auto b) { return __hadd2_rn(a, b); },
+                                    times(partner, cos_, second), times(y, sin_, second));
+      P::store(out.start + first.column * int64_t{size_of(P::kStorage)}, low, P::kStorage);
+      P::store(out.start + second.column * int64_t{size_of(P::kStorage)}, high, P::kStorage);
+    });
+  }
+
+  FUSEDNORM_DEVICE int width() const { return p_.rotary_width; }
+  FUSEDNORM_DEVICE int half() const { return p_.rotary_width >> 1; }
+  FUSEDNORM_DEVICE int partner_of(int column) const {
+    return column < half() ? column + half() : column - half();
+  }
+
+  FUSEDNORM_DEVICE Vector table(const Cursor& from, const Coordinate& at) const {
+    return row_.load(from, {at.vector, at.column, width() - at.column});
+  }
+
+  FUSEDNORM_DEVICE Vector partners(const Cursor& from, const Coordinate& at) const {
+    if constexpr (!Row::kIsUnaligned) return row_.load(from, {0, partner_of(at.column), N});
+    return tabulate<N>([&](int i) {
+      const int column = at.column + i;
+      return column < width() ? load_element(from.operand, from.start, partner_of(column)) : 0.f;
+    });
+  }
+
+  FUSEDNORM_DEVICE Vector staged_partners(const Operand& operand, const Coordinate& at) const {
+    if constexpr (Row::kIsUnaligned)
+      return partners({operand, row_.address(operand)}, at);
+    else
+      return row_.read_across(operand, partner_of(at.column));
+  }
+
+  static FUSEDNORM_DEVICE Vector turn_neighbours(const Vector& values) {
+    return tabulate<N>([&](int i) { return i % 2 ? values[i ^ 1] : -values[i ^ 1]; });
+  }
+
+  FUSEDNORM_DEVICE Vector turn_halves(const Vector& partners, const Coordinate& at) const {
+    return tabulate<N>([&](int i) {
+      return at.column + (Row::kIsUnaligned ? i : 0) < half() ? -partners[i] : partners[i];
+    });
+  }
+
+  FUSEDNORM_DEVICE Vector where_rotated(const Vector& rotated, const Vector& plain,
+                                        const Coordinate& at) const {
+    if constexpr (!Row::kIsUnaligned) return rotated;
+    return tabulate<N>([&](int i) { return at.column + i < width() ? rotated[i] : plain[i]; });
+  }
+
+  const KernelParams& p_;
+  const Row& row_;
+  Cursor cos_, sin_;
+};
+
+template <class Row>
+struct Rotate {
+  template <class Reducer, class Output>
+  static FUSEDNORM_DEVICE void store(const ForwardParams& p, const Row& row, float rstd, Reducer&,
+                                     Output) {
+    Rotary<Row>(p, row).forward(p, rstd);
+  }
+
+  // Undoing the rotation is too dear to repeat, so a row on chip keeps the result in registers.
+  static FUSEDNORM_DEVICE auto upstream(const BackwardParams& p, const Row& row) {
+    if constexpr (Row::kIsStreaming) {
+      return [&](const Coordinate& at) { return Rotary<Row>(p, row).backward(p.grad_out, at); };
+    } else {
+      typename Row::Vector unrotated[Row::kVectors];
+      Rotary<Row>(p, row).backward_all(p.grad_out, unrotated);
+      return [unrotated](const Coordinate& at) { return unrotated[at.vector]; };
+    }
+  }
+
+  static FUSEDNORM_DEVICE void prefetch(const KernelParams& p, const Row& row, int stage) {
+    if constexpr (!Row::kIsUnaligned) Rotary<Row>(p, row).prefetch(stage);
+  }
+};
+
+}  // namespace fusednorm

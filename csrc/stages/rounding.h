@@ -1,0 +1,35 @@
+// Where the eager expressions round, torch's type promotion included.
+#pragma once
+
+#include "core/params.h"
+
+namespace fusednorm {
+
+inline Rounding stepwise_rounding(const KernelParams& p, DType step) {
+  const auto promote = [](DType dtype, const Operand& operand) {
+    return !operand || operand.dtype == dtype ? dtype : DType::kFloat32;
+  };
+  Rounding r;
+  r.branch = promote(p.x.dtype, p.branch_scale);
+  if (p.scale) {
+    r.affine = r.result = step;
+    if (p.options.scale_offset != 0) r.factor = p.scale.dtype;
+    r.modulated = promote(step, p.scale);
+    return r;
+  }
+  const DType weighted = promote(step, p.weight), affine = promote(weighted, p.bias);
+  r.normed = step;
+  if (p.bias || p.cos) r.weighted = weighted;
+  if (p.cos) {
+    r.cosine = promote(weighted, p.cos);
+    r.sine = promote(weighted, p.sin);
+    r.result = promote(r.cosine, p.sin);
+  } else if (p.gate && !p.options.gate_first) {
+    r.affine = affine, r.result = step;
+  } else {
+    r.result = affine;
+  }
+  return r;
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,1 @@
+"""Finds, compiles and loads the extension."""

@@ -1,0 +1,134 @@
+"""Compiles the shipped sources at first use, once for all processes that share a cache."""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from . import toolchain
+
+_SCRATCH_PREFIX = "unfinished-"
+
+
+def load(targets: Sequence[int], reason: str) -> ModuleType:
+    """The extension for GPUs of these compute capabilities (90 for sm_90), built if not cached.
+
+    `reason` tells the user why a build is needed.
+    """
+    folder = _cache_folder(targets)
+    if module := _cached(folder):
+        return module
+    if obstacle := toolchain.obstacle():
+        raise RuntimeError(obstacle)
+    folder.mkdir(parents=True, exist_ok=True)
+    with _build_lock(folder):
+        return _cached(folder) or _build(folder, targets, reason)
+
+
+def import_binary(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _gencode_flags(targets: Sequence[int]) -> list[str]:
+    known = toolchain.nvcc_architectures()
+    flags = set()
+    for wanted in targets:
+        # A GPU newer than nvcc runs the newest PTX; one that nvcc has dropped is left out.
+        if arch := max((arch for arch in known if arch <= wanted), default=None):
+            flags.add(f"-gencode=arch=compute_{arch},code=sm_{arch}")
+            if arch != wanted:
+                flags.add(f"-gencode=arch=compute_{arch},code=compute_{arch}")
+    if not flags:
+        raise RuntimeError(
+            f"nvcc {toolchain.nvcc_version()} cannot compile for {_names(targets)}; "
+            "install an older CUDA toolkit and a torch built with it"
+        )
+    return sorted(flags)
+
+
+def _names(targets: Sequence[int]) -> str:
+    return ", ".join(f"sm_{arch}" for arch in targets)
+
+
+def _cache_folder(targets: Sequence[int]) -> Path:
+    """Named after everything the binary depends on, so a cached one is never out of date."""
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache_home / "torch_extensions")
+    stamp = toolchain.stamp()
+    key = hashlib.sha256(repr((stamp, targets, sysconfig.get_config_var("SOABI"))).encode())
+    return root.absolute() / "fusednorm" / f"torch-{stamp['torch']}-{key.hexdigest()[:16]}"
+
+
+def _cached(folder: Path) -> ModuleType | None:
+    binary = next(folder.glob("*.so"), None)
+    if binary is None:
+        return None
+    try:
+        return import_binary(binary.stem, binary)
+    except ImportError as error:
+        raise RuntimeError(f"{error}; delete {folder} to build it again") from error
+
+
+@contextlib.contextmanager
+def _build_lock(folder: Path) -> Iterator[None]:
+    """An OS lock, which dies with its holder; torch's own lock file outlives a killed build."""
+    import fcntl  # Not on Windows, where the package must still import.
+
+    with open(folder / "build.lock", "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _say(f"waiting for another process that is compiling the CUDA kernels in {folder}")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError:
+            # A file system without locks: each process builds its own copy, slowly but safely.
+            yield
+            return
+        for leftover in folder.glob(f"{_SCRATCH_PREFIX}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        yield
+
+
+def _build(folder: Path, targets: Sequence[int], reason: str) -> ModuleType:
+    """Builds in a private folder, so neither a killed build nor its orphans can spoil another."""
+    gencode = _gencode_flags(targets)
+    _say(
+        f"compiling the CUDA kernels for {_names(targets)}, because {reason}. "
+        f"This can take a few minutes, once; the result is kept in {folder}"
+    )
+    scratch = tempfile.TemporaryDirectory("", _SCRATCH_PREFIX, folder, ignore_cleanup_errors=True)
+    with scratch, toolchain.torch_builder() as builder:
+        try:
+            module: ModuleType = builder.load(
+                name="fusednorm_jit",
+                sources=[str(path) for path in toolchain.sources()],
+                extra_cflags=list(toolchain.CXX_FLAGS),
+                extra_cuda_cflags=[*toolchain.NVCC_FLAGS, *gencode],
+                extra_include_paths=toolchain.include_dirs(),
+                build_directory=scratch.name,
+            )
+        except RuntimeError as error:
+            log = folder / "build.log"
+            log.write_text(str(error))
+            first = re.search(r"^.*\berror\b[^:\n]*:.*$", str(error), re.MULTILINE)
+            summary = f" ({first[0].strip()[:300]})" if first else ""
+            raise RuntimeError(f"the compiler failed{summary}; its output is in {log}") from error
+        built = Path(str(module.__file__))
+        module.__file__ = str(built.replace(folder / built.name))
+    return module
+
+
+def _say(message: str) -> None:
+    print(f"fusednorm: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,156 @@
+"""The operands and options of the operation, declared once. csrc/core/call.h has the same table.
+
+    x -> (residual + x * branch_scale) -> (gate) -> normalise -> weight, bias
+      -> (modulate | gate | rotate | quantise)
+
+The schemas, fakes, batching, sharding, saving and gradient slots all follow from `Call`. Exported
+programs store the schemas, so fields are only ever added at its end.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+SCALE_GROUP = 128
+MAX_WIDTH = 2**30
+MAX_ROWS = 2**31 - 1
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """Also a RuntimeError, which is what code written for torch's norms catches."""
+
+
+class Operand(NamedTuple):
+    """Each broadcasts, right-aligned, against `x.movedim(dim, -1)`."""
+
+    full_size: bool = False  # It has x's shape.
+    kept: str | None = None  # What backward keeps in its stead, whose shape its gradient has.
+    by_formula: bool = False  # The kernels give it no gradient.
+
+
+class Call(NamedTuple):
+    x: Annotated[Tensor, Operand(full_size=True)]
+    weight: Annotated[Tensor | None, Operand()] = None
+    bias: Annotated[Tensor | None, Operand()] = None
+    residual: Annotated[Tensor | None, Operand(full_size=True, kept="x")] = None
+    # These three vary along adjacent leading dimensions only.
+    branch_scale: Annotated[Tensor | None, Operand()] = None
+    gate: Annotated[Tensor | None, Operand(full_size=True)] = None
+    scale: Annotated[Tensor | None, Operand()] = None
+    shift: Annotated[Tensor | None, Operand(kept="scale")] = None
+    # These end in one even width up to x's.
+    cos: Annotated[Tensor | None, Operand(by_formula=True)] = None
+    sin: Annotated[Tensor | None, Operand(by_formula=True)] = None
+    centre: bool = False  # LayerNorm if set, else RMSNorm
+    eps: float = 0.0
+    dim: int = -1  # negative
+    weight_offset: float = 0.0
+    scale_offset: float = 0.0
+    step_dtype: torch.dtype | None = None  # what stepwise rounding rounds to; None rounds once
+    out_dtype: torch.dtype = torch.float32
+    summed_dtype: torch.dtype | None = None
+    activation: str = "silu"  # the gate's
+    gate_first: bool = False
+    interleaved: bool = False
+    fp8_scale: Annotated[Tensor | None, Operand(by_formula=True)] = None  # one float32 element
+    fp8_group: int = 0  # columns to a dynamic scale; 0 gives each row one
+
+
+OPERANDS: dict[str, Operand] = {
+    name: hint.__metadata__[0]
+    for name, hint in Call.__annotations__.items()
+    if hasattr(hint, "__metadata__")
+}
+KEPT = [name for name, operand in OPERANDS.items() if operand.kept is None]
+# Every stage leaves these as they are.
+_COMMON = ("x", "centre", "eps", "weight_offset", "step_dtype", "out_dtype", "summed_dtype")
+
+
+def operands(call: Call) -> dict[str, Tensor]:
+    """Those that are present."""
+    return {name: getattr(call, name) for name in OPERANDS if getattr(call, name) is not None}
+
+
+def like(call: Call, name: str) -> Tensor:
+    """The kept tensor whose shape an operand's gradient has."""
+    return getattr(call, OPERANDS[name].kept or name)
+
+
+def replaced(call: Call, **changes: Any) -> Call:
+    """As `_replace`, which Dynamo cannot trace."""
+    values: list[Any] = [changes.get(name, call[index]) for index, name in enumerate(Call._fields)]
+    return Call(*values)
+
+
+def mapped(call: Call, change: Any) -> Call:
+    return replaced(call, **{name: change(tensor) for name, tensor in operands(call).items()})
+
+
+def uses_only(call: Call, *names: str) -> bool:
+    """For shortcuts, which must not drop a stage that was added after them."""
+    for name, default in Call._field_defaults.items():
+        value = getattr(call, name)
+        is_used = value is not None if name in OPERANDS else value != default
+        if is_used and name not in names and name not in _COMMON:
+            return False
+    return True
+
+
+class Outputs(NamedTuple):
+    out: Tensor
+    stats: Any  # Per row: (mean, rstd), or (rstd,) without centring; or FP8 output's scales.
+    summed: Any  # None without a residual.
+
+
+class Backward(NamedTuple):
+    call: Call  # With the operands that are kept. Its x is the sum if there was a residual.
+    grad_out: Any
+    grad_summed: Tensor | None
+    stats: Tensor
+    branch: Tensor | None  # Forward's x, needed only for branch_scale's gradient.
+    wanted: dict[str, torch.dtype]  # The gradients' dtypes, by operand.
+
+
+_TYPES: dict[Any, str] = {Tensor: "Tensor", torch.dtype: "ScalarType"}
+_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}
+_FIRST = Call._fields[: Call._fields.index("interleaved") + 1]  # Format 1, which has no defaults.
+_LATER = Call._fields[len(_FIRST) :]
+
+
+def _declared(name: str) -> str:
+    hint = Call.__annotations__[name]
+    default = f"={Call._field_defaults[name]!r}" if name in _LATER else ""
+    return f"{_TYPES.get(getattr(hint, '__origin__', hint)) or hint.__name__} {name}{default}"
+
+
+FORWARD_SCHEMA = [_declared(name) for name in Call._fields]
+BACKWARD_SCHEMA = [
+    *("Tensor grad_out", "Tensor? grad_summed", "Tensor saved", "Tensor stats"),
+    *(*map(_declared, ("weight", "bias")), "Tensor? branch"),
+    *(_declared(name) for name in _FIRST[4:] if name != "shift" and not name.endswith("_dtype")),
+    *(f"ScalarType? grad_{name}" for name in _FIRST if name in OPERANDS),
+]
+for _name in _LATER:
+    BACKWARD_SCHEMA += [_declared(_name), f"ScalarType? grad_{_name}=None"][
+        : 1 + (_name in OPERANDS)
+    ]
+_BACKWARD_NAMES = [argument.split()[1].partition("=")[0] for argument in BACKWARD_SCHEMA]
+
+
+def backward_arguments(backward: Backward) -> list[Any]:
+    values: dict[str, Any] = dict(zip(Call._fields, backward.call, strict=True))
+    values |= dict(zip(Backward._fields, backward, strict=True)) | {"saved": backward.call.x}
+    values |= {f"grad_{name}": backward.wanted.get(name) for name in OPERANDS}
+    return [values[name] for name in _BACKWARD_NAMES]
+
+
+def as_backward(*arguments: Any) -> Backward:
+    """The dispatcher leaves out trailing arguments that have their defaults."""
+    values = dict(zip(_BACKWARD_NAMES, arguments, strict=False))
+    call = Call(values["saved"], **{name: values[name] for name in Call._fields if name in values})
+    wanted = {name: values[f"grad_{name}"] for name in OPERANDS if values.get(f"grad_{name}")}
+    incoming = (values[name] for name in ("grad_out", "grad_summed", "stats", "branch"))
+    return Backward(call, *incoming, wanted)  # type: ignore[call-arg, arg-type]

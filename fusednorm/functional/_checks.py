@@ -1,0 +1,168 @@
+"""Argument checks. Each error names the function, the argument, what was expected and what came."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._op.signature import KERNEL_DTYPES, ArgumentError
+
+_DTYPES = (*KERNEL_DTYPES, torch.float64)
+_DTYPE_NAMES = "float16, bfloat16, float32 or float64"
+
+
+class ArgumentTypeError(TypeError, ArgumentError):
+    pass
+
+
+def first_tensor(caller: str, name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ArgumentTypeError(f"{caller}: {name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in _DTYPES:
+        raise ArgumentTypeError(
+            f"{caller}: {name} has dtype {tensor.dtype}, but must be floating point "
+            f"({_DTYPE_NAMES})"
+        )
+    if tensor.layout is not torch.strided:
+        raise ArgumentTypeError(f"{caller}: {name} has layout {tensor.layout}, but must be dense")
+
+
+def operand(caller: str, name: str, tensor: Any, first: Tensor) -> None:
+    first_tensor(caller, name, tensor)
+    if tensor.device != first.device:
+        raise ArgumentError(
+            f"{caller}: {name} is on device {tensor.device}, but the input is on {first.device}"
+        )
+
+
+def parameters(caller: str, x: Tensor, shape: Sequence[int], weight: Any, bias: Any) -> None:
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is None:
+            continue
+        operand(caller, name, tensor, x)
+        if tensor.shape != shape:
+            # The second sentence is torch's, for callers that match on it.
+            raise ArgumentError(
+                f"{caller}: {name} has shape {list(tensor.shape)}, but normalized_shape is "
+                f"{list(shape)}. Expected {name} to be of same shape as normalized_shape"
+            )
+
+
+def is_size(value: Any) -> bool:
+    # Sizes are tensors under torch.jit.trace.
+    return isinstance(value, (int, torch.SymInt, Integral)) or torch.jit.is_tracing()
+
+
+def as_shape(caller: str, normalized_shape: Any) -> tuple[int, ...]:
+    if isinstance(normalized_shape, (tuple, list)):
+        shape = tuple(normalized_shape)
+    else:
+        shape = (normalized_shape,)
+    for size in shape:
+        if not is_size(size):
+            raise ArgumentTypeError(
+                f"{caller}: normalized_shape must be an int or a sequence of ints, not "
+                f"{normalized_shape!r}"
+            )
+    if not shape:
+        raise ArgumentError(f"{caller}: Expected normalized_shape to be at least 1-dimensional")
+    return shape
+
+
+def normalised(caller: str, x: Any, sizes: Any, dim: Any = None) -> tuple[tuple[int, ...], int]:
+    """Checks x against `sizes`. Returns those, and the last one's dimension, from the end."""
+    first_tensor(caller, "input", x)
+    shape = as_shape(caller, sizes)
+    if dim is None:
+        if x.shape[-len(shape) :] != shape:
+            raise ArgumentError(
+                f"{caller}: Given normalized_shape={list(shape)}, the input must end in those "
+                f"sizes, but has shape {list(x.shape)}"
+            )
+        return shape, -1
+    if not isinstance(dim, (int, Integral)):
+        raise ArgumentTypeError(f"{caller}: dim must be one int or None, not {dim!r}")
+    dim = int(dim)
+    if not -x.dim() <= dim < x.dim():
+        raise ArgumentError(f"{caller}: dim={dim} is out of range for shape {list(x.shape)}")
+    if shape != (x.shape[dim],):
+        raise ArgumentError(
+            f"{caller}: normalized_shape is {list(shape)}, but dim={dim} of the input's shape "
+            f"{list(x.shape)} has size {x.shape[dim]}"
+        )
+    return shape, dim - x.dim() if dim >= 0 else dim
+
+
+def no_dim(caller: str, x: Tensor, dim: Any) -> None:
+    if dim is not None and dim != -1 and dim != x.dim() - 1:
+        raise ArgumentError(
+            f"{caller}: dim={dim} is not supported; only layer_norm and rms_norm can normalise a "
+            "dimension other than the last"
+        )
+
+
+def number(caller: str, name: str, value: Any) -> float:
+    if not isinstance(value, (float, int, Real, torch.SymFloat)):
+        raise ArgumentTypeError(f"{caller}: {name} must be a number, not {type(value).__name__}")
+    return float(value)
+
+
+def eps(caller: str, value: Any, x: Tensor) -> float:
+    if value is None:
+        return 2.0**-52 if x.dtype == torch.float64 else 2.0**-23
+    return number(caller, "eps", value)
+
+
+def choice(caller: str, name: str, value: Any, allowed: Sequence[object]) -> None:
+    if value not in allowed:
+        options = " or ".join(f'"{option}"' for option in allowed)
+        raise ArgumentError(f"{caller}: {name} must be {options}, not {value!r}")
+
+
+def is_stepwise(caller: str, rounding: Any) -> bool:
+    choice(caller, "rounding", rounding, ("once", "stepwise"))
+    return rounding == "stepwise"
+
+
+def dtype_option(caller: str, name: str, dtype: Any) -> None:
+    if dtype is not None and dtype not in _DTYPES:
+        raise ArgumentTypeError(f"{caller}: {name} must be {_DTYPE_NAMES}, not {dtype!r}")
+
+
+def group_size(caller: str, size: Any, width: int) -> None:
+    if size is not None and (not isinstance(size, (int, Integral)) or size <= 0 or width % size):
+        raise ArgumentError(
+            f"{caller}: group_size must be a positive divisor of the last dimension, {width}, "
+            f"not {size!r}"
+        )
+
+
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    if len(shape) > len(target):
+        return False
+    return all(shape[-i] == target[-i] or shape[-i] == 1 for i in range(1, len(shape) + 1))
+
+
+def not_broadcast(caller: str, name: str, shape: Sequence[int], x: Tensor) -> ArgumentError:
+    return ArgumentError(
+        f"{caller}: {name} has shape {list(shape)}, which does not broadcast to the input's shape "
+        f"{list(x.shape)}"
+    )
+
+
+def full_size(caller: str, name: str, tensor: Any, x: Tensor) -> Tensor:
+    """`tensor`, checked and with x's shape."""
+    operand(caller, name, tensor, x)
+    if tensor.shape == x.shape:
+        return tensor
+    if not broadcasts(tensor.shape, x.shape):
+        raise not_broadcast(caller, name, tensor.shape, x)
+    return tensor.expand(x.shape)
+
+
+def has_rows(caller: str, x: Any) -> None:
+    first_tensor(caller, "x", x)
+    if x.dim() == 0:
+        raise ArgumentError(f"{caller}: x has shape [], but needs a dimension to normalise")

@@ -1,0 +1,139 @@
+"""The residual add before a norm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._op import route
+from .._op.reference import Stage, cast, wide_dtype
+from .._op.signature import (
+    Call,
+)
+from . import _checks, _modulation
+from ._common import Rounding, checked_call, merged, promoted, reshaped
+from ._tracers import one_node
+
+
+@one_node
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    branch_scale: Tensor | float | None = None,
+    residual_dtype: torch.dtype | None = None,
+    dim: int | None = None,
+    weight_offset: float = 0.0,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+    in_place: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`(layer_norm(summed, ...), summed)`, where `summed = residual + input * branch_scale`.
+
+    What is normalised is the rounded sum. The first output has the input's dtype, so a bfloat16
+    branch on a float32 residual stream is ready for the next matrix product.
+
+    Args:
+        branch_scale: Fused as [C] (LayerScale), [B, 1, 1] (DropPath) and in `adaln_modulate`'s
+            shapes: beside a 3-D input, a 2-D one is per sample. The product is rounded before the
+            sum only under "stepwise" rounding.
+        residual_dtype: The dtype of `summed`; by default that of `input + residual`.
+
+    The other options are `layer_norm`'s, except that `dim` can only be the last dimension.
+    Hazard: `in_place=True` corrupts an output gradient that anything else reads.
+    """
+    return _add(
+        "add_layer_norm", input, normalized_shape, (residual, branch_scale, residual_dtype),
+        in_place, dim, weight=weight, bias=bias, eps=eps,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+@one_node
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    branch_scale: Tensor | float | None = None,
+    residual_dtype: torch.dtype | None = None,
+    dim: int | None = None,
+    weight_offset: float = 0.0,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+    in_place: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(summed, ...), summed)`, where `summed = residual + input * branch_scale`.
+
+    The options are `add_layer_norm`'s. Hazard: `in_place=True` corrupts an output gradient that
+    anything else reads.
+    """
+    return _add(
+        "add_rms_norm", input, normalized_shape, (residual, branch_scale, residual_dtype),
+        in_place, dim, weight=weight, bias=bias, eps=eps,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+def _add(
+    caller: str, input: Tensor, sizes: Any, added: tuple, in_place: bool, dim: Any, **options: Any
+) -> tuple[Tensor, Tensor]:
+    residual, branch_scale, residual_dtype = added
+    if isinstance(input, Tensor):
+        _checks.no_dim(caller, input, dim)
+    shape, _ = _checks.normalised(caller, input, sizes, dim)
+    options |= residual_fields(caller, input, residual, residual_dtype)
+    call = checked_call(caller, input, shape, centre="layer" in caller, **options)
+    if branch_scale is not None:
+        route.check_limits(caller, input, shape)
+        if not _modulation.is_number(branch_scale):
+            call, branch_scale = _line_up(caller, call, branch_scale, len(shape))
+        call = _modulation.with_branch_scale(call, branch_scale)
+    out, _, summed = route.run(merged(caller, call, shape), in_place)
+    if out.dim() == input.dim():
+        return out, summed
+    return reshaped(out, input.shape), summed.view(input.shape)
+
+
+def residual_fields(
+    caller: str, x: Tensor, residual: Any, dtype: torch.dtype | None
+) -> dict[str, Any]:
+    residual = _checks.full_size(caller, "residual", residual, x)
+    _checks.dtype_option(caller, "residual_dtype", dtype)
+    return {"residual": residual, "summed_dtype": dtype or promoted(x.dtype, residual)}
+
+
+def _line_up(caller: str, call: Call, scale: Tensor, count: int) -> tuple[Call, Tensor]:
+    """The call, in frames if the scale is per-frame, and a scale that broadcasts against its x."""
+    _checks.operand(caller, "branch_scale", scale, call.x)
+    x, shape = call.x, scale.shape
+    if x.dim() == 3 and count == 1:
+        frames = _modulation.frame_shape(caller, x, None, {"branch_scale": scale})
+        scale = _modulation.line_up(caller, "branch_scale", scale, x, frames)
+        return _modulation.in_frames(call, frames), scale
+    if not _checks.broadcasts(shape, x.shape):
+        raise _checks.not_broadcast(caller, "branch_scale", shape, x)
+    return call, scale.expand(shape[:-count] + x.shape[-count:]) if count > 1 and shape else scale
+
+
+class _Add(Stage):
+    position = 0
+
+    def applies(self, call: Call) -> bool:
+        return call.residual is not None
+
+    def prepare(self, call: Call, x: Tensor) -> Tensor:
+        residual: Any = call.residual
+        if call.branch_scale is not None:
+            x = (x if call.step_dtype else x.to(wide_dtype(call))) * call.branch_scale
+        if not x.dtype == residual.dtype == call.summed_dtype:
+            x = x.to(wide_dtype(call))
+        return cast(residual + x, call.summed_dtype, residual, call.x).contiguous()

@@ -1,0 +1,192 @@
+"""Norms with FP8 output, for inference."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._op import library, route, subclasses
+from .._op.reference import Stage, cast
+from .._op.signature import (
+    FP8_DTYPES,
+    SCALE_GROUP,
+    ArgumentError,
+    Call,
+    operands,
+    replaced,
+)
+from . import _checks
+from ._common import Rounding, checked_call, merged
+from ._tracers import one_node
+from .add import residual_fields
+
+# The least normal float32 number. Its reciprocal is finite, so a row of zeros stays zeros.
+_LEAST_SCALE = 2.0**-126
+
+
+@one_node
+def layer_norm_fp8(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    group_size: int | None = None,
+    residual_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype = torch.float8_e4m3fn,
+) -> tuple[Tensor, ...]:
+    """`(values, scales)`, where `values` is `layer_norm(input, ...) * (1 / scales)` in FP8.
+
+    For inference: an argument that needs a gradient is an error. The norm is rounded to the input's
+    dtype first. Values saturate, and a NaN stays a NaN. By default each row has the float32 scale
+    that takes its largest magnitude to the format's, and `scales` is [..., 1].
+
+    Args:
+        residual: Normalise `summed = residual + input`, and return `(values, scales, summed)`.
+        scale: A static scale: one float32 element on the input's device, returned as `scales`.
+        group_size: 128 gives each run of 128 columns a scale, and `scales` is [..., C / 128].
+        out_dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+
+    The other options are `add_layer_norm`'s.
+    """
+    return _quantised(
+        "layer_norm_fp8", input, normalized_shape, (residual, residual_dtype),
+        (scale, group_size, out_dtype), weight=weight, bias=bias, eps=eps,
+        weight_offset=weight_offset, rounding=rounding,
+    )  # fmt: skip
+
+
+@one_node
+def rms_norm_fp8(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    group_size: int | None = None,
+    residual_dtype: torch.dtype | None = None,
+    weight_offset: float = 0.0,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype = torch.float8_e4m3fn,
+) -> tuple[Tensor, ...]:
+    """`(values, scales)`, where `values` is `rms_norm(input, ...) * (1 / scales)` in FP8.
+
+    For inference only. The options and results are `layer_norm_fp8`'s.
+    """
+    return _quantised(
+        "rms_norm_fp8", input, normalized_shape, (residual, residual_dtype),
+        (scale, group_size, out_dtype), weight=weight, bias=bias, eps=eps,
+        weight_offset=weight_offset, rounding=rounding,
+    )  # fmt: skip
+
+
+def _quantised(
+    caller: str, x: Tensor, sizes: Any, added: tuple, scaling: tuple, **fields: Any
+) -> tuple[Tensor, ...]:
+    (residual, residual_dtype), (scale, group_size, out_dtype) = added, scaling
+    shape, _ = _checks.normalised(caller, x, sizes)
+    _check_options(caller, x, scale, group_size, out_dtype)
+    if residual is not None:
+        fields |= residual_fields(caller, x, residual, residual_dtype)
+    elif residual_dtype is not None:
+        raise ArgumentError(
+            f"{caller}: residual_dtype is {residual_dtype}, but there is no residual"
+        )
+    call = checked_call(caller, x, shape, out_dtype=None, centre="layer" in caller, **fields)
+    call = replaced(
+        merged(caller, call, shape),
+        out_dtype=out_dtype,
+        fp8_scale=scale,
+        fp8_group=int(group_size or 0),
+    )
+    library.refuse_derivatives(call)
+    for name, tensor in operands(call).items():
+        if subclasses.is_distributed(tensor):
+            name = library.FP8_NAMES.get(name, name)
+            raise ArgumentError(f"{caller}: {name} is a DTensor; pass its local rows")
+    values, scales, summed = route.run(call)
+    if len(shape) > 1:
+        values, summed = values.view(x.shape), None if summed is None else summed.view(x.shape)
+        per_row = (*shape[:-1], shape[-1] // group_size) if group_size else (1,) * len(shape)
+        scales = scales.unflatten(-1, per_row) if scale is None else None
+    return (values, scales if scale is None else scale, *([] if summed is None else [summed]))
+
+
+def _check_options(caller: str, x: Tensor, scale: Any, group_size: Any, out_dtype: Any) -> None:
+    if out_dtype not in FP8_DTYPES:
+        raise _checks.ArgumentTypeError(
+            f"{caller}: out_dtype must be float8_e4m3fn or float8_e5m2, not {out_dtype!r}"
+        )
+    if scale is not None:
+        _checks.operand(caller, "scale", scale, x)
+        if scale.dtype != torch.float32 or scale.numel() != 1:
+            raise ArgumentError(
+                f"{caller}: scale has dtype {scale.dtype} and shape {list(scale.shape)}, but must "
+                "be one float32 element"
+            )
+    if group_size is None:
+        return
+    if scale is not None:
+        raise ArgumentError(f"{caller}: a static scale serves every element; drop it or group_size")
+    if not isinstance(group_size, (int, Integral)) or group_size != SCALE_GROUP:
+        raise ArgumentError(
+            f"{caller}: group_size must be {SCALE_GROUP} or None, not {group_size!r}"
+        )
+    if x.shape[-1] % SCALE_GROUP:
+        raise ArgumentError(
+            f"{caller}: the last dimension, {x.shape[-1]}, is not a multiple of "
+            f"group_size={SCALE_GROUP}"
+        )
+
+
+class _Quantise(Stage):
+    position = 5
+
+    def applies(self, call: Call) -> bool:
+        return call.out_dtype in FP8_DTYPES
+
+    def store(self, call: Call, y: Tensor) -> tuple[Tensor, Tensor]:
+        limit, width, size = torch.finfo(call.out_dtype).max, y.shape[-1], call.fp8_group
+        y = cast(y, call.x.dtype, call.x).float()
+        groups = y.unflatten(-1, (width // size, size) if size else (1, width))
+        if call.fp8_scale is None:
+            # The padding gives a row of no columns a maximum.
+            largest = F.pad(groups.abs().nan_to_num(0.0, torch.inf), (0, 1)).amax(-1)
+            scales = (largest * (1 / limit)).clamp(min=_LEAST_SCALE)
+            inverse = scales.reciprocal().unsqueeze(-1)
+        else:
+            scales, inverse = (
+                y.new_empty((*y.shape[:-1], 0)),
+                call.fp8_scale.reciprocal().reshape(()),
+            )
+        return (groups * inverse).clamp(-limit, limit).flatten(-2), scales
+
+
+def _stored_operator(
+    x: Tensor, weight: Any, bias: Any, residual: Any, scale: Any, *options: Any
+) -> list[Tensor]:
+    """Programs of format 1 hold `norm_fp8`, which has no result for a scale that was given."""
+    names = ("centre", "eps", "weight_offset", "step_dtype", "out_dtype", "summed_dtype")
+    fields = dict(zip(names, options, strict=False))
+    call = Call(x, weight, bias, residual, fp8_scale=scale, fp8_group=options[-1] or 0, **fields)
+    values, scales, *summed = library.norm(*call)
+    return [values, *([scales] if scale is None else []), *summed]
+
+
+library.LIBRARY.define(
+    "norm_fp8(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? scale, "
+    "bool centre, float eps, float weight_offset, ScalarType? step_dtype, ScalarType out_dtype, "
+    "ScalarType? summed_dtype, int? group_size) -> Tensor[]"
+)
+library.LIBRARY.impl("norm_fp8", _stored_operator, "CompositeImplicitAutograd")

@@ -1,0 +1,163 @@
+"""LayerNorm and RMSNorm alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._build import extension as build
+from .._op import reference, route, subclasses
+from .._op.signature import (
+    ArgumentError,
+    Call,
+    replaced,
+)
+from .._torch import private
+from . import _checks
+from ._common import Rounding, checked_call, merged, reshaped
+from ._tracers import one_node
+
+_TORCHS = {"dim": None, "weight_offset": 0, "rounding": "once", "out_dtype": None}
+_AUTOCAST_WIDENS = frozenset(
+    (centre, device_type)
+    for centre, op in ((True, "layer_norm"), (False, "rms_norm"))
+    for device_type in ("cuda", "cpu", "xpu", "mps")
+    if private.autocast_widens(op, device_type)
+)
+
+
+@one_node
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    dim: int | None = None,
+    weight_offset: float = 0.0,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+    in_place: bool = False,
+) -> Tensor:
+    """`(input - mean) / sqrt(var + eps) * (weight + weight_offset) + bias`.
+
+    With torch's arguments alone, this behaves as `torch.nn.functional.layer_norm`.
+
+    Args:
+        dim: Normalise this one dimension (1 for NCHW), not the trailing ones. The output keeps
+            the input's memory format.
+        weight_offset: Added to `weight` in float32. Without a weight the scale is 1.
+        rounding: "once" computes in float32 and rounds at the end. "stepwise" rounds as the
+            eager `weight * n.to(input.dtype) + bias` does, and returns that expression's dtype.
+        out_dtype: The output's dtype, at no extra kernel. By default it is the input's, or
+            float32 where autocast makes torch's own op return that.
+        in_place: Let backward write the input's gradient over the output's. Hazard: if anything
+            else reads that gradient, as a residual connection around the norm or a tensor given
+            to `backward()` does, it is silently corrupted.
+    """
+    if dim is None and not is_dynamo_compiling() and (extension := build.loaded):
+        out = extension.plain(
+            input, normalized_shape, weight, bias, eps, True,
+            weight_offset, rounding, out_dtype, in_place,
+        )  # fmt: skip
+        if out is not None:
+            return out
+    return _norm(
+        "layer_norm", input, normalized_shape, weight, bias, eps, in_place,
+        dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+@one_node
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    dim: int | None = None,
+    weight_offset: float = 0.0,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+    in_place: bool = False,
+) -> Tensor:
+    """`input / sqrt(mean(input * input) + eps) * (weight + weight_offset) + bias`.
+
+    With torch's arguments alone, this behaves as `torch.nn.functional.rms_norm`. `eps=None` is
+    float32's epsilon (float64's for float64). The options are `layer_norm`'s. Hazard:
+    `in_place=True` corrupts an output gradient that anything else reads.
+    """
+    if dim is None and not is_dynamo_compiling() and (extension := build.loaded):
+        out = extension.plain(
+            input, normalized_shape, weight, bias, eps, False,
+            weight_offset, rounding, out_dtype, in_place,
+        )  # fmt: skip
+        if out is not None:
+            return out
+    return _norm(
+        "rms_norm", input, normalized_shape, weight, bias, eps, in_place,
+        dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+def _norm(
+    caller: str,
+    x: Any,
+    shape: Any,
+    weight: Any,
+    bias: Any,
+    eps: Any,
+    in_place: bool,
+    **options: Any,
+) -> Tensor:
+    centre, shape = caller == "layer_norm", _checks.as_shape(caller, shape)
+    is_torchs = options == _TORCHS
+    if isinstance(x, Tensor) and x.is_nested:
+        if options["dim"] is None and not subclasses.is_ragged(shape):
+            rest = (shape, weight, bias, eps, in_place)
+            return subclasses.map_nested(x, lambda t: _norm(caller, t, *rest, **options))
+        if centre and is_torchs:
+            return F.layer_norm(x, shape, weight, bias, _checks.eps(caller, eps, x))
+        raise ArgumentError(
+            f"{caller}: nested tensors take no dim=, and only layer_norm with torch's arguments "
+            "alone can normalise over a ragged dimension"
+        )
+    if isinstance(x, Tensor) and is_torchs:
+        if x.is_complex() and not centre and bias is None:
+            return F.rms_norm(x, shape, weight, eps)
+        # The fast path declines under autocast until it is told the output's dtype.
+        if not is_dynamo_compiling() and build.loaded and private.is_any_autocast_enabled():
+            dtype = _under_autocast(x.dtype, x, centre)
+            out = build.loaded.plain(
+                x, shape, weight, bias, eps, centre, 0, "once", dtype, in_place
+            )
+            if out is not None:
+                return out
+
+    call = plain_call(caller, x, shape, weight, bias, eps, centre, **options)
+    if call.dim != -1 and any(p is not None and p.dim() > 1 for p in (call.weight, call.bias)):
+        return reference.forward(call).out  # Per-sample parameters.
+    return reshaped(route.run(call, in_place)[0], x.shape)
+
+
+def plain_call(
+    caller: str, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, centre: bool, **options: Any
+) -> Call:
+    shape, options["dim"] = _checks.normalised(caller, x, shape, options.get("dim"))
+    call = checked_call(caller, x, shape, weight, bias, eps, centre=centre, **options)
+    if options["out_dtype"] is None and private.is_any_autocast_enabled():
+        call = replaced(call, out_dtype=_under_autocast(call.out_dtype, x, centre))
+    return merged(caller, call, shape)
+
+
+def _under_autocast(dtype: torch.dtype, input: Tensor, centre: bool) -> torch.dtype:
+    """`dtype`, or float32 where autocast makes torch's own op return that."""
+    device_type = input.device.type
+    if (centre, device_type) in _AUTOCAST_WIDENS and torch.is_autocast_enabled(device_type):
+        return torch.promote_types(dtype, torch.float32)
+    return dtype

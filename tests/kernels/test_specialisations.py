@@ -1,0 +1,113 @@
+"""The planner picks some kernels by a call's size or alignment, which must change no row's bits."""
+
+import pytest
+import torch
+
+from tests.support.calls import BF16, DTYPES, FP32, PLAIN, make_call, short_name
+from tests.support.compare import assert_same_bits, check, random_upstream, run
+from tests.support.devices import has_clusters, plan_for
+from tests.support.layouts import laid_out
+
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+
+
+def cancelling(call):
+    """The call and a gradient for it, where a sum's last bit shows even in a 16-bit result."""
+    weight = torch.ones_like(call.tensors["weight"])
+    return call.with_tensors(weight=weight), {"out": 64 + random_upstream(call)["out"]}
+
+
+def per_row(outcome):
+    return {name: outcome.results[name] for name in ("out", "d_x")}
+
+
+@every_dtype
+@pytest.mark.parametrize("row_bytes", [64, 1536, 4096, 6144, 7168, 8192, 16384])
+@pytest.mark.parametrize("fusion", PLAIN)
+def test_a_small_call_gives_the_bits_of_a_large_one(extension, device, fusion, row_bytes, dtype):
+    rows = 2**16 // row_bytes + 5
+    call = make_call(fusion, (1, rows, row_bytes // dtype.itemsize), dtype, device)
+    call.x[0, 1] += 100  # Needs a second pass for its variance.
+    call.x[0, 2] = 0
+    call.tensors["weight"][3] = -0.0
+    upstream = random_upstream(call)
+    for variation, gradient in (
+        (call, upstream),
+        (call.with_options(rounding="stepwise"), upstream),
+        (call.with_tensors(weight=None, bias=None), upstream),
+        cancelling(call),
+    ):
+        plan_for(extension, multiprocessors=132)
+        small = run(variation, gradient)
+        plan_for(extension, multiprocessors=1)
+        large = run(variation, gradient)
+        assert "small" in small.forward[0]
+        assert (
+            "small" in small.backward[0] or row_bytes == 6144 or small.backward[0].endswith(",4>")
+        )
+        assert not any("small" in name for name in large.forward + large.backward)
+        assert_same_bits(per_row(small), per_row(large))
+
+
+@pytest.mark.parametrize("width", [13679, 18440, 61448])
+@pytest.mark.parametrize("fusion", ["layer", "rms", "ada_sample"])
+def test_wide_rows_have_one_output_in_any_layout(device, fusion, width):
+    call = make_call(fusion, (1, 3, width), BF16, device)
+    call.x[0, 1] += 100  # Needs a second pass for its variance.
+    expected = check(call)
+    moved = check(call.with_tensors(x=laid_out(call.x, offset=1)))
+    assert_same_bits({"out": moved.results["out"]}, expected.results)
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [1, 5, 19, 515, 761, 1001, 1521, 6147])
+def test_no_misalignment_changes_a_bit_of_any_gradient(extension, device, width, dtype):
+    """In place, the input gradient is as misaligned as the output's, and the offset follows."""
+    plan_for(extension, multiprocessors=3)
+    rows = min(2**14 // width + 11, 1100)
+    call, upstream = cancelling(make_call("layer", (1, rows, width), dtype, device))
+    expected = check(call, upstream)
+    on_chip = "streaming" not in expected.backward[0]
+    assert on_chip or not has_clusters(extension)
+    assert ("in_phase" in expected.backward[0]) == on_chip
+    for x_offset, grad_offset in ((3, 0), (0, 5), (1, 1), (6, 6), (7, 2)):
+        moved = call.with_tensors(x=laid_out(call.x, offset=x_offset)).with_options(in_place=True)
+        outcome = run(moved, {"out": laid_out(upstream["out"], offset=grad_offset)})
+        assert ("in_phase" in outcome.backward[0]) == (on_chip and x_offset == grad_offset)
+        assert_same_bits(outcome.results, expected.results)
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [5, 37, 761, 1001])
+@pytest.mark.parametrize("fusion", ["add_layer", "fp32_residual", "gate_after", "gate_first"])
+def test_no_misalignment_changes_a_bit_in_a_stage(extension, device, fusion, width, dtype):
+    """In place, the gate's or the fp32 residual's gradient is out of phase with the input's."""
+    plan_for(extension, multiprocessors=2)
+    rows = min(2**14 // width + 11, 600)
+    call = make_call(fusion.replace("fp32_residual", "add_rms"), (1, rows, width), dtype, device)
+    if fusion == "fp32_residual":
+        call = call.mapped(lambda t: t.to(FP32), ["residual"])
+    upstream = random_upstream(call)
+    expected = check(call, upstream)
+    for offset, others in ((0, 3), (5, 0), (1, 1)):
+        moved = call.with_options(in_place=True)
+        gradients = {"out": laid_out(upstream["out"], offset=offset)}
+        if "gate" in call.tensors:
+            gate = laid_out(call.tensors["gate"], offset=others)
+            moved = moved.with_tensors(x=laid_out(call.x, offset=offset), gate=gate)
+        else:
+            gradients["summed"] = laid_out(upstream["summed"], offset=others)
+        assert_same_bits(run(moved, gradients).results, expected.results)
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [3, 19, 23, 127, 1001])
+@pytest.mark.parametrize("fusion", ["layer", "add_layer", "gate_first"])
+def test_an_odd_row_takes_nothing_from_its_neighbours(device, fusion, width, dtype):
+    call = make_call(fusion, (1, 17, width), dtype, device)
+    upstream = random_upstream(call)
+    expected = run(call, upstream).results["d_x"][:, 1::2]
+    for tensor in (*call.tensors.values(), *upstream.values()):
+        if tensor.shape == call.x.shape:
+            tensor[:, ::2] = torch.nan
+    assert_same_bits({"d_x": run(call, upstream).results["d_x"][:, 1::2]}, {"d_x": expected})
