@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .functional import _checks, adaln_modulate, add_layer_norm, add_rms_norm, gated_rms_norm
 from .functional._common import Rounding
-from .functional.plain import layer_norm, rms_norm
+from .functional.plain import Activation, activation_fields, layer_norm, rms_norm
 
 __all__ = ["AdaLayerNorm", "GatedRMSNorm", "LayerNorm", "RMSNorm"]
 
@@ -33,6 +33,14 @@ class _Scriptable(_Options):
     if TYPE_CHECKING:
         _scripted_eps: Any
         _forward_pre_hooks: Any
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        defaults = {"activation": None, "negative_slope": 0.01}  # Which format 1 did not store.
+        cast(Any, super()).__setstate__(defaults | state)
+
+    def _set_activation(self, activation: Activation | None, negative_slope: float) -> None:
+        activation_fields(type(self).__name__, activation, negative_slope)
+        self.activation, self.negative_slope = activation, float(negative_slope)
 
     def __prepare_scriptable__(self: Any) -> Any:
         """TorchScript cannot run `_must_be_called`, and a scripted encoder layer would not see it.
@@ -71,14 +79,17 @@ class LayerNorm(_Scriptable, nn.LayerNorm):
         dtype: torch.dtype | None = None,
         *,
         dim: int | None = None,
+        activation: Activation | None = None,
+        negative_slope: float = 0.01,
         weight_offset: float = 0.0,
         rounding: Rounding = "once",
         out_dtype: torch.dtype | None = None,
         in_place: bool = False,
     ) -> None:
         super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, bias, device, dtype)
+        self._set_activation(activation, negative_slope)
         _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
-        if weight_offset or out_dtype or rounding != "once" or dim is not None:
+        if weight_offset or out_dtype or rounding != "once" or dim is not None or activation:
             self.register_forward_pre_hook(_must_be_called)
         self.reset_parameters()
 
@@ -93,7 +104,10 @@ class LayerNorm(_Scriptable, nn.LayerNorm):
                 input, self.normalized_shape, self.weight, self.bias, eps,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
+                activation=self.activation, negative_slope=self.negative_slope,
             )  # fmt: skip
+        if self.activation is not None:
+            raise ValueError("a norm with an activation takes no residual")
         if torch.jit.is_scripting():
             raise RuntimeError("under TorchScript, call the add_ function for a residual")
         else:
@@ -125,6 +139,8 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
         *,
         bias: bool = False,
         dim: int | None = None,
+        activation: Activation | None = None,
+        negative_slope: float = 0.01,
         weight_offset: float = 0.0,
         rounding: Rounding = "once",
         out_dtype: torch.dtype | None = None,
@@ -132,8 +148,9 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
     ) -> None:
         super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, device, dtype)
         self.bias = _parameter(bias and elementwise_affine, self.normalized_shape, device, dtype)
+        self._set_activation(activation, negative_slope)
         _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
-        if weight_offset or bias:
+        if weight_offset or bias or activation:
             self.register_forward_pre_hook(_must_be_called)
         self.reset_parameters()
 
@@ -148,7 +165,10 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
                 x, self.normalized_shape, self.weight, eps, bias=self.bias,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
+                activation=self.activation, negative_slope=self.negative_slope,
             )  # fmt: skip
+        if self.activation is not None:
+            raise ValueError("a norm with an activation takes no residual")
         if torch.jit.is_scripting():
             raise RuntimeError("under TorchScript, call the add_ function for a residual")
         else:

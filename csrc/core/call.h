@@ -29,7 +29,9 @@
   OPTION(bool, gate_first)                     \
   OPTION(bool, interleaved)                    \
   OPERAND(fp8_scale, kScalar, fp8_scale)       \
-  OPTION(int, fp8_group)
+  OPTION(int, fp8_group)                       \
+  OPTION(Activation, out_activation)           \
+  OPTION(float, negative_slope)
 
 namespace fusednorm {
 
@@ -43,8 +45,9 @@ enum class Role {
   kScalar,
 };
 
-enum class Activation : int8_t { kNone, kSilu, kSigmoid };
-inline constexpr const char* kActivationNames[] = {"none", "silu", "sigmoid"};
+enum class Activation : int8_t { kNone, kSilu, kSigmoid, kRelu, kLeakyRelu, kGelu, kGeluTanh };
+inline constexpr const char* kActivationNames[] = {"none",       "silu", "sigmoid",  "relu",
+                                                   "leaky_relu", "gelu", "gelu_tanh"};
 
 enum class TorchDType : int8_t { kNone = -1 };  // The other values are at::ScalarType's.
 

@@ -25,22 +25,28 @@ enum Stage : unsigned {
   kBranch = 1 << 4,    // Backward: a gradient for branch_scale.
   kRotate = 1 << 5,
   kQuantise = 1 << 6,
+  kActivate = 1 << 7,
 };
 inline constexpr const char* kStageNames[] = {"add",    "gate",   "modulate", "centre",
-                                              "branch", "rotate", "quantise"};
+                                              "branch", "rotate", "quantise", "activate"};
 constexpr unsigned kForwardStages = kAdd | kGate | kModulate;
 constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
 
+inline unsigned shared_stages(const KernelParams& p) {
+  return (p.gate ? kGate : 0u) | (p.cos ? kRotate : 0u) |
+         (p.options.out_activation != Activation::kNone ? kActivate : 0u);
+}
+
 inline unsigned stages_of(const ForwardParams& p) {
-  return (p.residual ? kAdd : 0u) | (p.gate ? kGate : 0u) | (p.scale ? kModulate : 0u) |
-         (p.cos ? kRotate : 0u) | (p.quantisation.values ? kQuantise : 0u);
+  return shared_stages(p) | (p.residual ? kAdd : 0u) | (p.scale ? kModulate : 0u) |
+         (p.quantisation.values ? kQuantise : 0u);
 }
 
 inline unsigned stages_of(const BackwardParams& p) {
-  return (p.grad_summed || p.grad.residual || p.branch_scale ? kAdd : 0u) | (p.gate ? kGate : 0u) |
+  return (p.grad_summed || p.grad.residual || p.branch_scale ? kAdd : 0u) |
          (p.scale.staged() ? kModulate : 0u) |
          (p.options.centre || p.needs(kGradSum) ? kCentre : 0u) | (p.branch ? kBranch : 0u) |
-         (p.cos ? kRotate : 0u);
+         shared_stages(p);
 }
 
 // Whether a backward kernel with these stages gathers a sum.
@@ -92,6 +98,9 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, 0, kUnaligned | kPlainParameters},
     {Family::kRowForward, kForwardStages, kGeneral},
     {Family::kRowForward, kForwardStages, kGeneral | kStreaming},
+    {Family::kRowForward, kActivate, 0},
+    {Family::kRowForward, kActivate, kGeneral},
+    {Family::kRowForward, kActivate, kGeneral | kStreaming},
     {Family::kRowForward, kRotate, 0},
     {Family::kRowForward, kRotate, kUnaligned},
     {Family::kRowForward, kRotate, kUnaligned | kStreaming},
@@ -112,6 +121,9 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kCentre, kUnaligned | kOffset, 2, 3},
     {Family::kRowBackward, kBackwardStages, kUnaligned, 2, 2},
     {Family::kRowBackward, kBackwardStages, kUnaligned | kStreaming},
+    {Family::kRowBackward, kCentre | kActivate, 0, 2, 2},
+    {Family::kRowBackward, kCentre | kActivate, kUnaligned, 2, 2},
+    {Family::kRowBackward, kCentre | kActivate, kUnaligned | kStreaming},
     {Family::kRowBackward, kRotate, 0, 2, 2},
     {Family::kRowBackward, kRotate, kUnaligned, 1, 1},
     {Family::kRowBackward, kRotate, kUnaligned | kStreaming},
@@ -120,7 +132,9 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kCentre, kUnaligned | kOffset | kInPhase, 2, 3},
 
     {Family::kColumnForward, 0, 0},
+    {Family::kColumnForward, kActivate, 0},
     {Family::kColumnBackward, kCentre, 0},
+    {Family::kColumnBackward, kCentre | kActivate, 0},
 };
 constexpr int kVariantCount = static_cast<int>(std::size(kVariants));
 

@@ -1,6 +1,7 @@
 // The stages in the order of the formula, and the loops over those that a kernel has.
 #pragma once
 
+#include "stages/activation.cuh"
 #include "stages/add.cuh"
 #include "stages/gate.cuh"
 #include "stages/modulate.cuh"
@@ -49,9 +50,10 @@ struct Pipeline {
   template <unsigned kStage, class S, class Otherwise = Hooks<Row>>
   using If = std::conditional_t<kStage != 0, S, Otherwise>;
 
-  using Stages = Chain<If<kStages & kAdd, Add<Row, (kStages & kBranch) != 0>>,
-                       If<kStages & kGate, Gate<Row>>, If<kStages & kModulate, Modulate<Row>>,
-                       If<!Row::kIsOffset, SharedModulation<Row>>, void>;
+  using Stages =
+      Chain<If<kStages & kAdd, Add<Row, (kStages & kBranch) != 0>>, If<kStages & kGate, Gate<Row>>,
+            If<kStages & kModulate, Modulate<Row>>, If<!Row::kIsOffset, SharedModulation<Row>>,
+            If<kStages & kActivate, Activate<Row>>, void>;
   using End = If<kStages & kRotate, Rotate<Row>, If<kStages & kQuantise, Quantise<Row>, Ends<Row>>>;
 };
 

@@ -1,7 +1,7 @@
 """The operands and options of the operation, declared once. csrc/core/call.h has the same table.
 
     x -> (residual + x * branch_scale) -> (gate) -> normalise -> weight, bias
-      -> (modulate | gate | rotate | quantise)
+      -> (modulate | gate | activate | rotate | quantise)
 
 The schemas, fakes, batching, sharding, saving and gradient slots all follow from `Call`. Exported
 programs store the schemas, so fields are only ever added at its end.
@@ -57,6 +57,8 @@ class Call(NamedTuple):
     interleaved: bool = False
     fp8_scale: Annotated[Tensor | None, Operand(by_formula=True)] = None  # one float32 element
     fp8_group: int = 0  # columns to a dynamic scale; 0 gives each row one
+    out_activation: str = "none"
+    negative_slope: float = 0.0
 
 
 OPERANDS: dict[str, Operand] = {

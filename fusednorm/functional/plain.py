@@ -1,7 +1,7 @@
 """LayerNorm and RMSNorm alone."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -10,16 +10,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .._build import extension as build
 from .._op import reference, route, subclasses
-from .._op.signature import (
-    ArgumentError,
-    Call,
-    replaced,
-)
+from .._op.signature import ArgumentError, Call, replaced, uses_only
 from .._torch import private
 from . import _checks
 from ._common import Rounding, checked_call, merged, reshaped
 from ._tracers import one_node
 
+Activation = Literal["silu", "relu", "leaky_relu", "gelu", "gelu_tanh"]
 _TORCHS = {"dim": None, "weight_offset": 0, "rounding": "once", "out_dtype": None}
 _AUTOCAST_WIDENS = frozenset(
     (centre, device_type)
@@ -38,6 +35,8 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     dim: int | None = None,
+    activation: Activation | None = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None,
@@ -50,6 +49,8 @@ def layer_norm(
     Args:
         dim: Normalise this one dimension (1 for NCHW), not the trailing ones. The output keeps
             the input's memory format.
+        activation: Applied last: "silu", "relu", "leaky_relu" (with `negative_slope`), "gelu" or
+            "gelu_tanh". Autocast then has no effect.
         weight_offset: Added to `weight` in float32. Without a weight the scale is 1.
         rounding: "once" computes in float32 and rounds at the end. "stepwise" rounds as the
             eager `weight * n.to(input.dtype) + bias` does, and returns that expression's dtype.
@@ -59,7 +60,7 @@ def layer_norm(
             else reads that gradient, as a residual connection around the norm or a tensor given
             to `backward()` does, it is silently corrupted.
     """
-    if dim is None and not is_dynamo_compiling() and (extension := build.loaded):
+    if dim is activation is None and not is_dynamo_compiling() and (extension := build.loaded):
         out = extension.plain(
             input, normalized_shape, weight, bias, eps, True,
             weight_offset, rounding, out_dtype, in_place,
@@ -69,6 +70,7 @@ def layer_norm(
     return _norm(
         "layer_norm", input, normalized_shape, weight, bias, eps, in_place,
         dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        **activation_fields("layer_norm", activation, negative_slope),
     )  # fmt: skip
 
 
@@ -81,6 +83,8 @@ def rms_norm(
     *,
     bias: Tensor | None = None,
     dim: int | None = None,
+    activation: Activation | None = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None,
@@ -92,7 +96,7 @@ def rms_norm(
     float32's epsilon (float64's for float64). The options are `layer_norm`'s. Hazard:
     `in_place=True` corrupts an output gradient that anything else reads.
     """
-    if dim is None and not is_dynamo_compiling() and (extension := build.loaded):
+    if dim is activation is None and not is_dynamo_compiling() and (extension := build.loaded):
         out = extension.plain(
             input, normalized_shape, weight, bias, eps, False,
             weight_offset, rounding, out_dtype, in_place,
@@ -102,6 +106,7 @@ def rms_norm(
     return _norm(
         "rms_norm", input, normalized_shape, weight, bias, eps, in_place,
         dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        **activation_fields("rms_norm", activation, negative_slope),
     )  # fmt: skip
 
 
@@ -150,7 +155,8 @@ def plain_call(
 ) -> Call:
     shape, options["dim"] = _checks.normalised(caller, x, shape, options.get("dim"))
     call = checked_call(caller, x, shape, weight, bias, eps, centre=centre, **options)
-    if options["out_dtype"] is None and private.is_any_autocast_enabled():
+    follows_autocast = options["out_dtype"] is None and private.is_any_autocast_enabled()
+    if follows_autocast and uses_only(call, "weight", "bias", "dim"):
         call = replaced(call, out_dtype=_under_autocast(call.out_dtype, x, centre))
     return merged(caller, call, shape)
 
@@ -161,3 +167,25 @@ def _under_autocast(dtype: torch.dtype, input: Tensor, centre: bool) -> torch.dt
     if (centre, device_type) in _AUTOCAST_WIDENS and torch.is_autocast_enabled(device_type):
         return torch.promote_types(dtype, torch.float32)
     return dtype
+
+
+def activation_fields(caller: str, activation: Any, negative_slope: Any) -> dict[str, Any]:
+    if activation is None:
+        return {}
+    _checks.choice(caller, "activation", activation, get_args(Activation))
+    slope = _checks.number(caller, "negative_slope", negative_slope)
+    return {"out_activation": activation, "negative_slope": slope}
+
+
+class _Activate(reference.Stage):
+    position = 3
+
+    def applies(self, call: Call) -> bool:
+        return call.out_activation != "none"
+
+    def after(self, call: Call, y: Tensor) -> Tensor:
+        if call.out_activation == "leaky_relu":
+            return F.leaky_relu(y, call.negative_slope)
+        if call.out_activation == "gelu_tanh":
+            return F.gelu(y, approximate="tanh")
+        return getattr(F, call.out_activation)(y)

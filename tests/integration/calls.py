@@ -39,7 +39,7 @@ def as_formula(call):
         operands = oracle.aligned(call, oracle.factors(call, named(call, tensors)))
         values = oracle.before_norm(call, operands)
         mean, rstd = oracle.statistics(call, values)
-        out = oracle.after_norm(call, operands, (values - mean) * rstd)
+        out = oracle.activated(call, oracle.after_norm(call, operands, (values - mean) * rstd))
         return (out, values) if "residual" in operands else (out,)
 
     return run

@@ -36,6 +36,8 @@ def test_each_mode_matches_its_eager_expression(case, rounding):
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_stepwise_follows_type_promotion(device, fusion, dtype, others):
     call = make_call(fusion, (2, 96, 1024), others, device, rounding="stepwise")
+    if oracle.activates(call):  # No two implementations of exp agree in all of fp32's bits.
+        call = call.with_options(activation="leaky_relu")
     call = call.mapped(lambda x: x.to(dtype), ["x"])
     assert share_equal_to(oracle.eager(call)["out"], call) >= 0.999
 

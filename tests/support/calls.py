@@ -103,12 +103,14 @@ FUSIONS = {
         {"weight": "C", "cos": "BLR", "sin": "BLR"},
         {"interleaved": True},
     ),
+    "layer_gelu": ("layer_norm", {"weight": "C", "bias": "C"}, {"activation": "gelu"}),
+    "channel_silu": ("rms_norm", {"weight": "C"}, {"dim": 1, "activation": "silu"}),
     "channel_layer": ("layer_norm", {"weight": "C", "bias": "C"}, {"dim": 1}),
     "channel_rms": ("rms_norm", {"weight": "C"}, {"dim": 1}),
 }
 PLAIN = ("layer", "rms")
 ROPES = ("rope", "rope_interleaved")
-CHANNEL = ("channel_layer", "channel_rms")
+CHANNEL = ("channel_layer", "channel_rms", "channel_silu")
 ROW_FUSIONS = tuple(name for name in FUSIONS if name not in CHANNEL)
 
 

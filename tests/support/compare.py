@@ -62,10 +62,15 @@ def _run_once(call, upstream, wanted):
 
 
 def random_upstream(call):
-    return {
+    upstream = {
         name: torch.randn(call.x.shape, dtype=dtype, device=call.x.device)
         for name, dtype in oracle.result_dtypes(call).items()
     }
+    if "relu" in (call.options.get("activation") or ""):
+        # At the kink, a rounding of the input changes the slope.
+        kinked = oracle.formula(call.with_options(activation=None), {})["out"].abs() < 1e-3
+        upstream["out"].masked_fill_(kinked, 0)
+    return upstream
 
 
 def assert_matches_formula(call, upstream, results):

@@ -1,6 +1,7 @@
 """What a call should return, written without the product's own reference code."""
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -124,8 +125,24 @@ def rotate(call, values, cos, sin, first_sign=-1):
     return torch.cat([values[..., :width] * cos + turned * sin, values[..., width:]], -1)
 
 
+def activates(call):
+    return "gate" not in call.tensors and call.options.get("activation") is not None
+
+
+def activated(call, y):
+    if not activates(call):
+        return y
+    return {
+        "silu": lambda: y * y.sigmoid(),
+        "relu": lambda: y.clamp(min=0),
+        "leaky_relu": lambda: y.where(y > 0, y * call.options.get("negative_slope", 0.01)),
+        "gelu": lambda: y * torch.special.ndtr(y),
+        "gelu_tanh": lambda: y * (math.sqrt(8 / math.pi) * (y + 0.044715 * y**3)).sigmoid(),
+    }[call.options["activation"]]()
+
+
 def after_norm(call, operands, normalised, first_sign=-1):
-    """The output, from aligned factors."""
+    """The output before any activation, from aligned factors."""
     out = normalised * operands.get("weight", 1) + operands.get("bias", 0)
     if rotates(call):
         return rotate(call, out, operands["cos"], operands["sin"], first_sign)
@@ -146,7 +163,7 @@ def formula(call, upstream, rounded_sum=None, dtype=torch.float64):
     if rounded_sum is not None:
         values = rounded_sum.to(dtype) + (values - values.detach())
     mean, rstd = statistics(call, values)
-    outputs["out"] = after_norm(call, operands, (values - mean) * rstd)
+    outputs["out"] = activated(call, after_norm(call, operands, (values - mean) * rstd))
     return detached(outputs) | gradients(outputs, upstream, leaves)
 
 
@@ -177,6 +194,13 @@ def eager(call):
             out = (out * wide["gate"]).to(narrow)
         if rotates(call):
             out = rotate(call, out, given["cos"], given["sin"])
+    if activates(call):
+        name = call.options["activation"]
+        options = {
+            "gelu_tanh": {"approximate": "tanh"},
+            "leaky_relu": {"negative_slope": call.options.get("negative_slope", 0.01)},
+        }
+        out = getattr(F, name.removesuffix("_tanh"))(out, **options.get(name, {}))
     return {"out": out.to(dtypes["out"])} | outputs
 
 

@@ -43,7 +43,10 @@ def _intermediate_roundings(call):
     """The dtypes that each result is rounded to on its way."""
     if not oracle.is_stepwise(call):
         return {}
-    steps = {"out": [call.x.dtype] * (3 + oracle.gates_after(call) + oracle.rotates(call))}
+    steps = {
+        "out": [call.x.dtype]
+        * (3 + oracle.activates(call) + oracle.gates_after(call) + oracle.rotates(call))
+    }
     if oracle.is_modulated(call):
         steps["out"].append(call.tensors["scale"].dtype)
     if "branch_scale" in call.tensors:
@@ -74,6 +77,9 @@ def _magnitudes(call, upstream, rounded_sum):
         return result
 
     d_out = upstream.get("out", torch.zeros_like(out))
+    if oracle.activates(call):
+        # No slope is over 1.2, and none changes faster than its argument does.
+        d_out = d_out * (1.2 + out.detach())
     (d_norm,) = torch.autograd.grad(out, normalised, d_out, retain_graph=True)
     rough = normalised.detach()
     d_before = upstream.get("summed", 0) + rstd * (
