@@ -86,6 +86,7 @@ class AlignedRow : public Row<A> {
   }
 };
 
+// It holds one operand.
 template <class A>
 class HeldRow : public AlignedRow<A> {
  public:
@@ -97,22 +98,17 @@ class HeldRow : public AlignedRow<A> {
         [&](const Coordinate& at) { keep(operand, at, this->load_packed(from, at)); });
   }
 
-  FUSEDNORM_DEVICE void keep(const Operand& operand, const Coordinate& at, Bits bits) const {
-    if (is_x(operand)) x_[at.vector] = bits;
-    if (!is_x(operand)) grad_out_[at.vector] = bits;
+  FUSEDNORM_DEVICE void keep(const Operand&, const Coordinate& at, Bits bits) const {
+    held_[at.vector] = bits;
   }
 
   FUSEDNORM_DEVICE auto read(const Operand& operand, const Coordinate& at) const {
-    const Bits x = A::kIsSmall ? x_[at.vector] : arch::keep_packed(x_[at.vector]);
-    const Bits grad_out = grad_out_[at.vector];
-    return A::Pack::unpack(is_x(operand) ? x : grad_out, operand.dtype);
+    Bits& bits = held_[at.vector];
+    return A::Pack::unpack(A::kIsSmall ? bits : arch::keep_packed(bits), operand.dtype);
   }
 
  private:
-  FUSEDNORM_DEVICE bool is_x(const Operand& operand) const {
-    return !A::kIsSmall || &operand == &this->p_.x;
-  }
-  mutable Bits x_[A::kVectors], grad_out_[A::kVectors];
+  mutable Bits held_[A::kVectors];
 };
 
 }  // namespace fusednorm

@@ -99,8 +99,9 @@ class OffsetRow : public UnalignedRow<A> {
   FUSEDNORM_DEVICE void write(const Cursor& to, const Coordinate& at,
                               const Values<N>& values) const {
     const DType dtype = to.operand.dtype;
+    const unsigned wanted = counted(at);
     store_elements<P>(this->place(to, at), P::element_bytes(dtype), P::pack(values, dtype), dtype,
-                      counted(at), true);
+                      wanted, wanted == first_elements<N>(N));
   }
 
  private:

@@ -80,7 +80,8 @@ class UnalignedRow : public Row<A> {
     const int64_t stride = to.operand.column_stride;
     char* target = to.start + at.column * stride;
     const bool aligned = stride == P::element_bytes(dtype) && misalignment<P>(target, dtype) == 0;
-    store_elements<P>(target, stride, bits, dtype, first_elements<N>(at.remaining), aligned);
+    store_elements<P>(target, stride, bits, dtype, first_elements<N>(at.remaining),
+                      aligned && at.remaining >= N);
     return bits;
   }
 

@@ -59,7 +59,8 @@ FUSEDNORM_DEVICE Values<N> multiply_add(const Values<N>& a, const Values<N>& b,
   return tabulate<N>([&](int i) { return fmaf(a[i], b[i], c[i]); });
 }
 
-// A bit for each element before `count`, which may be any number.
+// A bit for each element before `count`, which may be any number. Never compare the result: for
+// sm_90, ptxas 13.0 takes the outcome from the clamp's own predicate, and gets it wrong.
 template <int N>
 FUSEDNORM_DEVICE unsigned first_elements(int count) {
   return (1u << (count < 0 ? 0 : count > N ? N : count)) - 1;

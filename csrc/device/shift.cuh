@@ -70,12 +70,12 @@ FUSEDNORM_DEVICE void store_stretch(char* target, int64_t stride, const Bits* sl
   }
 }
 
-// Stores the elements that have a bit in `wanted`: one at a time, unless they are an aligned
+// Stores the elements that have a bit in `wanted`: one at a time, unless they are a `whole` aligned
 // vector.
 template <class P>
 FUSEDNORM_DEVICE void store_elements(char* target, int64_t stride, Bits bits, DType dtype,
-                                     unsigned wanted, bool aligned) {
-  if (wanted == first_elements<P::kSize>(P::kSize) && aligned) return P::store(target, bits, dtype);
+                                     unsigned wanted, bool whole) {
+  if (whole) return P::store(target, bits, dtype);
   const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
   target = arch::as_global(target);
   if (P::is_float(dtype)) {

@@ -19,7 +19,7 @@ FUSEDNORM_DEVICE Activated<P::kSize> activate(const typename P::Vector& y, const
   // Both forms of GELU are y * share(y).
   Values<N> share, density;
   if (kind == Activation::kGelu) {
-    share = tabulate<N>([&](int i) { return fmaf(0.5f, erff(y[i] * 0.70710678f), 0.5f); });
+    share = tabulate<N>([&](int i) { return 0.5f * (1.f + erff(y[i] * 0.70710678f)); });
     density = tabulate<N>([&](int i) { return 0.39894228f * expf(-0.5f * y[i] * y[i]); });
   } else {
     constexpr float kLinear = 2 * 0.79788456f, kCubic = kLinear * 0.044715f;

@@ -12,7 +12,7 @@ from tests.support.devices import KIB, has_clusters, plan_for
 from tests.support.families import ROW_FAMILIES, Case, in_every_family
 
 FORMATS = {"fp16": FP16, "bf16": BF16, "mixed": FP32}
-STAGES = ("layer", "rms", "add_layer", "ada_sample", "add_ada", "gate_first", "rope", "layer_gelu")
+STAGES = ("layer", "rms", "add_layer", "ada_sample", "add_ada", "gate_first", "rope", "layer_silu")
 # The planner is free to choose any tile, so the kernels are found by trying widths.
 WIDTHS = (8, 16, 24, 32, 64, 96, 192, 384, 768, 1024, 1600, 2048, 3072, 4096, 8192, 16384, 32768)
 
@@ -22,7 +22,7 @@ def candidates(extension):
     plan_for(extension, shared_bytes=5 * KIB, clusters=False)
     yield "layer", (2, 2, 8203)
     yield "rope", (2, 2, 8203)
-    yield "layer_gelu", (2, 2, 8203)
+    yield "layer_silu", (2, 2, 8203)
     plan_for(extension)
     yield "channel_layer", (2, 72, 24)
     yield "channel_silu", (2, 72, 24)

@@ -103,7 +103,7 @@ FUSIONS = {
         {"weight": "C", "cos": "BLR", "sin": "BLR"},
         {"interleaved": True},
     ),
-    "layer_gelu": ("layer_norm", {"weight": "C", "bias": "C"}, {"activation": "gelu"}),
+    "layer_silu": ("layer_norm", {"weight": "C", "bias": "C"}, {"activation": "silu"}),
     "channel_silu": ("rms_norm", {"weight": "C"}, {"dim": 1, "activation": "silu"}),
     "channel_layer": ("layer_norm", {"weight": "C", "bias": "C"}, {"dim": 1}),
     "channel_rms": ("rms_norm", {"weight": "C"}, {"dim": 1}),

@@ -52,13 +52,14 @@ class RowBackward {
     arch::have_ready(row.address(p_.x), row.address(p_.grad_out), stats, p_.weight.data,
                      row.address(p_.grad.x), p_.partials.of_block(kNormedSum, blockIdx.x));
     arch::wait_for_previous_kernel(), arch::admit_next_kernel();
-    row.fetch(p_.x), row.fetch(p_.grad_out);
+    const Row gradient = row;
+    row.fetch(p_.x), gradient.fetch(p_.grad_out);
     const Parameter<Row> weight(p_, row, p_.weight, kWeightPrefetch);
     const Moments moments =
         row.exists() ? load_moments(arch::as_global(stats), centres()) : Moments{};
     row.for_each_vector_together(
         [&](const Coordinate& at) { gains_[at.vector] = weight.read(at); });
-    process(layout, row, moments, true);
+    process(layout, row, gradient, moments, true);
   }
 
   // `any_row` is one of the group's, for the operands that they share.
@@ -76,7 +77,7 @@ class RowBackward {
         [&] { start(any_row); },
         [&](int step, int stage) {
           const Row row = row_at(step, stage);
-          process(layout, row, load_moments(row.stats_slot(), centres()), step == 0);
+          process(layout, row, row, load_moments(row.stats_slot(), centres()), step == 0);
         });
   }
 
@@ -116,10 +117,10 @@ class RowBackward {
     reducer_.connect();
   }
 
-  FUSEDNORM_DEVICE void process(const Layout& layout, const Row& row, const Moments& moments,
-                                bool first_row) {
+  FUSEDNORM_DEVICE void process(const Layout& layout, const Row& row, const Row& gradient,
+                                const Moments& moments, bool first_row) {
     for_each_input([&](const Operand& operand) { row.settle(operand); });
-    const auto upstream = End::upstream(p_, row);
+    const auto upstream = End::upstream(p_, gradient);
     // Both passes rebuild n and the gradient of n * gain, which costs less than keeping them would.
     const auto pass = [&](auto visit) {
       row.for_each_vector([&](const Coordinate& at) {
