@@ -10,6 +10,8 @@ from .functional import (
     add_layer_norm,
     add_rms_norm,
     gated_rms_norm,
+    group_norm,
+    instance_norm,
     layer_norm,
     layer_norm_fp8,
     rms_norm,
@@ -17,7 +19,7 @@ from .functional import (
     rms_norm_rope,
 )
 from .functional.diagnosis import TUNED_HIDDEN_SIZES, explain
-from .modules import AdaLayerNorm, GatedRMSNorm, LayerNorm, RMSNorm
+from .modules import AdaLayerNorm, GatedRMSNorm, GroupNorm, LayerNorm, RMSNorm
 
 __version__ = "0.1.0"
 
@@ -25,6 +27,7 @@ __all__ = [
     "TUNED_HIDDEN_SIZES",
     "AdaLayerNorm",
     "GatedRMSNorm",
+    "GroupNorm",
     "LayerNorm",
     "LayerNormFunction",
     "PatchReport",
@@ -37,6 +40,8 @@ __all__ = [
     "decompositions",
     "explain",
     "gated_rms_norm",
+    "group_norm",
+    "instance_norm",
     "is_available",
     "layer_norm",
     "layer_norm_fp8",

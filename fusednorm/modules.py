@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from .functional import _checks, adaln_modulate, add_layer_norm, add_rms_norm, gated_rms_norm
 from .functional._common import Rounding
+from .functional.group import group_norm
 from .functional.plain import Activation, activation_fields, layer_norm, rms_norm
 
-__all__ = ["AdaLayerNorm", "GatedRMSNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["AdaLayerNorm", "GatedRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
 
 
 class _Options:
@@ -182,6 +183,50 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
         return (
             super().extra_repr() + ", bias=True" * (self.bias is not None) + _changed(self, RMSNorm)
         )
+
+
+class GroupNorm(nn.GroupNorm):
+    """`torch.nn.GroupNorm` on `fusednorm.group_norm`, whose options it takes as keywords.
+
+    `y = act((n(x + pre_bias) * weight + bias) * (1 + scale) + shift)`.
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation | None = None,
+        negative_slope: float = 0.01,
+        rounding: Rounding = "once",
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype)
+        activation_fields("GroupNorm", activation, negative_slope)
+        _checks.is_stepwise("GroupNorm", rounding)
+        _checks.dtype_option("GroupNorm", "out_dtype", out_dtype)
+        self.activation, self.negative_slope = activation, float(negative_slope)
+        self.rounding, self.out_dtype = rounding, out_dtype
+
+    def forward(
+        self,
+        input: Tensor,
+        pre_bias: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+    ) -> Tensor:
+        return group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps, pre_bias=pre_bias,
+            scale=scale, shift=shift, activation=self.activation,
+            negative_slope=self.negative_slope, rounding=self.rounding, out_dtype=self.out_dtype,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + _changed(self, GroupNorm)
 
 
 class AdaLayerNorm(_Options, nn.Module):

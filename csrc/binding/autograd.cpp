@@ -63,6 +63,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
       record.dtypes[id] = in[id].defined() ? torch_dtype(in[id].scalar_type()) : TorchDType::kNone;
       if (kOperands[id].kept == id) kept[id] = in[id];
     }
+    if (call->options.out_activation != Activation::kNone) kept[Id::shift] = in.shift;
     if (outputs.summed.defined()) kept[Id::x] = outputs.summed;
     kept[Id::kCount] = std::move(outputs.stats);
     if (in.branch_scale.defined() && in.branch_scale.requires_grad()) kept.back() = in.x;
@@ -92,7 +93,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     }
     b.stats = std::move(kept[Id::kCount]), b.branch = std::move(kept.back());
     // A shift with a value for every element has the output's own gradient.
-    const bool passes_shift = direct && !record.in_place &&
+    const bool passes_shift = direct && !record.in_place && !record.options.groups &&
                               b.wanted.shift == b.grad_out.scalar_type() &&
                               b.call.in.scale.sizes() == b.grad_out.sizes();
     if (passes_shift) b.wanted.shift.reset();

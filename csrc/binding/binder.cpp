@@ -61,6 +61,7 @@ Tensor empty_output(const Tensor& x, int64_t dim, at::ScalarType dtype) {
 }
 
 c10::SmallVector<int64_t, 6> stats_sizes(const Tensor& x, const Options& options) {
+  if (options.groups) return {x.size(0), options.groups, 2};
   c10::SmallVector<int64_t, 6> sizes(x.sizes().begin(), x.sizes().end());
   sizes.erase(sizes.end() + options.dim);
   sizes.push_back(options.centre ? 2 : 1);
@@ -70,7 +71,7 @@ c10::SmallVector<int64_t, 6> stats_sizes(const Tensor& x, const Options& options
 Tensor empty_stats(const Tensor& out, const Options& options) {
   const auto sizes = stats_sizes(out, options);
   Tensor stats = allocate(sizes, at::kFloat, out);
-  if (out.is_contiguous()) return stats;
+  if (options.groups || out.is_contiguous()) return stats;
   const int64_t dim = out.dim() + options.dim;
   at::DimVector strides;
   for (int64_t d = 0; d < out.dim(); ++d) {

@@ -16,14 +16,16 @@ void check_operand(const char* name, Role role, const Tensor& tensor, const Call
   // Sharded training frees a parameter's storage and keeps its shape.
   TORCH_CHECK(tensor.numel() == 0 || (tensor.has_storage() && tensor.storage().nbytes() > 0),
               "fusednorm: ", name, " has no storage");
-  bool fits = tensor.dim() >= 1 && tensor.dim() <= (call.options.dim == -1 ? x.dim() : 1);
+  bool fits = tensor.dim() >= 1 &&
+              tensor.dim() <= (call.options.dim == -1 || call.options.groups ? x.dim() : 1);
   if (role == Role::kFullSize) {
     fits = tensor.sizes() == x.sizes();
   } else if (role == Role::kScalar) {
     fits = tensor.numel() == 1 && tensor.scalar_type() == at::kFloat;
   } else if (fits) {
     for (int64_t d = -2; d >= -tensor.dim(); --d) {
-      fits &= tensor.size(d) == 1 || tensor.size(d) == x.size(d);
+      const bool may_vary = !call.options.groups || d == -x.dim();
+      fits &= tensor.size(d) == 1 || (may_vary && tensor.size(d) == x.size(d));
     }
     const int64_t columns = tensor.size(-1), width = x.size(call.options.dim);
     fits &= role == Role::kTable ? columns > 0 && columns % 2 == 0 && columns <= width
@@ -50,6 +52,16 @@ void check_call(const Call& call, bool adds) {
               ", but the limit is ", kMaxWidth);
   TORCH_CHECK(x.numel() == 0 || x.numel() / width <= kMaxRows, "fusednorm: there are ",
               x.numel() / width, " rows, but the limit is ", kMaxRows);
+  if (options.groups) {
+    TORCH_CHECK(options.groups > 0 && options.dim == 1 - x.dim() && width % options.groups == 0,
+                "fusednorm: ", options.groups, " groups do not divide dimension 1 of ", x.sizes());
+    TORCH_CHECK(
+        !adds && options.centre && options.weight_offset == 0 &&
+            call.has_only({Id::x, Id::weight, Id::bias, Id::pre_bias, Id::scale, Id::shift}),
+        "fusednorm: a group norm takes only pre_bias, a weight, a bias and modulation");
+    return;
+  }
+  TORCH_CHECK(!in.pre_bias.defined(), "fusednorm: pre_bias needs groups");
   TORCH_CHECK(options.dim == -1 || (!adds && call.has_only({Id::x, Id::weight, Id::bias})),
               "fusednorm: only plain norms can normalise a dimension other than the last");
   TORCH_CHECK(

@@ -48,7 +48,8 @@ Tensors empty_gradients(const Backward& b, bool in_place) {
   if (b.wanted.x) {
     // A rotation reads columns of grad_out that other threads own.
     const bool reuse =
-        in_place && !b.call.in.cos.defined() && grad_out.scalar_type() == b.wanted.x &&
+        in_place && !b.call.options.groups && !b.call.in.cos.defined() &&
+        grad_out.scalar_type() == b.wanted.x &&
         (dim == -1 ? grad_out.is_contiguous()
                    : grad_out.is_non_overlapping_and_dense() && grad_out.strides() == x.strides());
     if (reuse) grad_out.mutable_data_ptr();  // Gives a copy-on-write tensor its own memory.
@@ -95,18 +96,22 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation) {
   const Options& options = call.options;
   const at::ScalarType dtype = scalar_type(options.out_dtype);
   const bool quantises = dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2;
-  TORCH_CHECK(!quantises || options.dim == -1, "fusednorm: FP8 output needs dim=-1");
+  TORCH_CHECK(!quantises || (options.dim == -1 && !options.groups),
+              "fusednorm: FP8 output is for rows alone");
   const c10::DeviceGuard guard(x.device());
   Outputs outputs{empty_output(x, options.dim, dtype), {}, {}};
   if (call.in.residual.defined()) {
     outputs.summed = empty_output(x, options.dim, scalar_type(options.summed_dtype));
   }
   const Quantisation fp8 = quantises ? quantisation(call, outputs) : Quantisation{};
-  if (keep_stats && !quantises) outputs.stats = empty_stats(outputs.out, options);
+  if ((keep_stats || options.groups) && !quantises)
+    outputs.stats = empty_stats(outputs.out, options);
   if (x.numel() == 0) {
     if (keep_stats && !quantises) outputs.stats.zero_();
     return outputs;
   }
+  if (options.groups)
+    return run_groups(call, outputs.stats, {}, outputs.out, {}, explanation), outputs;
 
   with_addressable_rows(outputs.out, options.dim, true, [&](const Tensor& out, bool conform) {
     ForwardParams p;
@@ -148,6 +153,9 @@ Tensors backward(const Backward& given, bool in_place) {
   if (!b.stats.is_non_overlapping_and_dense() || b.stats.stride(-1) != 1 ||
       b.stats.storage_offset() % 2 != 0) {
     b.stats = b.stats.clone(at::MemoryFormat::Contiguous);
+  }
+  if (b.call.options.groups) {
+    return run_groups(b.call, b.stats.contiguous(), b.grad_out, grads.x, grads, nullptr), grads;
   }
   // The kernels sum over rows only, so a scale with one column gets its gradient per column first.
   Tensor& branch_scale = b.call.in.branch_scale;

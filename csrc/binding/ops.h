@@ -47,6 +47,10 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation = nu
 // The gradients of x and the residual are one tensor when they are equal.
 Tensors backward(const Backward& backward, bool in_place);
 
+// Either direction of a checked call with `groups`. In backward, `out` is x's gradient, if wanted.
+void run_groups(const Call& call, const at::Tensor& stats, const at::Tensor& grad_out,
+                const at::Tensor& out, const Tensors& grads, std::string* explanation);
+
 // Whether nothing (a mode, a transform, a tracer) expects to see the operators being called.
 bool in_plain_eager_mode();
 

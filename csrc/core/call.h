@@ -31,7 +31,9 @@
   OPERAND(fp8_scale, kScalar, fp8_scale)       \
   OPTION(int, fp8_group)                       \
   OPTION(Activation, out_activation)           \
-  OPTION(float, negative_slope)
+  OPTION(float, negative_slope)                \
+  OPERAND(pre_bias, kParameter, pre_bias)      \
+  OPTION(int, groups)
 
 namespace fusednorm {
 

@@ -161,7 +161,7 @@ struct ForwardParams : KernelParams {
 enum ColumnSum : int {
   kNormedSum,  // g * n
   kGradSum,    // g
-  kBranchSum,  // the gradient of summed * the branch
+  kBranchSum,  // the gradient of summed * the branch; or in a group norm, pre_bias's gradient
   kColumnSums
 };
 

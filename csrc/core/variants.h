@@ -55,7 +55,7 @@ FUSEDNORM_INLINE constexpr bool gathers(unsigned stages, int sum) {
 }
 
 // How a kernel reaches memory. A call may need the first three, and may allow the next two.
-// The last three are specialisations: they give the bits of the variant without them in fewer
+// Then come three specialisations: they give the bits of the variant without them in fewer
 // instructions, so the planner is free to choose them by a call's layout and size.
 enum Access : unsigned {
   kUnaligned = 1 << 0,        // Operands that do not move in whole aligned vectors.
@@ -66,14 +66,24 @@ enum Access : unsigned {
   kHeld = 1 << 5,             // In registers. Parameters are plain, and x is the only stream.
   kInPhase = 1 << 6,          // Offset rows that need no shifting.
   kSmall = 1 << 7,            // Held rows with one stride that take one wave, where latency is all.
+  kChannelsLast = 1 << 8,     // Groups: a vector holds adjacent channels, not adjacent positions.
 };
-inline constexpr const char* kAccessNames[] = {"unaligned", "streaming", "row_parameters", "plain",
-                                               "offset",    "held",      "in_phase",       "small"};
+inline constexpr const char* kAccessNames[] = {"unaligned", "streaming", "row_parameters",
+                                               "plain",     "offset",    "held",
+                                               "in_phase",  "small",     "channels_last"};
 constexpr unsigned kGeneral = kUnaligned | kRowParameters;
 
-enum class Family { kRowForward, kRowBackward, kColumnForward, kColumnBackward };
-inline constexpr const char* kFamilyNames[] = {"row_forward", "row_backward", "column_forward",
-                                               "column_backward"};
+enum class Family {
+  kRowForward,
+  kRowBackward,
+  kColumnForward,
+  kColumnBackward,
+  kGroupForward,
+  kGroupBackward
+};
+inline constexpr const char* kFamilyNames[] = {"row_forward",    "row_backward",
+                                               "column_forward", "column_backward",
+                                               "group_forward",  "group_backward"};
 
 struct Variant {
   Family family;
@@ -135,6 +145,15 @@ inline constexpr Variant kVariants[] = {
     {Family::kColumnForward, kActivate, 0},
     {Family::kColumnBackward, kCentre, 0},
     {Family::kColumnBackward, kCentre | kActivate, 0},
+
+    {Family::kGroupForward, 0, 0},
+    {Family::kGroupForward, 0, kChannelsLast},
+    {Family::kGroupForward, 0, kUnaligned},
+    {Family::kGroupForward, 0, kUnaligned | kChannelsLast},
+    {Family::kGroupBackward, 0, 0},
+    {Family::kGroupBackward, 0, kChannelsLast},
+    {Family::kGroupBackward, 0, kUnaligned},
+    {Family::kGroupBackward, 0, kUnaligned | kChannelsLast},
 };
 constexpr int kVariantCount = static_cast<int>(std::size(kVariants));
 
@@ -161,5 +180,6 @@ constexpr Prefetch last_prefetch(Family family, unsigned stages) {
 template <Format kFormat>
 const void* find_kernel(int variant, int vectors);
 const void* finalize_kernel();
+const void* clear_kernel();
 
 }  // namespace fusednorm

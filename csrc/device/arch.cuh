@@ -97,6 +97,34 @@ FUSEDNORM_DEVICE void add_relaxed(uint32_t* counter, uint32_t amount) {
                "r"(amount));
 }
 
+// Counts up once the calling thread's earlier writes, and those that it has synchronised with, are
+// visible to whoever waits for the count.
+FUSEDNORM_DEVICE void count_up(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter))
+               : "memory");
+}
+
+// Only blocks of a lower index may be waited for: those have started, and so will finish.
+FUSEDNORM_DEVICE void wait_for_count(const uint32_t* counter, uint32_t least) {
+  for (uint32_t count;; __nanosleep(100)) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                 : "=r"(count)
+                 : "l"(__cvta_generic_to_global(counter))
+                 : "memory");
+    if (count >= least) return;
+  }
+}
+
+// For data that is not needed again, so that it leaves L2 first.
+template <class Word>
+FUSEDNORM_DEVICE Word load_last(const Word* source) {
+  return __ldcs(source);
+}
+template <class Word>
+FUSEDNORM_DEVICE void store_last(Word* target, Word word) {
+  __stcs(target, word);
+}
+
 FUSEDNORM_DEVICE void idle(int cycles) {
   const uint32_t began = clock();
   while (static_cast<int>(static_cast<uint32_t>(clock()) - began) < cycles) {

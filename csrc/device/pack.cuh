@@ -79,10 +79,11 @@ using Word = std::conditional_t<
     kBytes == 16, uint4,
     std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
 
-// Aligned accesses to the first kBytes of a vector.
-template <int kBytes>
+// Aligned accesses to the first kBytes of a vector. kLast marks the last use of global memory.
+template <int kBytes, bool kLast = false>
 FUSEDNORM_DEVICE Bits load_bytes(const char* source) {
-  const auto word = *reinterpret_cast<const Word<kBytes>*>(source);
+  const auto* from = reinterpret_cast<const Word<kBytes>*>(source);
+  const auto word = kLast ? arch::load_last(from) : *from;
   if constexpr (kBytes == 16) {
     return word;
   } else if constexpr (kBytes == 8) {
@@ -92,9 +93,9 @@ FUSEDNORM_DEVICE Bits load_bytes(const char* source) {
   }
 }
 
-template <int kBytes>
+template <int kBytes, bool kLast = false>
 FUSEDNORM_DEVICE void store_bytes(char* target, Bits bits) {
-  auto& word = *reinterpret_cast<Word<kBytes>*>(target);
+  Word<kBytes> word, *to = reinterpret_cast<Word<kBytes>*>(target);
   if constexpr (kBytes == 16) {
     word = bits;
   } else if constexpr (kBytes == 8) {
@@ -102,6 +103,8 @@ FUSEDNORM_DEVICE void store_bytes(char* target, Bits bits) {
   } else {
     word = static_cast<Word<kBytes>>(bits.x);
   }
+  if constexpr (kLast) return arch::store_last(to, word);
+  *to = word;
 }
 
 // Conversions and aligned accesses for vectors of N elements. Outside the mixed format, `dtype`
@@ -173,15 +176,17 @@ struct Pack {
     return access(std::integral_constant<int, 2 * N>());
   }
 
+  template <bool kLast = false>
   static FUSEDNORM_DEVICE Bits load(const char* source, DType dtype) {
     return with_bytes(dtype, [&](auto bytes) {
-      return load_bytes<decltype(bytes)::value>(arch::as_global(source));
+      return load_bytes<decltype(bytes)::value, kLast>(arch::as_global(source));
     });
   }
 
+  template <bool kLast = false>
   static FUSEDNORM_DEVICE void store(char* target, Bits bits, DType dtype) {
     with_bytes(dtype, [&](auto bytes) {
-      store_bytes<decltype(bytes)::value>(arch::as_global(target), bits);
+      store_bytes<decltype(bytes)::value, kLast>(arch::as_global(target), bits);
     });
   }
 

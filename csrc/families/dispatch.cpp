@@ -146,6 +146,29 @@ bool sums_are_gradients(const BackwardParams& p, const Plan& plan) {
          !(variant.access & kUnaligned) && !p.scale && !p.needs(kBranchSum);
 }
 
+// Finalize is planned first, because that may refuse the call.
+template <class Launch>
+void launch_and_finalize(const BackwardParams& p, Launch launch, int device) {
+  FinalizeParams finalize;
+  const unsigned jobs = plan_finalize(p, finalize);
+  launch();
+  if (jobs == 0) return;
+
+  unsigned blocks = 0;
+  for (unsigned i = 0; i < jobs; ++i) {
+    blocks = std::max(blocks, finalize.jobs[i].kept * finalize.jobs[i].column_blocks.value);
+  }
+  if (probe_state.recording) probe_state.record("finalize");
+  runtime::launch(device,
+                  {finalize_kernel(),
+                   {blocks, jobs},
+                   {kFinalizeThreads, 1},
+                   kFinalizeThreads * kFinalizeColumns * sizeof(float),
+                   false,
+                   device_facts(device).overlaps_launches},
+                  &finalize);
+}
+
 }  // namespace
 
 void launch(const Plan& plan, const void* params, int device) {
@@ -214,24 +237,32 @@ void launch_backward(BackwardParams& p, const Plan& plan, float* scratch, int de
     p.partials.sums[sum] = scratch;
     scratch += int64_t{plan.blocks} * p.partials.pitch;
   }
-  FinalizeParams finalize;
-  const unsigned jobs = plan_finalize(p, finalize);
-  launch(plan, &p, device);
-  if (jobs == 0) return;
+  launch_and_finalize(p, [&] { launch(plan, &p, device); }, device);
+}
 
-  unsigned blocks = 0;
-  for (unsigned i = 0; i < jobs; ++i) {
-    blocks = std::max(blocks, finalize.jobs[i].kept * finalize.jobs[i].column_blocks.value);
-  }
-  if (probe_state.recording) probe_state.record("finalize");
-  runtime::launch(device,
-                  {finalize_kernel(),
-                   {blocks, jobs},
-                   {kFinalizeThreads, 1},
-                   kFinalizeThreads * kFinalizeColumns * sizeof(float),
-                   false,
-                   device_facts(device).overlaps_launches},
-                  &finalize);
+Plan plan_group_call(GroupParams& p, int device) { return plan_groups(p, device_facts(device)); }
+
+void launch_groups(const GroupParams& p, const Plan& plan, const PerOperand<Operand>& grads,
+                   int device) {
+  // To finalize, each sample is a group of one row, whose sums one block has left.
+  BackwardParams sums;
+  sums.options = p.options, sums.grad = grads, sums.partials = p.sums, sums.partials.group_rows = 1;
+  sums.weight = p.weight, sums.bias = p.bias, sums.scale = p.scale;
+  sums.shape.rows = p.samples, sums.shape.width = p.channels, sums.shape.inner = Divisor(p.samples);
+  const auto run = [&] {
+    const ClearParams clear{p.counters, p.samples * p.sample_units.value};
+    const unsigned blocks = ceil_div(clear.count, kGroupThreads);
+    runtime::launch(device,
+                    {clear_kernel(),
+                     {blocks, 1},
+                     {kGroupThreads, 1},
+                     0,
+                     false,
+                     device_facts(device).overlaps_launches},
+                    &clear);
+    launch(plan, &p, device);
+  };
+  p.grad_out ? launch_and_finalize(sums, run, device) : run();
 }
 
 namespace probes {

@@ -5,7 +5,7 @@
 // row and the column kernels. `device` must be the current device.
 #pragma once
 
-#include "families/plan.h"
+#include "families/group/group.h"
 
 namespace fusednorm {
 
@@ -15,6 +15,10 @@ void launch(const Plan& plan, const void* params, int device);
 Plan plan_backward(BackwardParams& params, uint32_t group_rows, bool contiguous_rows, int device);
 int64_t scratch_floats(const BackwardParams& params, const Plan& plan);
 void launch_backward(BackwardParams& params, const Plan& plan, float* scratch, int device);
+
+Plan plan_group_call(GroupParams& params, int device);
+void launch_groups(const GroupParams& params, const Plan& plan, const PerOperand<Operand>& grads,
+                   int device);
 
 // For tests and tuning. The setters must not run beside a call in another thread.
 namespace probes {

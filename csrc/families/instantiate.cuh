@@ -4,6 +4,8 @@
 #include <array>
 
 #include "families/column/kernels.cuh"
+#include "families/group/backward.cuh"
+#include "families/group/forward.cuh"
 #include "families/row/backward.cuh"
 #include "families/row/forward.cuh"
 
@@ -16,12 +18,19 @@ const void* entry_point(int vectors) {
     if (vectors > kVectors) return entry_point<kFormat, kIndex, kVectors + 1>(vectors);
   }
   using Row = RowOf<AccessTraits<Pack<kFormat>, variant.access, kVectors>>;
+  using GroupPack = Pack<kFormat, variant.access & kUnaligned ? 1 : vector_size(kFormat)>;
   if constexpr (variant.family == Family::kRowForward && variant.access == kSmall) {
     return reinterpret_cast<const void*>(small_forward<Row>);
   } else if constexpr (variant.family == Family::kRowForward) {
     return reinterpret_cast<const void*>(row_forward<Row, variant.stages>);
   } else if constexpr (variant.family == Family::kRowBackward) {
     return reinterpret_cast<const void*>(row_backward<Row, variant.stages>);
+  } else if constexpr (variant.family == Family::kGroupForward) {
+    return reinterpret_cast<const void*>(
+        group_forward<GroupPack, (variant.access & kChannelsLast) != 0>);
+  } else if constexpr (variant.family == Family::kGroupBackward) {
+    return reinterpret_cast<const void*>(
+        group_backward<GroupPack, (variant.access & kChannelsLast) != 0>);
   } else if constexpr (variant.family == Family::kColumnForward) {
     return reinterpret_cast<const void*>(column_forward<Pack<kFormat>, variant.stages>);
   } else {

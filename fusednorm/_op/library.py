@@ -50,18 +50,21 @@ def save(ctx: Any, names: Iterable[str], call: Call, outputs: Any) -> None:
     ctx.options = {name: getattr(call, name) for name in Call._fields if name not in OPERANDS}
     saved = call.x if call.residual is None else outputs[2]
     branch = call.x if "branch_scale" in ctx.wanted else None
-    ctx.save_for_backward(outputs[1], branch, saved, *[getattr(call, name) for name in KEPT[1:]])
+    shift = None if call.out_activation == "none" else call.shift
+    ctx.save_for_backward(
+        outputs[1], branch, shift, saved, *[getattr(call, name) for name in KEPT[1:]]
+    )
 
 
 def gradients_of(ctx: Any, grad_out: Any, grad_summed: Any = None) -> Gradients:
     """That Function's backward."""
     try:
-        stats, branch, *kept = ctx.saved_tensors
+        stats, branch, shift, *kept = ctx.saved_tensors
     except RuntimeError as error:
         if "modified by an inplace operation" not in str(error):
             raise
         raise RuntimeError(f"{_MODIFIED_IN_PLACE} {error}") from None
-    call = Call(**dict(zip(KEPT, kept, strict=True)), **ctx.options)
+    call = Call(**dict(zip(KEPT, kept, strict=True)), shift=shift, **ctx.options)
     return gradients(Backward(call, grad_out, grad_summed, stats, branch, ctx.wanted))
 
 
@@ -84,7 +87,8 @@ def gradients(b: Backward) -> Gradients:
     if shares:
         del wanted["residual"]
     # A shift with a value for every element has the output's own gradient.
-    if wanted.get("shift") == b.grad_out.dtype and like(call, "shift").shape == call.x.shape:
+    is_last = not call.groups and wanted.get("shift") == b.grad_out.dtype
+    if is_last and like(call, "shift").shape == call.x.shape:
         grads["shift"] = b.grad_out
         del wanted["shift"]
     computed = norm_backward(*signature.backward_arguments(Backward(*b[:-1], wanted)))
@@ -119,7 +123,8 @@ class Norm(torch.autograd.Function):
         full = {name: t for name, t in operands(call).items() if OPERANDS[name].full_size}
         # Frames and a second pattern take all the row dimensions that the kernels address.
         shapes = {str([*t.shape[:-1]]) for n, t in operands(call).items() if n not in full} - {"[]"}
-        if dims.keys() <= full.keys() and (len(shapes) < 2 or call.x.dim() - ("x" in dims) < 4):
+        has_room = not call.groups and (len(shapes) < 2 or call.x.dim() - ("x" in dims) < 4)
+        if has_room and dims.keys() <= full.keys():
             # The samples share their parameters, so the batch is just more rows.
             expanded = {name: t.expand(size, *t.shape) for name, t in full.items()}
             return tuple(norm(*replaced(call, **expanded | batched))), 0
@@ -199,6 +204,8 @@ def _fake(*arguments: Any) -> list[Tensor]:
 def _empty_outputs(call: Call) -> list[Tensor]:
     x, rows, count = call.x, list(call.x.shape), 2 if call.centre else 1
     width = rows.pop(call.dim)
+    if call.groups:
+        rows = [x.shape[0], call.groups]
     if call.out_dtype in FP8_DTYPES:
         count = width // call.fp8_group if call.fp8_group else int(call.fp8_scale is None)
     summed = None if call.residual is None else x.new_empty(x.shape, dtype=call.summed_dtype)

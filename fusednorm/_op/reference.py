@@ -3,6 +3,7 @@
 Each feature's file holds its own `Stage`.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -51,21 +52,23 @@ def forward(call: Call, with_stats: bool = False, native: bool = True) -> Output
     for stage in stages:
         x = stage.prepare(call, x)
     native = native and _native_serves(call)
-    is_own = native and not stages and _is_torchs_own(call)
+    is_own = native and not (stages or call.groups) and _is_torchs_own(call)
     value = x if is_own and not with_stats else _rows(x.to(wide_dtype(call)), call.dim)
     for stage in stages:
         value = stage.before(call, value)
     if with_stats:
-        _, mean, rstd = _normalise(value.detach(), call.centre, call.eps)
+        _, mean, rstd = _normalise(_sets(call, value.detach()), call.centre, call.eps)
         stats = (rstd if mean is None else torch.cat([mean, rstd], -1)).float().contiguous()
 
     if is_own:
         value = _native(call, x, call.weight, call.bias)
     else:
-        value = _native(call, value) if native else _normalise(value, call.centre, call.eps)[0]
+        sets = _sets(call, value)
+        sets = _native(call, sets) if native else _normalise(sets, call.centre, call.eps)[0]
+        value = _as_rows(call, sets)
         # Stepwise rounding is eager arithmetic in the operands' own dtypes, so where it applies
         # `value` is narrowed and type promotion does the rest.
-        late = any(stage.keeps_affine_wide for stage in stages)
+        late = call.groups or any(stage.keeps_affine_wide for stage in stages)
         value = stepped(call, _affine(call, value)) if late else _affine(call, stepped(call, value))
     for stage in stages:
         value, replacement = stage.store(call, stage.after(call, value))
@@ -81,8 +84,8 @@ def backward(b: Backward) -> Gradients:
     call = replaced(mapped(b.call, lambda t: t.to(wide)), step_dtype=None, out_dtype=wide)
     # Backward starts from the sum, and has the statistics only as constants, so they are retaken.
     primals = {"x": call.x} | {name: like(call, name) for name in names if name != "branch_scale"}
-    if "shift" in primals:
-        primals["shift"] = torch.zeros_like(primals["shift"])
+    if "shift" in primals:  # It is kept only where its value matters.
+        primals["shift"] = torch.zeros_like(primals["shift"]) if call.shift is None else call.shift
 
     def formula(*tensors: Tensor) -> Tensor:
         return forward(replaced(call, **dict(zip(primals, tensors, strict=True))), native=False).out
@@ -122,6 +125,26 @@ def cast(value: Tensor, dtype: Any, *likes: Tensor | None) -> Tensor:
 
 def _rows(tensor: Tensor, dim: int) -> Tensor:
     return tensor if dim == -1 else tensor.movedim(dim, -1)
+
+
+def _sets(call: Call, rows: Tensor) -> Tensor:
+    """With the elements that share their statistics along the last dimension."""
+    if not call.groups:
+        return rows
+    size = math.prod(call.x.shape[1:]) // call.groups
+    return rows.movedim(-1, 1).reshape(rows.shape[0], call.groups, size)
+
+
+def _as_rows(call: Call, sets: Tensor) -> Tensor:
+    """The way back, to x's memory format."""
+    if not call.groups:
+        return sets
+    rows = sets.reshape(call.x.shape).movedim(1, -1)
+    return (
+        rows
+        if call.x.is_contiguous() or call.x.stride(1) > call.x.stride(-1)
+        else rows.contiguous()
+    )
 
 
 def _normalise(value: Tensor, centre: bool, eps: float) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -166,7 +189,7 @@ def _native(call: Call, x: Tensor, weight: Tensor | None = None, bias: Any = Non
 def _native_serves(call: Call) -> bool:
     # Torch's ops would lose x's layout along another dimension. Their forward-mode rules treat
     # the statistics as constants, which makes second derivatives wrong.
-    if call.dim != -1 or private.has_tangents():
+    if (call.dim != -1 and not call.groups) or private.has_tangents():
         return False
     if not torch.compiler.is_dynamo_compiling() and private.are_transforms_active():
         return False  # Their squares overflow, which the kernels' do not.

@@ -59,6 +59,9 @@ class Call(NamedTuple):
     fp8_group: int = 0  # columns to a dynamic scale; 0 gives each row one
     out_activation: str = "none"
     negative_slope: float = 0.0
+    pre_bias: Annotated[Tensor | None, Operand()] = None
+    # GroupNorm: `dim` is x's second, and statistics span a group of it and all later ones.
+    groups: int = 0
 
 
 OPERANDS: dict[str, Operand] = {
@@ -139,6 +142,8 @@ for _name in _LATER:
     BACKWARD_SCHEMA += [_declared(_name), f"ScalarType? grad_{_name}=None"][
         : 1 + (_name in OPERANDS)
     ]
+    if _name == "groups":  # From here on an activation may follow the shift, and then needs it.
+        BACKWARD_SCHEMA.append("Tensor? shift=None")
 _BACKWARD_NAMES = [argument.split()[1].partition("=")[0] for argument in BACKWARD_SCHEMA]
 
 

@@ -60,8 +60,9 @@ def run_distributed(run: Callable[[Call], Any], call: Call) -> tuple[Tensor, Any
     mesh, rank = x.device_mesh, x.dim()
     # The residual stream's layout wins, so that a partial x is reduce-scattered onto it.
     leader: Any = x if call.residual is None else call.residual
+    normalised = range(1, rank) if call.groups else [rank + call.dim]
     row_dims = [
-        p.dim if type(p) is Shard and p.dim != rank + call.dim else None for p in leader.placements
+        p.dim if type(p) is Shard and p.dim not in normalised else None for p in leader.placements
     ]
     layout = [Replicate() if dim is None else Shard(dim) for dim in row_dims]
 
@@ -71,7 +72,7 @@ def run_distributed(run: Callable[[Call], Any], call: Call) -> tuple[Tensor, Any
         placements: list[Any] = []
         grad_placements: list[Any] = []
         for dim in row_dims:
-            own = -1 if dim is None or call.dim != -1 else dim - rank + tensor.dim()
+            own = -1 if dim is None or dim > rank + call.dim else dim - rank + tensor.dim()
             varies = own >= 0 and tensor.shape[own] == x.shape[dim]
             placements.append(Shard(own) if varies else Replicate())
             # An operand that all ranks share gets a part of its gradient from each.

@@ -2,6 +2,7 @@
 
 import pkgutil
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -85,7 +86,9 @@ def vjp(function: Any, primals: list[torch.Tensor], cotangent: torch.Tensor) -> 
     if are_transforms_active():
         return torch.func.vjp(function, *primals)[1](cotangent)
     records = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():  # The first lets autograd back in.
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    outside = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+    with outside, exclude(keys.AutogradFunctionality, False), torch.enable_grad():
         # Aliases, so that a parameter gets no gradient by way of an input that depends on it.
         aliases = [t.view_as(t) if t.requires_grad else t.clone().requires_grad_() for t in primals]
         return torch.autograd.grad(function(*aliases), aliases, cotangent, create_graph=records)

@@ -8,6 +8,7 @@ from .adaln import adaln_modulate, add_adaln_modulate
 from .add import add_layer_norm, add_rms_norm
 from .fp8 import layer_norm_fp8, rms_norm_fp8
 from .gated import gated_rms_norm
+from .group import group_norm, instance_norm
 from .plain import layer_norm, rms_norm
 from .rope import rms_norm_rope
 
@@ -17,6 +18,8 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "gated_rms_norm",
+    "group_norm",
+    "instance_norm",
     "layer_norm",
     "layer_norm_fp8",
     "rms_norm",

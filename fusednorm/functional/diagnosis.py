@@ -8,10 +8,12 @@ from torch import Tensor
 
 from .._build import extension as build
 from .._op.reference import wide_dtype
+from .._op.signature import Call
 from . import _checks
 from ._common import checked_call, merged
 from .add import residual_fields
-from .plain import plain_call
+from .group import group_call
+from .plain import Activation, activation_fields, plain_call
 
 #: The widths with a measured tile. Every other width runs fused too.
 TUNED_HIDDEN_SIZES: tuple[int, ...] = (
@@ -22,12 +24,14 @@ TUNED_HIDDEN_SIZES: tuple[int, ...] = (
 
 def explain(
     input: Tensor,
-    normalized_shape: int | Sequence[int],
+    normalized_shape: int | Sequence[int] | None = None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     *,
     dim: int | None = None,
     norm: Literal["layer", "rms"] = "layer",
+    num_groups: int | None = None,
+    activation: Activation | None = None,
     residual: Tensor | None = None,
     residual_dtype: torch.dtype | None = None,
     weight_offset: float = 0.0,
@@ -36,21 +40,31 @@ def explain(
 ) -> str:
     """One line: the forward kernel and tile that this call would launch, or why PyTorch would run.
 
-    The arguments are `layer_norm`'s, or with a residual `add_layer_norm`'s.
+    The arguments are `layer_norm`'s, with a residual `add_layer_norm`'s, or with
+    `num_groups` `group_norm`'s.
     """
     _checks.choice("explain", "norm", norm, ("layer", "rms"))
+    options: dict[str, Any] = {"rounding": rounding, "out_dtype": out_dtype}
+    options |= activation_fields("explain", activation, 0.01)
+    if num_groups is not None:
+        return _describe(
+            group_call("explain", input, num_groups, (weight, bias, 1e-5), (None,) * 3, **options)
+        )
     arguments = (input, _checks.as_shape("explain", normalized_shape), weight, bias, None)
-    options: dict[str, Any] = {"centre": norm == "layer", "weight_offset": weight_offset}
-    options |= {"rounding": rounding, "out_dtype": out_dtype}
+    options |= {"centre": norm == "layer", "weight_offset": weight_offset}
     call = plain_call("explain", *arguments, dim=dim, **options)
     if residual is not None:  # An add ignores autocast.
         _checks.no_dim("explain", input, dim)
         options |= residual_fields("explain", input, residual, residual_dtype)
         call = merged("explain", checked_call("explain", *arguments, **options), arguments[1])
+    return _describe(call)
+
+
+def _describe(call: Call) -> str:
     if torch.float64 in (wide_dtype(call), call.out_dtype, call.summed_dtype):
         return "PyTorch: the kernels take float16, bfloat16 and float32, not float64"
-    reason = build.why_not(input.device)
-    extension = None if reason else build.get(input.device)
+    reason = build.why_not(call.x.device)
+    extension = None if reason else build.get(call.x.device)
     return (
         extension.forward(call, True) if extension else f"PyTorch: {' '.join(str(reason).split())}"
     )

@@ -29,7 +29,7 @@ from fusednorm._build import extension as build
 from tests.integration.calls import as_function, differentiate, small_call
 from tests.patch.norms import Llama
 from tests.support import compare
-from tests.support.calls import FUSIONS
+from tests.support.calls import FUSIONS, make_group_call
 from tests.support.launches import kernels_must_run
 
 
@@ -183,6 +183,13 @@ def check_every_fusion_under_every_sharding(mesh):
     for call in calls:
         for placement in (Shard(0), Shard(1), Shard(2), Replicate(), Partial()):
             assert_sharding_changes_nothing(call, mesh, placement)
+
+
+def check_group_norm_under_every_sharding(mesh):
+    operands = ("weight", "bias", "pre_bias", "scale", "shift")
+    call = make_group_call((3, 12, 10), 3, torch.float32, mesh.device_type, operands)
+    for placement in (Shard(0), Shard(1), Shard(2), Replicate()):
+        assert_sharding_changes_nothing(call, mesh, placement)
 
 
 def check_mixing_plain_tensors_is_refused(mesh):

@@ -47,8 +47,8 @@ def test_every_kernel_is_of_a_known_format(extension):
 @pytest.mark.parametrize("kernel_format", FORMATS)
 def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel_format):
     unchecked = {name for name in extension.kernel_names() if f"<{kernel_format}" in name}
-    # The FP8 kernels are covered below.
-    unchecked = {name for name in unchecked if "quantise" not in name}
+    # The FP8 kernels are covered below, and the group kernels in test_groups.py.
+    unchecked = {name for name in unchecked if "quantise" not in name and "group" not in name}
     unchecked.add("finalize")
     for fusion, (batch, length, width) in candidates(extension):
         trial = make_call(fusion, (batch, length, width), FORMATS[kernel_format], device)

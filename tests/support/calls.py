@@ -23,7 +23,8 @@ class Call:
         arguments = {**self.tensors, **self.options}
         if "cos" in arguments:
             arguments.setdefault("weight", None)
-        if not arguments.keys() & {"normalized_shape", "scale", "gate", "cos"}:
+        takes_shape = self.function not in ("group_norm", "instance_norm")
+        if takes_shape and not arguments.keys() & {"normalized_shape", "scale", "gate", "cos"}:
             arguments["normalized_shape"] = (self.x.shape[arguments.get("dim", -1)],)
         result = getattr(fusednorm, self.function)(arguments.pop("x"), **arguments)
         if "residual" in arguments:
@@ -134,6 +135,20 @@ def make_call(fusion, shape, dtype, device, *, operands=None, rotary_width=None,
     }
     tensors["x"] += 0.5  # With a mean of zero, LayerNorm and RMSNorm are hard to tell apart.
     return Call(function, tensors, defaults | options)
+
+
+def make_group_call(
+    shape, groups, dtype, device, operands=("weight", "bias"), last=False, **options
+):
+    """GroupNorm, or InstanceNorm if `groups` is None. `last` puts the channels last in memory."""
+    x = torch.randn(shape, dtype=dtype, device=device) + 0.5
+    tensors = {"x": x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x}
+    for name in operands:
+        sizes = shape[1:2] if name in ("weight", "bias") else shape[:2]
+        tensors[name] = torch.randn(sizes, dtype=dtype, device=device)
+    if groups is None:
+        return Call("instance_norm", tensors, options)
+    return Call("group_norm", tensors, {"num_groups": groups} | options)
 
 
 def short_name(dtype):

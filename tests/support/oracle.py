@@ -7,18 +7,27 @@ import torch
 import torch.nn.functional as F
 
 
+def is_grouped(call):
+    return call.function in ("group_norm", "instance_norm")
+
+
 def is_modulated(call):
     return "scale" in call.tensors
 
 
 def is_centred(call):
+    if is_grouped(call):
+        return True
     if is_modulated(call):
         return call.options.get("norm", "layer") == "layer"
     return "layer" in call.function
 
 
 def is_stepwise(call):
-    return call.options.get("rounding", "stepwise" if is_modulated(call) else "once") == "stepwise"
+    return (
+        call.options.get("rounding", "stepwise" if "adaln" in call.function else "once")
+        == "stepwise"
+    )
 
 
 def gates_first(call):
@@ -34,7 +43,7 @@ def rotates(call):
 
 
 def eps_of(call):
-    default = 1e-6 if is_modulated(call) else 1e-5 if is_centred(call) else None
+    default = 1e-6 if "adaln" in call.function else 1e-5 if is_centred(call) else None
     eps = call.options.get("eps", default)
     return torch.finfo(torch.float32).eps if eps is None else eps
 
@@ -42,7 +51,7 @@ def eps_of(call):
 def result_dtypes(call):
     dtypes = {name: t.dtype for name, t in call.tensors.items()}
     out = dtypes["x"]
-    if is_stepwise(call) and not is_modulated(call) and not gates_after(call):
+    if is_stepwise(call) and not (is_modulated(call) or gates_after(call) or is_grouped(call)):
         parameters = [dtypes[name] for name in ("weight", "bias", "cos", "sin") if name in dtypes]
         out = functools.reduce(torch.promote_types, parameters, out)
     results = {"out": call.options.get("out_dtype") or out}
@@ -54,6 +63,10 @@ def result_dtypes(call):
 
 def row_mean(call, values):
     """The mean over each set of elements that share statistics, broadcastable against x."""
+    if is_grouped(call):
+        groups = call.options.get("num_groups", values.shape[1])
+        means = values.unflatten(1, (groups, -1)).flatten(2).mean(2)
+        return _with_trailing_ones(call, means.repeat_interleave(values.shape[1] // groups, 1))
     if size := call.options.get("group_size"):
         return values.unflatten(-1, (-1, size)).mean(-1).repeat_interleave(size, -1)
     if "dim" in call.options:
@@ -62,10 +75,16 @@ def row_mean(call, values):
     return values.mean(tuple(range(-rank, 0)), keepdim=True)
 
 
+def _with_trailing_ones(call, tensor):
+    return tensor.reshape(tensor.shape + (1,) * (call.x.dim() - 2))
+
+
 def aligned(call, tensors):
     """The operands, reshaped to broadcast against x."""
 
     def align(name, tensor):
+        if is_grouped(call):
+            return tensor if name == "x" else _with_trailing_ones(call, tensor)
         if name in ("weight", "bias") and "dim" in call.options:
             trailing = call.x.dim() - 1 - call.options["dim"] % call.x.dim()
             return tensor.reshape(tensor.shape + (1,) * trailing)
@@ -101,6 +120,8 @@ def factors(call, tensors):
 
 def before_norm(call, operands):
     """What is normalised, from aligned factors."""
+    if "pre_bias" in operands:
+        return operands["x"] + operands["pre_bias"]
     if "residual" in operands:
         return operands["residual"] + operands["x"] * operands.get("branch_scale", 1)
     return operands["x"] * operands["gate"] if gates_first(call) else operands["x"]
@@ -178,13 +199,17 @@ def eager(call):
         branch = source["x"] * source.get("branch_scale", 1)
         outputs["summed"] = (wide["residual"] + branch.float()).to(dtypes["summed"])
     values = outputs["summed"].float() if outputs else before_norm(call, wide)
+    if "pre_bias" in given and is_stepwise(call):
+        values = (given["x"] + given["pre_bias"]).float()
     normalised = _pytorch_norm(call, values)
 
     if not is_stepwise(call):
         out = after_norm(call, wide, normalised)
-    elif is_modulated(call):
+    elif is_modulated(call) or is_grouped(call):
         out = (normalised * wide.get("weight", 1) + wide.get("bias", 0)).to(narrow)
-        out = (out * (offsets(call)["scale"] + given["scale"]) + given.get("shift", 0)).to(narrow)
+        out = (out * (offsets(call)["scale"] + given.get("scale", 0)) + given.get("shift", 0)).to(
+            narrow
+        )
     else:
         out = normalised.to(narrow)
         if "weight" in given:
@@ -205,6 +230,9 @@ def eager(call):
 
 
 def _pytorch_norm(call, values):
+    if is_grouped(call):
+        groups = call.options.get("num_groups", values.shape[1])
+        return torch.group_norm(values.contiguous(), groups, eps=eps_of(call))
     norm = F.layer_norm if is_centred(call) else F.rms_norm
     if size := call.options.get("group_size"):
         return norm(values.unflatten(-1, (-1, size)), (size,), eps=eps_of(call)).flatten(-2)

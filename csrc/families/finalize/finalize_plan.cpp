@@ -54,6 +54,7 @@ unsigned plan_finalize(const BackwardParams& p, FinalizeParams& finalize) {
       p.bias ? Term{sums[kGradSum], p.bias, 0.f} : Term{});
   add(p.grad.shift, {sums[kGradSum], {}, 0.f});
   add(p.grad.branch_scale, {sums[kBranchSum], {}, 0.f});
+  add(p.grad.pre_bias, {sums[kBranchSum], {}, 0.f});
   finalize.shape = p.shape;
   finalize.partials = p.partials;
   return count;

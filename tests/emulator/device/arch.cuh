@@ -74,6 +74,19 @@ inline float exact_product(float a, float b) { return a * b; }
 inline float fast_sigmoid(float x) { return 1.f / (1.f + std::exp(-x)); }
 inline float fast_quotient(float a, float b) { return a / b; }
 inline void add_relaxed(uint32_t* counter, uint32_t amount) { *counter += amount; }
+inline void count_up(uint32_t* counter) { ++*as_global(counter); }
+// Blocks run in order, so one that would wait for a later block deadlocks.
+inline void wait_for_count(const uint32_t* counter, uint32_t least) {
+  while (*as_global(counter) < least) emulator::wait_while(*counter, ~0u, *counter);
+}
+template <class Word>
+Word load_last(const Word* source) {
+  return *source;
+}
+template <class Word>
+void store_last(Word* target, Word word) {
+  *target = word;
+}
 inline void idle(int) {}
 
 template <class Word>

@@ -1,0 +1,85 @@
+// Binds a call with `groups` to the group kernels.
+#include <ATen/ops/empty.h>
+
+#include "binding/binder.h"
+#include "families/dispatch.h"
+#include "stages/rounding.h"
+
+namespace fusednorm {
+namespace {
+
+using at::Tensor;
+
+bool has_channels_last(const Tensor& tensor) {
+  int64_t stride = tensor.size(1);
+  bool fits = stride == 1 || tensor.stride(1) == 1;
+  for (int64_t d = tensor.dim() - 1; d >= 0; stride *= d == 1 ? 1 : tensor.size(d), --d) {
+    fits &= d == 1 || tensor.size(d) == 1 || tensor.stride(d) == stride;
+  }
+  return fits;
+}
+
+// The tensor, or a new one, in the kernels' layout. With `reads`, a new one is a copy.
+Tensor laid_out(const Tensor& tensor, bool channels_last, bool reads) {
+  if (!tensor.defined() || (channels_last ? has_channels_last(tensor) : tensor.is_contiguous()))
+    return tensor;
+  const Tensor fresh =
+      channels_last ? at::empty(tensor.movedim(1, -1).sizes(), tensor.options()).movedim(-1, 1)
+                    : at::empty(tensor.sizes(), tensor.options());
+  return reads ? fresh.copy_(tensor) : fresh;
+}
+
+// A per-channel operand has x's rank if it differs by sample.
+Operand to_operand(const Tensor& tensor, int64_t rank) {
+  Operand operand;
+  if (!tensor.defined()) return operand;
+  operand.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+  operand.dtype = kernel_dtype(tensor.scalar_type());
+  operand.column_stride = tensor.stride(-1) * size_of(operand.dtype);
+  if (tensor.dim() == rank && tensor.size(0) > 1) {
+    operand.row_strides[kRowDims - 1] = tensor.stride(0) * size_of(operand.dtype);
+  }
+  return operand;
+}
+
+}  // namespace
+
+void run_groups(const Call& call, const Tensor& stats, const Tensor& grad_out, const Tensor& out,
+                const Tensors& grads, std::string* explanation) {
+  const Tensors& in = call.in;
+  const Tensor& model = out.defined() ? out : in.x;
+  const int64_t rank = model.dim();
+  GroupParams p;
+  p.channels_last = !model.is_contiguous() && has_channels_last(model);
+  const Tensor x = laid_out(in.x, p.channels_last, true),
+               upstream = laid_out(grad_out, p.channels_last, true),
+               target = laid_out(out, p.channels_last, false);
+  p.x = to_operand(x, rank), p.grad_out = to_operand(upstream, rank),
+  p.out = to_operand(target, rank);
+  p.weight = to_operand(in.weight, rank), p.bias = to_operand(in.bias, rank);
+  p.scale = to_operand(in.scale, rank), p.shift = to_operand(in.shift, rank);
+  p.pre_bias = to_operand(in.pre_bias, rank);
+  p.options = call.options;
+  p.samples = x.size(0), p.channels = x.size(1), p.positions = x.numel() / x.size(0) / x.size(1);
+  p.group_channels = Divisor(p.channels / p.options.groups);
+  p.stats = const_cast<float*>(stats.const_data_ptr<float>());
+  if (!grad_out.defined() && p.options.step_dtype != TorchDType::kNone) {
+    const DType step = kernel_dtype(scalar_type(p.options.step_dtype));
+    p.rounding = modulation_rounding(p.scale, p.options, step);
+    p.rounds_input = p.pre_bias && p.pre_bias.dtype == p.x.dtype && p.x.dtype != DType::kFloat32;
+  }
+
+  const Plan plan = plan_group_call(p, x.get_device());
+  if (explanation) {
+    *explanation = describe(plan) + (x.is_same(in.x) ? "" : ", after a copy of the input");
+    return;
+  }
+  const Tensor scratch = allocate({place_scratch(p, nullptr)}, at::kFloat, x);
+  place_scratch(p, scratch.mutable_data_ptr<float>());
+  PerOperand<Operand> summed;
+  for (int id = Id::x + 1; id < Id::kCount; ++id) summed[id] = to_operand(grads[id], rank);
+  launch_groups(p, plan, summed, x.get_device());
+  if (out.defined() && !target.is_same(out)) out.copy_(target);
+}
+
+}  // namespace fusednorm

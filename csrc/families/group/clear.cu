@@ -1,0 +1,18 @@
+// Zeroes the group kernels' counters. Unlike a memset, it overlaps the launches around it.
+#include "device/pack.cuh"
+#include "families/group/group.h"
+
+namespace fusednorm {
+namespace {
+
+FUSEDNORM_KERNEL(kGroupThreads, 1) clear(FUSEDNORM_PARAMS(ClearParams) p) {
+  arch::wait_for_previous_kernel(), arch::admit_next_kernel();
+  const uint32_t index = blockIdx.x * kGroupThreads + threadIdx.x;
+  if (index < p.count) arch::as_global(p.words)[index] = 0;
+}
+
+}  // namespace
+
+const void* clear_kernel() { return reinterpret_cast<const void*>(clear); }
+
+}  // namespace fusednorm

@@ -1,0 +1,142 @@
+// act((n(x + pre_bias) * weight + bias) * (scale + scale_offset) + shift), over groups.
+#pragma once
+
+#include "device/moments.cuh"
+#include "families/group/schedule.cuh"
+#include "stages/activation.cuh"
+
+namespace fusednorm {
+
+// Unless the sum is rounded, pre_bias only moves a channel's mean.
+template <class P, class Tile>
+FUSEDNORM_DEVICE void add_if_rounded(const GroupParams& p, const Tile& tile,
+                                     typename Tile::Data& x) {
+  if (!p.rounds_input) return;
+  const auto pre_bias = tile.values_of(p.pre_bias);
+  tile.for_each_vector(
+      [&](int v) { x[v] = P::pack(P::unpack(x[v], p.x.dtype) + pre_bias, p.x.dtype); });
+}
+
+FUSEDNORM_DEVICE float mean_shift(const GroupParams& p, uint32_t sample, uint32_t channel) {
+  return p.rounds_input ? 0.f : of_channel(p.pre_bias, sample, channel, 0.f);
+}
+
+// A partial is a segment's mean and standard deviation. A first pass finds the mean and the size of
+// the values, so that the squares of the second neither cancel nor leave fp32's range.
+template <class P, class Tile>
+FUSEDNORM_DEVICE void reduce_moments(const GroupParams& p, const Tile& tile) {
+  constexpr int K = Tile::kChannels;
+  constexpr float kHeadroom = 0x1p-12f;  // No segment has more positions than its inverse.
+  typename Tile::Data x;
+  tile.template load<false>(p.x, x);
+  add_if_rounded<P>(p, tile, x);
+  const auto sum_pass = [&](float2(&sums)[K], auto add) {
+    tile.for_each_vector([&](int v) {
+      const auto values = P::unpack(P::kSize > 1 ? arch::keep_packed(x[v]) : x[v], p.x.dtype);
+#pragma unroll
+      for (int i = 0; i < P::kSize; ++i) add(sums[i % K], values[i], i % K);
+    });
+    tile.sum_over_segment(sums);
+  };
+  float2 rough[K] = {}, sums[K] = {};
+  sum_pass(rough, [](float2& sum, float value, int) {
+    sum = {fmaf(value, kHeadroom, sum.x), fmaf(fabsf(value), kHeadroom, sum.y)};
+  });
+  const float share = 1.f / positions_in(p, tile.segment);
+  MomentFinder finders[K];
+#pragma unroll
+  for (int k = 0; k < K; ++k) {
+    const float zoom = rough[k].y > 0x1p24f ? 0x1p-74f : rough[k].y < 0x1p-24f ? 0x1p64f : 1.f;
+    finders[k] = {zoom, rough[k].x * zoom * (share / kHeadroom)};
+  }
+  sum_pass(sums, [&](float2& sum, float value, int k) {
+    MomentFinder::add(sum, finders[k].deviation(value));
+  });
+  tile.template store_partials<float2>([&](int k) {
+    const float offset = sums[k].x * share, variance = fmaf(-offset, offset, sums[k].y * share);
+    const float unzoom = 1.f / finders[k].zoom;
+    return float2{(finders[k].pivot + offset) * unzoom,
+                  sqrtf(variance < 0.f ? 0.f : variance) * unzoom};
+  });
+}
+
+FUSEDNORM_DEVICE void merge_moments(const GroupParams& p, const Team& team) {
+  const float2* partials =
+      arch::as_global(reinterpret_cast<const float2*>(p.partials)) +
+      (int64_t{team.sample} * p.channels + team.first_channel) * p.segments.value;
+  const double pivot = double{partials[0].x} + mean_shift(p, team.sample, team.first_channel);
+  double sum = 0, squares = 0;
+#pragma unroll 4
+  for (uint32_t i = team.thread; i < team.channels * p.segments.value; i += p.merge_threads) {
+    const uint32_t channel = p.segments.quotient(i);
+    const double count = positions_in(p, i - channel * p.segments.value), spread = partials[i].y;
+    const double mean =
+        partials[i].x - pivot + mean_shift(p, team.sample, team.first_channel + channel);
+    sum += count * mean, squares += count * (mean * mean + spread * spread);
+  }
+  const double count = static_cast<double>(p.group_channels.value) * p.positions;
+  const double offset = sum_over_team(p, sum) / count;
+  const double variance = sum_over_team(p, squares) / count - offset * offset;
+  if (team.thread > 0 || team.channels == 0) return;
+  const double rstd = 1 / sqrt((variance < 0 ? 0 : variance) + p.options.eps);
+  store_moments(reinterpret_cast<char*>(p.stats + 2 * team.group),
+                {static_cast<float>(pivot + offset), static_cast<float>(rstd)}, true);
+}
+
+template <class P, class Tile, class Wait>
+FUSEDNORM_DEVICE void apply_moments(const GroupParams& p, const Tile& tile, Wait wait) {
+  constexpr int N = P::kSize, K = Tile::kChannels;
+  typename Tile::Data x;
+  tile.template load<true>(p.x, x);
+  const Rounding& r = p.rounding;
+  const bool modulates_apart = p.scale && r.affine != DType::kFloat32;
+  Values<K> mean, gain, offset;
+#pragma unroll
+  for (int k = 0; k < K; ++k) {
+    const ChannelAffine affine(p, tile.sample, tile.channel + k, !modulates_apart);
+    mean[k] = -mean_shift(p, tile.sample, tile.channel + k), gain[k] = affine.gain,
+    offset[k] = affine.offset;
+  }
+  wait();
+#pragma unroll
+  for (int k = 0; k < K; ++k) {
+    const float2 moments = tile.of_group(p.stats, tile.channel + k);
+    mean[k] += moments.x, gain[k] *= moments.y;
+  }
+  add_if_rounded<P>(p, tile, x);
+  const auto affine = [&](Bits bits) {
+    const Values<N> values = P::unpack(bits, p.x.dtype);
+    return tabulate<N>(
+        [&](int i) { return fmaf(values[i] - mean[i % K], gain[i % K], offset[i % K]); });
+  };
+  const auto finish = [&](int v, const Values<N>& y, const Options& options) {
+    const Values<N> result = activate<P>(P::round(y, r.result), options).value;
+    tile.store(p.out, v, P::kStorage == kMixed ? P::round(result, r.result) : result);
+  };
+  if (!modulates_apart && with_common_activation(p.options, [&](const Options& options) {
+        tile.for_each_vector([&](int v) { finish(v, affine(x[v]), options); });
+      })) {
+    return;
+  }
+#pragma unroll 1
+  for (int v = 0; v < Tile::kVectors && v < tile.vectors; ++v) {
+    Values<N> y = affine(pop(x));
+    if (modulates_apart) {
+      const auto factor = P::round(tile.values_of(p.scale) + p.options.scale_offset, r.factor);
+      y = P::round(P::round(y, r.affine) * factor, r.modulated) + tile.values_of(p.shift);
+    }
+    finish(v, y, p.options);
+  }
+}
+
+template <class P, bool kChannelsLast>
+FUSEDNORM_KERNEL(kGroupThreads, kChannelsLast ? 3 : 4)
+group_forward(FUSEDNORM_PARAMS(GroupParams) p) {
+  using Tile = GroupTile<P, kChannelsLast>;
+  run_schedule<Tile>(
+      p, [&](const Tile& tile) { reduce_moments<P>(p, tile); },
+      [&](const Team& team) { merge_moments(p, team); },
+      [&](const Tile& tile, auto wait) { apply_moments<P>(p, tile, wait); });
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,77 @@
+// Which block does what in the group kernels, and how they wait for each other.
+#pragma once
+
+#include "families/group/tile.cuh"
+
+namespace fusednorm {
+
+// Sums over the threads that merge one group. Every thread of the block must call this.
+FUSEDNORM_DEVICE double sum_over_team(const GroupParams& p, double value) {
+#pragma unroll
+  for (int mask = 1; mask < kWarpSize; mask *= 2) {
+    value += bit_cast<double>(arch::shuffle_xor(bit_cast<float2>(value), mask));
+  }
+  if (p.merge_threads == kWarpSize) return value;
+  double* shares = reinterpret_cast<double*>(arch::shared_memory() + kBlockScratchBytes);
+  arch::sync_block();
+  if (lane_in_warp() == 0) shares[warp_in_block()] = value;
+  arch::sync_block();
+  value = 0;
+#pragma unroll
+  for (int warp = 0; warp < kGroupThreads / kWarpSize; ++warp) value += shares[warp];
+  return value;
+}
+
+// One group, to one of the threads that merge it. A team without a group has no channels.
+struct Team {
+  uint32_t sample, first_channel, channels, thread;
+  int64_t group;  // Counted over all samples.
+};
+
+// Every thread of the block must call these.
+FUSEDNORM_DEVICE void report(const GroupParams& p, uint32_t unit) {
+  arch::sync_block();
+  if (thread_in_block() == 0) arch::count_up(p.counters + unit);
+}
+
+FUSEDNORM_DEVICE void wait_for(const GroupParams& p, uint32_t unit, uint32_t count) {
+  if (thread_in_block() == 0) arch::wait_for_count(p.counters + unit, count);
+  arch::sync_block();
+}
+
+// After the head, first visits alternate with blocks that do the merges of one tile and then the
+// second visit of an earlier one. `apply(tile, wait)` calls wait() before it reads a merged result.
+template <class Tile, class Reduce, class Merge, class Apply>
+FUSEDNORM_DEVICE void run_schedule(const GroupParams& p, Reduce reduce, Merge merge, Apply apply) {
+  arch::wait_for_previous_kernel();
+  const uint32_t pairs = p.tiles - p.head, place = blockIdx.x - p.head;
+  if (blockIdx.x < p.head || (place < 2 * pairs && place % 2)) {
+    const Tile tile(p, blockIdx.x < p.head ? blockIdx.x : p.head + place / 2);
+    reduce(tile);
+    return report(p, tile.unit);
+  }
+  const uint32_t index = place < 2 * pairs ? place / 2 : place - pairs;
+  const uint32_t unit = p.unit_tiles.quotient(index), number = index - unit * p.unit_tiles.value;
+  if (index < p.tiles && number < p.merges) {
+    wait_for(p, unit, p.unit_tiles.value);
+    const uint32_t size = p.group_channels.value,
+                   groups = p.group_channels.quotient(p.unit_channels);
+    const uint32_t teams = p.merge_threads == kWarpSize ? kGroupThreads / kWarpSize : 1;
+    const uint32_t sample = p.sample_units.quotient(unit);
+#pragma unroll 1
+    for (uint32_t first = number * teams; first < groups; first += p.merges * teams) {
+      const uint32_t own = first + (teams > 1 ? warp_in_block() : 0);
+      const uint32_t group =
+          (unit - sample * p.sample_units.value) * groups + (own < groups ? own : 0);
+      merge(Team{sample, group * size, own < groups ? size : 0,
+                 thread_in_block() & (p.merge_threads - 1u),
+                 int64_t{sample} * p.options.groups + group});
+    }
+    report(p, unit);
+  }
+  if (index < p.lead || !p.out) return;
+  const Tile tile(p, index - p.lead);
+  apply(tile, [&] { wait_for(p, tile.unit, p.unit_tiles.value + p.merges); });
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,157 @@
+// One thread's share of a tile of the group kernels. Blocks are (lanes along memory, the rest).
+#pragma once
+
+#include "device/reduce.cuh"
+#include "families/group/group.h"
+
+namespace fusednorm {
+
+// A per-channel operand's value, or `otherwise` if it is absent.
+FUSEDNORM_DEVICE float of_channel(const Operand& operand, uint32_t sample, uint32_t channel,
+                                  float otherwise) {
+  if (!operand) return otherwise;
+  return load_element(operand, operand.data + sample * operand.row_strides[kRowDims - 1], channel);
+}
+
+// The normalised value is multiplied by `gain`, and `offset` is added.
+struct ChannelAffine {
+  float gain, offset;
+
+  FUSEDNORM_DEVICE ChannelAffine(const GroupParams& p, uint32_t sample, uint32_t channel,
+                                 bool modulates)
+      : gain(of_channel(p.weight, sample, channel, 1.f)),
+        offset(of_channel(p.bias, sample, channel, 0.f)) {
+    if (!modulates || !p.scale) return;
+    const float factor = of_channel(p.scale, sample, channel, 0.f) + p.options.scale_offset;
+    gain *= factor, offset = fmaf(offset, factor, of_channel(p.shift, sample, channel, 0.f));
+  }
+};
+
+template <class P, bool kChannelsLast>
+class GroupTile {
+ public:
+  static constexpr int N = P::kSize, kVectors = group_vectors(N);
+  static constexpr int kChannels = kChannelsLast ? N : 1;  // Of the thread, and of each vector.
+  using Data = Bits[kVectors];
+
+  uint32_t unit, sample, channel, segment;
+  int vectors;  // Those of the thread's that exist.
+
+  FUSEDNORM_DEVICE GroupTile(const GroupParams& p, uint32_t tile) : p_(p) {
+    unit = p.unit_tiles.quotient(tile), sample = p.sample_units.quotient(unit);
+    tile -= unit * p.unit_tiles.value;
+    if constexpr (kChannelsLast) {
+      segment = p.channel_tiles.quotient(tile);
+      channel = ((tile - segment * p.channel_tiles.value) * blockDim.x + threadIdx.x) * N;
+    } else {
+      const uint32_t index = tile * blockDim.y + threadIdx.y;
+      channel = p.segments.quotient(index), segment = index - channel * p.segments.value;
+    }
+    exists_ = channel < p.unit_channels;
+    channel = (exists_ ? channel : 0) + (unit - sample * p.sample_units.value) * p.unit_channels;
+    const uint32_t first =
+        segment * p.segment_positions + (kChannelsLast ? threadIdx.y : threadIdx.x * N);
+    const uint32_t step = kChannelsLast ? blockDim.y : blockDim.x * N;
+    vectors =
+        exists_ && first < p.positions ? (p.positions - first + step - 1) >> (__ffs(step) - 1) : 0;
+    start_ = kChannelsLast ? (int64_t{sample} * p.positions + first) * p.channels + channel
+                           : (int64_t{sample} * p.channels + channel) * p.positions + first;
+    step_ = kChannelsLast ? int64_t{step} * p.channels : step;
+  }
+
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_vector(Visit visit) const {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (v < vectors) visit(v);
+    }
+  }
+
+  template <bool kLast>
+  FUSEDNORM_DEVICE void load(const Operand& from, Data& data) const {
+    for_each_vector(
+        [&](int v) { data[v] = P::template load<kLast>(address(from, v), from.dtype); });
+  }
+
+  FUSEDNORM_DEVICE void store(const Operand& to, int v, const Values<N>& values) const {
+    P::template store<true>(address(to, v), P::pack(values, to.dtype), to.dtype);
+  }
+
+  // The vector that has value(channel) in each element.
+  template <class Value>
+  FUSEDNORM_DEVICE Values<N> by_channel(Value value) const {
+    const auto own = tabulate<kChannels>([&](int k) { return value(channel + k); });
+    return tabulate<N>([&](int i) { return own[i % kChannels]; });
+  }
+  FUSEDNORM_DEVICE Values<N> values_of(const Operand& operand) const {
+    return by_channel([&](uint32_t c) { return of_channel(operand, sample, c, 0.f); });
+  }
+
+  // A channel's entry in a table of pairs by [sample][group].
+  FUSEDNORM_DEVICE float2 of_group(const float* table, uint32_t c) const {
+    const int64_t index = int64_t{sample} * p_.options.groups + p_.group_channels.quotient(c);
+    return arch::as_global(reinterpret_cast<const float2*>(table))[index];
+  }
+
+  // Sums each channel's pair over the segment. Every thread of the block must call this.
+  FUSEDNORM_DEVICE void sum_over_segment(float2 (&sums)[kChannels]) const {
+    if constexpr (kChannelsLast) {
+      sum_over_channels(sums, [](float2 total) { return total; });
+    } else {
+      sums[0] = reduce_lanes(sums[0], blockDim.x, Sum{});
+    }
+  }
+
+  // One thread of the segment stores partial(k) for its channel number k.
+  template <class Partial, class Make>
+  FUSEDNORM_DEVICE void store_partials(Make partial) const {
+    Partial* all = arch::as_global(reinterpret_cast<Partial*>(p_.partials));
+#pragma unroll
+    for (int k = 0; k < kChannels; ++k) {
+      if (!exists_ || (kChannelsLast ? threadIdx.y : threadIdx.x) != unsigned(k)) continue;
+      all[(int64_t{sample} * p_.channels + channel + k) * p_.segments.value + segment] = partial(k);
+    }
+  }
+
+ private:
+  FUSEDNORM_DEVICE char* address(const Operand& operand, int v) const {
+    return operand.data + (start_ + v * step_) * P::element_bytes(operand.dtype);
+  }
+
+  const GroupParams& p_;
+  bool exists_;
+  int64_t start_, step_;
+};
+
+// Runs work(options) with an activation that the compiler knows, if it is one that image models
+// use. The others take a loop that is not unrolled, which keeps the kernels small.
+template <class Work>
+FUSEDNORM_DEVICE bool with_common_activation(const Options& options, Work work) {
+  const auto run = [&](Activation kind, float slope) {
+    Options known;
+    known.out_activation = kind, known.negative_slope = slope;
+    return work(known), true;
+  };
+  const Activation kind = options.out_activation;
+  if (kind == Activation::kSilu) return run(Activation::kSilu, 0.f);
+  if (kind == Activation::kGelu || kind == Activation::kGeluTanh) return false;
+  const float slope =
+      kind == Activation::kLeakyRelu ? options.negative_slope : kind == Activation::kNone;
+  return run(Activation::kLeakyRelu, slope);
+}
+
+// The first vector, whose place the others move up to take: registers cannot be indexed.
+template <int kCount>
+FUSEDNORM_DEVICE Bits pop(Bits (&data)[kCount]) {
+  const Bits first = data[0];
+#pragma unroll
+  for (int v = 1; v < kCount; ++v) data[v - 1] = data[v];
+  return first;
+}
+
+FUSEDNORM_DEVICE uint32_t positions_in(const GroupParams& p, uint32_t segment) {
+  return segment + 1 < p.segments.value ? p.segment_positions
+                                        : p.positions - segment * p.segment_positions;
+}
+
+}  // namespace fusednorm

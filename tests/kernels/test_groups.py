@@ -1,0 +1,208 @@
+"""GroupNorm and InstanceNorm."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusednorm
+from tests.support import oracle
+from tests.support.calls import BF16, DTYPES, FP16, FP32, make_group_call
+from tests.support.compare import assert_same_bits, check, random_upstream, run
+from tests.support.devices import large_memory, plan_for
+from tests.support.launches import kernels_must_run, recorded_launches
+from tests.support.layouts import laid_out
+from tests.support.memory import pytorch_activity
+
+EVERY_OPERAND = ("weight", "bias", "pre_bias", "scale", "shift")
+ACTIVATIONS = (None, "silu", "relu", "leaky_relu", "gelu", "gelu_tanh")
+both_formats = pytest.mark.parametrize("last", [False, True], ids=["contiguous", "channels_last"])
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_group_kernel_is_launched_and_checked(extension, device, dtype):
+    launched = set()
+    for shape, last in itertools.product([(2, 24, 40, 56), (2, 30, 19, 23)], (False, True)):
+        call = make_group_call(shape, 3, dtype, device, EVERY_OPERAND, last, activation="silu")
+        outcome = check(call)
+        launched.update(outcome.forward + outcome.backward)
+        assert outcome.results["out"].stride() == outcome.results["d_x"].stride() == call.x.stride()
+    name = {FP16: "<fp16", BF16: "<bf16", FP32: "<mixed"}[dtype]
+    assert launched - {"finalize"} == {
+        kernel for kernel in extension.kernel_names() if "group" in kernel and name in kernel
+    }
+
+
+@both_formats
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((5, 12), 3),
+        ((70, 384, 1, 1), 32),
+        ((3, 8, 50), 8),
+        ((3, 8, 50), None),
+        ((2, 96, 7, 7), 32),
+        ((2, 320, 8, 8), 32),
+        ((2, 120, 14, 14), 4),
+        ((1, 16, 3, 8, 12), 1),
+        ((2, 4, 300, 256), 2),
+        ((1, 8, 200, 352), 1),
+        ((1, 2064, 4), 1032),
+    ],
+    ids=str,
+)
+def test_any_rank_and_any_count_of_channels_a_group(device, shape, groups, last):
+    check(make_group_call(shape, groups, BF16, device, EVERY_OPERAND, last))
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_random_calls_match_the_formula(extension, device, seed):
+    choose = random.Random(seed).choice
+    plan_for(extension, multiprocessors=choose([1, 2, 132]))
+    groups = choose([1, 2, 5, 8])
+    spatial = [choose([2, 3, 8, 12, 33]) for _ in range(choose([1, 2, 2, 3]))]
+    shape = (choose([1, 2, 3]), groups * choose([1, 3, 4, 8, 10]), *spatial)
+    operands = [name for name in EVERY_OPERAND[:4] if choose([True, False])]
+    operands += ["shift"] * ("scale" in operands and choose([0, 1]))
+    options = {"activation": choose(ACTIVATIONS), "out_dtype": choose([None, None, *DTYPES])}
+    call = make_group_call(
+        shape, groups, choose(DTYPES), device, operands, choose([0, 1]), **options
+    )
+    call = call.mapped(lambda t: t[0] if t.dim() == 2 and seed % 3 == 0 else t, operands)
+    call = call.mapped(lambda t: t.to(choose([t.dtype, *DTYPES])), operands)
+    call = call.mapped(lambda t: laid_out(t, offset=1) if choose([0, 0, 0, 1]) else t)
+    upstream = {"out": choose([channels_last, torch.clone])(random_upstream(call)["out"])}
+    check(call, upstream, [name for name in call.tensors if choose([True, True, False])])
+
+
+@both_formats
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("rounding", ["once", "stepwise"])
+@pytest.mark.parametrize("operands", [EVERY_OPERAND[:2], EVERY_OPERAND], ids=["plain", "fused"])
+def test_each_mode_matches_its_eager_chain(device, operands, rounding, activation, last):
+    options = {"rounding": rounding, "activation": activation}
+    call = make_group_call((2, 32, 24, 24), 4, BF16, device, operands, last, **options)
+    ours, eager = run(call, {}).results["out"], oracle.eager(call)["out"]
+    # Far out, GELU's value is below the error of erf, in torch too.
+    is_tail = (eager.abs() < 1e-3) & ("gelu" in (activation or ""))
+    assert ((ours == eager) | is_tail).float().mean() >= 0.999
+
+
+@both_formats
+@pytest.mark.parametrize(
+    ("dtype", "mean", "spread"),
+    [(FP32, 100, 0.01), (FP16, 940, 2), (FP32, 0, 7e9), (BF16, 0, 1e30), (FP32, 0, 1e-25)],
+)
+def test_hard_values(device, dtype, mean, spread, last):
+    call = make_group_call(
+        (2, 8, 72, 64), 2, FP32, device, last=last, eps=min(spread**2, 1e-5) * (spread > 1e-9)
+    )
+    check(call.mapped(lambda x: (x * spread + mean).to(dtype), ["x"]))
+
+
+@both_formats
+def test_an_outlier_a_constant_and_a_nan_stay_in_their_groups(device, last):
+    call = make_group_call((2, 8, 72, 64), 4, FP32, device, last=last)
+    call.x[0, 0, 0, 0], call.x[0, 2:4] = 25000, 1000.1
+    clean = check(call).results["out"]
+    assert torch.equal(clean[0, 2:4], call.tensors["bias"][2:4, None, None].expand(2, 72, 64))
+    call.x[1, 5, 3, 3] = torch.nan
+    clean[1, 4:6] = torch.nan
+    torch.testing.assert_close(run(call, {}).results["out"], clean, rtol=0, atol=0, equal_nan=True)
+
+
+@both_formats
+@pytest.mark.parametrize("shape", [(5, 32, 40, 56), (5, 30, 7, 7)], ids=str)
+def test_a_sample_has_the_same_bits_alone_and_on_every_run(extension, device, shape, last):
+    call = make_group_call(shape, 2, FP32, device, EVERY_OPERAND, last, activation="silu")
+    upstream = random_upstream(call)
+    together = run(call, upstream).results
+    plan_for(extension, multiprocessors=1)
+    assert_same_bits(run(call, upstream).results, together)
+    one = call.mapped(lambda t: t[4:] if t.dim() > 1 else t)
+    alone = run(one, {"out": upstream["out"][4:]}).results
+    names = ("out", "d_x", "d_pre_bias", "d_scale", "d_shift")
+    assert_same_bits({name: together[name][4:] for name in names}, alone)
+
+
+@both_formats
+def test_nothing_is_copied_and_scratch_is_small(device, last):
+    call = make_group_call((2, 64, 64, 64), 32, BF16, device, last=last, activation="silu")
+    with kernels_must_run(), pytorch_activity(device) as activity:
+        call()
+    assert activity.work == [] and activity.allocated < 1.02 * call.x.nbytes
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes), lambda _: None):
+        call.requiring_grad()()
+    assert sum(saved) == sum(t.nbytes for t in call.tensors.values()) + 2 * 32 * 8
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 4), (2, 8, 0)], ids=str)
+def test_an_empty_input_gives_gradients_of_zero(device, shape):
+    call = make_group_call(shape, 2, BF16, device, EVERY_OPERAND)
+    results = run(call, random_upstream(call)).results
+    assert results["out"].shape == shape
+    assert not any(result.any() for result in results.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "last"),
+    [((1, 8, 1024, 2048), False), ((1, 8, 1024, 2048), True), ((70000, 8, 8), False)],
+)
+def test_long_sums_and_large_batches(device, shape, last):
+    call = make_group_call(shape, 2, FP32, device, last=last, activation="silu")
+    with large_memory(12):
+        check(call.mapped(lambda x: x + 100, ["x"]))
+
+
+@pytest.mark.gpu
+@both_formats
+def test_one_sample_past_32_bits(device, last):
+    with large_memory(30):
+        part = make_group_call((1, 128, 126, 1200), 32, BF16, device, last=last).requiring_grad()
+        order = torch.channels_last if last else torch.contiguous_format
+        whole = part.mapped(
+            lambda x: torch.cat([x.detach()] * 128, 2).contiguous(memory_format=order), ["x"]
+        )
+        expected, got = (run(call, {"out": call.x.detach()}).results for call in (part, whole))
+        for name in ("out", "d_x"):
+            torch.testing.assert_close(
+                got[name][:, :, -126:], expected[name], atol=1e-4, rtol=2**-7
+            )
+
+
+def test_trailing_ones_follow_from_the_rank(device):
+    x, values = torch.randn(4, 4, 4, 4, device=device), torch.randn(4, 4, device=device)
+    for given, spelt in ((values, values[:, :, None, None]), (values[0], values[0, :, None, None])):
+        expected = F.group_norm(x + spelt, 2) + spelt
+        for operand in (given, spelt):
+            with kernels_must_run():
+                got = fusednorm.group_norm(x, 2, pre_bias=operand, shift=operand)
+            torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: fusednorm.group_norm(x, 5), "divisor of the input's 12 channels, not 5"),
+        (lambda x: fusednorm.group_norm(x, 0), "positive divisor"),
+        (lambda x: fusednorm.group_norm(x[0, :, 0, 0], 3), r"\[12\], but must be \[N, C"),
+        (lambda x: fusednorm.instance_norm(x[:, :, 0, 0]), "at least 3 dimensions"),
+        (lambda x: fusednorm.group_norm(x, 3, x[0, :6, 0, 0]), r"weight has shape \[6\]"),
+        (lambda x: fusednorm.group_norm(x, 3, scale=x), "scale has shape"),
+        (lambda x: fusednorm.group_norm(x, 3, pre_bias=x[0, :, :1, 0]), r"\[12, 1\]"),
+        (lambda x: fusednorm.group_norm(x, 3, activation="tanh"), "activation must be"),
+        (lambda x: fusednorm.group_norm(x.int(), 3), "floating point"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_launch(device, call, message):
+    with recorded_launches() as launches, pytest.raises(RuntimeError, match=message):
+        call(torch.randn(2, 12, 4, 4, device=device))
+    assert not launches
