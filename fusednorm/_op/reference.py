@@ -193,9 +193,7 @@ def _native_serves(call: Call) -> bool:
         return False
     if not torch.compiler.is_dynamo_compiling() and private.are_transforms_active():
         return False  # Their squares overflow, which the kernels' do not.
-    # The ONNX exporters have no rms_norm: one not at all, and the other not on CUDA.
-    exports = torch.compiler.is_exporting() and call.x.is_cuda and torch.onnx.is_in_onnx_export()
-    return call.centre or not (exports or torch.jit.is_tracing())
+    return call.centre or not torch.jit.is_tracing()  # That ONNX exporter has no rms_norm.
 
 
 def _is_torchs_own(call: Call) -> bool:

@@ -30,7 +30,7 @@ FUSEDNORM_DEVICE void reduce_moments(const GroupParams& p, const Tile& tile) {
   typename Tile::Data x;
   tile.template load<false>(p.x, x);
   add_if_rounded<P>(p, tile, x);
-  const auto sum_pass = [&](float2(&sums)[K], auto add) {
+  const auto sum_pass = [&](auto& sums, auto add) {
     tile.for_each_vector([&](int v) {
       const auto values = P::unpack(P::kSize > 1 ? arch::keep_packed(x[v]) : x[v], p.x.dtype);
 #pragma unroll
