@@ -58,6 +58,17 @@ MORE_FUSIONS = [
         for width in (4096, 7168)
     ),
 ]
+IMAGES = [
+    *(
+        f"{kind}:{sizes}"
+        for kind in ("gn", "gnL")
+        for sizes in ("8x320x128x128", "32x1280x32x32", "1x128x1024x1024")
+    ),
+    "gn:1x256x17x128x128",
+    "in:2x32x128x128x128",
+    "chan:1024x768x7x7",
+    "chan:128x1536x14x14",
+]
 HOST = ["rms:8x4096", "ln:8x4096"]
 
 Norm = Callable[..., Tensor | tuple[Tensor, ...]]
@@ -215,6 +226,20 @@ def fp8(scaling: str, adds: bool) -> Op:
     )
 
 
+def group(about: str, channels_last: bool) -> Op:
+    def operands(random: Random, batch: int, channels: int, *sizes: int) -> list[Tensor]:
+        x = random(batch, *sizes, channels).movedim(-1, 1)
+        return [x if channels_last else x.contiguous(), random(channels), random(channels)]
+
+    return Op(
+        about,
+        "BATCH CHANNELS LENGTH ...",
+        operands,
+        lambda x, weight, bias: F.silu(F.group_norm(x, 32, weight, bias, EPS)),
+        lambda x, weight, bias: fusednorm.group_norm(x, 32, weight, bias, EPS, activation="silu"),
+    )
+
+
 OPS = {
     "rms": Op("RMSNorm", "ROWS WIDTH ...", lambda r, *s: [r(*s), r(s[-1])], rms, our_rms),
     "ln": Op(
@@ -292,6 +317,15 @@ OPS = {
         lambda x, weight, bias: layer(x.movedim(1, -1), weight, bias).movedim(-1, 1),
         lambda x, weight, bias: fusednorm.layer_norm(x, weight.shape, weight, bias, EPS, dim=1),
     ),
+    "gn": group("GroupNorm of 32 groups, then SiLU", channels_last=False),
+    "gnL": group("the same with the channels last", channels_last=True),
+    "in": Op(
+        "InstanceNorm",
+        "BATCH CHANNELS LENGTH ...",
+        lambda r, *s: [r(*s), r(s[1]), r(s[1])],
+        lambda x, weight, bias: F.instance_norm(x, weight=weight, bias=bias, eps=EPS),
+        lambda x, weight, bias: fusednorm.instance_norm(x, weight=weight, bias=bias, eps=EPS),
+    ),
     "rope": rope(
         "packed heads: RMSNorm and RoPE, rounded as Qwen3", qwen_rope, False, rounding="stepwise"
     ),
@@ -363,6 +397,7 @@ class Case:
 
     def output_gradients(self, operands: list[Tensor]) -> list[Tensor]:
         # Attention hands back the gradient of rotated heads in the layout that it was given.
-        layout = torch.preserve_format if "rope" in self.kind else torch.contiguous_format
+        follows_input = "rope" in self.kind or self.kind == "gnL"
+        layout = torch.preserve_format if follows_input else torch.contiguous_format
         count = self.op.outputs if self.op.trains else 0
         return [torch.randn_like(operand, memory_format=layout) for operand in operands[:count]]

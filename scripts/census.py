@@ -34,16 +34,17 @@ REQUIRED_SHARE = {"transformers": 0.85}
 WIDTH = 48
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-# What is counted: classes named as norms, less the kinds that are not row norms by definition,
+# What is counted: classes named as norms, less the kinds that fusednorm has no kernels for,
 # and less blocks that hold submodules, whose inner norms are patched on their own.
 NORM_CLASS = re.compile(r"^class (\w*(?:Norm(?![a-z])|RMS_?norm)\w*)\(.*\n(?:[ )].*\n|\n)*", re.M)
-OTHER_KINDS = re.compile(r"(Batch|Group|Instance|Evo|Response|No)Norm")
+OTHER_KINDS = re.compile(r"(Batch|Evo|Response|No)Norm")
 SET_UP_METHODS = ("__init__", "extra_repr", "reset_parameters")
 
 # Values for the constructor arguments that have no default; any other is taken to be a width.
 ARGUMENTS = {
     "eps": 1e-6,
     "group_size": WIDTH // 4,
+    "num_groups": 4,
     "config": SimpleNamespace(hidden_size=WIDTH, eps=1e-6, rms_norm_eps=1e-6, layer_norm_eps=1e-6),
 }
 # Each class is also built with each of these that its constructor takes.
@@ -54,6 +55,7 @@ VARIANTS = (
     {"bias": True},
     {"group_size": WIDTH // 4},
     {"n_groups": 4},
+    {"num_groups": 4},
     {"norm_before_gate": False},
     {"hidden_size": (3, WIDTH)},
 )
@@ -134,7 +136,9 @@ def outcome(module: nn.Module, inputs: list[Tensor], autocast: bool) -> list[Ten
     return [output, *torch.autograd.grad(output, leaves, grad, materialize_grads=True)]
 
 
-def difference(ours: list[Tensor], theirs: list[Tensor], narrowest: torch.dtype) -> str | None:
+def difference(
+    ours: list[Tensor], theirs: list[Tensor], narrowest: torch.dtype, same_bits: bool
+) -> str | None:
     for index, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):
         if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
             return f"result {index} has another dtype or shape"
@@ -148,7 +152,7 @@ def difference(ours: list[Tensor], theirs: list[Tensor], narrowest: torch.dtype)
     actual, expected = ours[0], theirs[0]
     if actual.squeeze().stride() != expected.squeeze().stride():
         return f"the output has strides {actual.stride()}, not {expected.stride()}"
-    if actual.dtype != torch.float32 and (actual != expected).float().mean() > 0.02:
+    if same_bits and actual.dtype != torch.float32 and (actual != expected).float().mean() > 0.02:
         return "the output is rounded differently"
     return None
 
@@ -159,6 +163,7 @@ def verify(patched: nn.Module, original: nn.Module, device: str) -> tuple[int, s
     values = [torch.randn_like(parameter) * 0.5 + 0.7 for parameter in original.parameters()]
     calls = itertools.product(SHAPES, range(1, min(len(arguments), 2) + 1), DTYPES)
     compared = 0
+    same_bits = "torch may round" not in str(fusednorm.patch(patched))
     for index, (shape, count, parameter_dtype) in enumerate(calls):
         for module in (patched, original):
             module.to(device, parameter_dtype).train(index % 2 == 0)
@@ -182,7 +187,7 @@ def verify(patched: nn.Module, original: nn.Module, device: str) -> tuple[int, s
             compared += 1
             narrowest = max(dtype, parameter_dtype, key=lambda d: torch.finfo(d).eps)
             try:
-                fault = difference(outcome(patched, inputs, autocast), theirs, narrowest)
+                fault = difference(outcome(patched, inputs, autocast), theirs, narrowest, same_bits)
             except Exception as error:
                 fault = f"raised {error!r}"
             if fault:

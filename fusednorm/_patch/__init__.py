@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from types import FunctionType
+from typing import Any
 
 from torch import nn
 
 from .._torch import tools
 from . import switch
-from .probe import Findings
+from .findings import Findings
+from .lookups import TORCH_NORMS
 from .report import PatchReport, describe
 from .subject import Subject
 
@@ -16,8 +18,8 @@ __all__ = ["PatchReport", "patch", "unpatch"]
 _BYPASSED = "in inference, the fast path of nn.TransformerEncoderLayer does not call it"
 
 
-def patch(model: nn.Module) -> PatchReport:
-    """Switches the model's LayerNorms and RMSNorms to the fused kernels, in place.
+def patch(model: Any, *, keep_channels_last: bool = False) -> PatchReport:
+    """Switches the model's layer, RMS, group and instance norms to the fused kernels, in place.
 
     A module is recognised by what it computes, not by its class: its `forward` is called on small
     CPU tensors and compared with `n(x) * (weight + offset) + bias`, with or without a gate, in each
@@ -26,6 +28,11 @@ def patch(model: nn.Module) -> PatchReport:
 
     Modules, parameters, attributes, hooks and `state_dict` keys stay as they are. Patching again
     is harmless, and takes account of attributes changed since.
+
+    Args:
+        model: A module, or a diffusers pipeline.
+        keep_channels_last: Give a channels-last output for a channels-last input, even where the
+            original's would be contiguous.
 
     Returns:
         A printable report. `.patched` maps module names to their formulas, and `.skipped` maps the
@@ -39,7 +46,9 @@ def patch(model: nn.Module) -> PatchReport:
         if reason := _obstacle(module, id(module) in unsharded):
             findings = Findings({}, reason=reason)
         else:
-            findings = switch.switch_on(module, unsharded.get(id(module), {}), failures)
+            findings = switch.switch_on(
+                module, unsharded.get(id(module), {}), failures, keep_channels_last
+            )
         if not findings.formulas:
             if findings.reduces or _looks_like_norm(module):
                 skipped[name] = findings.reason
@@ -58,24 +67,32 @@ def patch(model: nn.Module) -> PatchReport:
     return PatchReport(patched, skipped)
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: Any) -> None:
     """Gives every patched module in the model its own class and `forward` back."""
     for _, module in _named_modules("unpatch", model):
         switch.switch_off(module)
 
 
-def _unpickle(original: type[nn.Module]) -> nn.Module:
+def _unpickle(original: type[nn.Module], keep_channels_last: bool = False) -> nn.Module:
     """An empty module that patches itself on receiving its state.
 
     Pickles of patched models store this function's path and the module's own class, so neither
-    the path nor the argument may change. They store no findings: each release probes afresh.
+    the path nor the arguments may change. They store no findings: each release probes afresh.
     """
-    return object.__new__(switch.patched_class(original, Findings({})))
+    return object.__new__(
+        switch.patched_class(original, Findings({}, keep_channels_last=keep_channels_last))
+    )
 
 
-def _named_modules(caller: str, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _named_modules(caller: str, model: Any) -> Iterator[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module) and hasattr(model, "components"):  # A pipeline.
+        model = nn.ModuleDict(
+            {n: m for n, m in model.components.items() if isinstance(m, nn.Module)}
+        )
     if not isinstance(model, nn.Module):
-        raise TypeError(f"{caller}: model is a {type(model).__name__}, not a torch.nn.Module")
+        raise TypeError(
+            f"{caller}: model is a {type(model).__name__}, not a torch.nn.Module or a pipeline"
+        )
     return (pair for pair in model.named_modules() if "parametrizations" not in pair[0].split("."))
 
 
@@ -87,8 +104,8 @@ def _obstacle(module: nn.Module, knows_shapes: bool) -> str | None:
     home = getattr(cls.forward, "__module__", None) or ""
     if home.startswith("fusednorm."):
         return "it is one of fusednorm's own modules"
-    if home.startswith("torch.") and not isinstance(module, nn.LayerNorm | nn.RMSNorm):
-        return "it is neither a LayerNorm nor an RMSNorm"
+    if home.startswith("torch.") and home not in TORCH_NORMS:
+        return "it is no layer, RMS, group or instance norm"
     if any(map(nn.parameter.is_lazy, module.parameters())):
         return "its parameters have no shape yet"
     if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:

@@ -1,7 +1,8 @@
 """A norm that the probe confirmed, and how to run it on the pipeline."""
 
+import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -31,9 +32,14 @@ def evaluate(
     weight: Tensor | None,
     bias: Tensor | None,
     gate: Tensor | None,
+    keep_channels_last: bool = False,
 ) -> Tensor | None:
     """The formula's value, laid out as the original's and no view; None if that is not possible."""
     spec, shape, count = formula.spec, x.shape, len(formula.shape) or 1
+    if spec.groups or (keep_channels_last and _has_channels_last(x, spec.dim)):
+        laid_out = _for_groups(formula, x, keep_channels_last)
+        call = spec._replace(x=laid_out, weight=_flat(weight), bias=_flat(bias))
+        return None if laid_out is None else pipeline(call)
     orders = {_order(tensor) for tensor in (x, gate) if tensor is not None}
     if orders != {"natural"}:
         # Torch's rms_norm keeps a channels-last layout on some of its paths.
@@ -55,6 +61,20 @@ def evaluate(
     return reshaped(
         pipeline(grouped(call, formula.group_size) if formula.group_size else call), shape
     )
+
+
+def _has_channels_last(x: Tensor, dim: int) -> bool:
+    return x.dim() in (4, 5) and dim == 1 - x.dim() and x.movedim(1, -1).is_contiguous()
+
+
+def _for_groups(formula: Formula, x: Tensor, keep_channels_last: bool) -> Any:
+    """x in the output's layout. Torch's group_norm keeps the channels last, but not on CUDA."""
+    if formula.spec.groups and math.prod(x.shape[1:]) <= formula.spec.groups:
+        return None  # Torch refuses some groups of one element.
+    keeps = formula.layout == "input" and not x.is_cuda and x.dim() in (4, 5)
+    if (keeps or keep_channels_last) and _has_channels_last(x, formula.spec.dim):
+        return x
+    return None if keeps and not x.is_contiguous() else x.contiguous()
 
 
 def _order(x: Tensor) -> Literal["natural", "permuted", "ambiguous"]:

@@ -13,8 +13,8 @@ from .._op import route
 from .._op.signature import Call
 from .._op.subclasses import has_overriding_mode, is_distributed, is_ordinary
 from .._torch.private import is_any_autocast_enabled, is_function_mode_enabled, is_fx_tracing
+from .findings import Findings, Kind
 from .formula import Formula, evaluate
-from .probe import Findings, Kind
 from .subject import named_arguments
 
 ORIGINAL = "_fusednorm_original"  # On a patched class and on its forward: what each stands for.
@@ -82,7 +82,7 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
                 return None
         if route.exceeded_limit(x, shape):
             return None
-        return evaluate(_pipeline, formula, x, weight, bias, gate)
+        return evaluate(_pipeline, formula, x, weight, bias, gate, findings.keep_channels_last)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Inductor fuses the formula into its neighbours, such as a bias add or a rotation. In every
@@ -110,7 +110,7 @@ def _route_for(call: Kind, formula: Formula, are_vectors: bool) -> tuple:
     """(formula, dim, width or 0, the options of the extension's fast path if that serves)."""
     spec, plain = formula.spec, None
     rounding = {None: "once", call.x: "stepwise"}.get(spec.step_dtype)
-    is_reshaped = len(formula.shape) > 1 or formula.group_size
+    is_reshaped = len(formula.shape) > 1 or formula.group_size or spec.groups
     if rounding and are_vectors and spec.dim == -1 and not is_reshaped and not call.gate:
         any_strides = formula.layout != "input" and not formula.reorders
         plain = (spec.eps, spec.centre, spec.weight_offset, rounding, spec.out_dtype, any_strides)

@@ -20,9 +20,10 @@ import torch
 from torch import Tensor
 
 from .guards import MISSING, Guard
-from .trace import OPERATIONS
+from .trace import GROUP_OPERATIONS, OPERATIONS
 
 CONSTANTS = (type(None), numbers.Real, str, enum.Enum, UnionType, torch.dtype, torch.memory_format)
+TORCH_NORMS = {"torch.nn.modules.normalization", "torch.nn.modules.instancenorm"}
 _LIBRARIES = {"torch", "fusednorm", "numpy", *sys.stdlib_module_names}
 _PURE_MODULES = {"math", "operator", "_operator", "numbers", "typing"}
 _PURE_BUILTINS = {
@@ -32,7 +33,7 @@ _PURE_BUILTINS = {
 # The probe tries each state that these show or set.
 _AMBIENT = {"is_grad_enabled", "no_grad", "autocast", "is_autocast_enabled", "get_autocast_dtype"}
 # The rest give the same answer in every fused call.
-_TORCH_NAMES = OPERATIONS | _AMBIENT | {
+_TORCH_NAMES = OPERATIONS | GROUP_OPERATIONS | _AMBIENT | {
     "Size", "Tensor", "Parameter", "finfo", "is_tensor", "is_floating_point", "promote_types",
     "is_scripting", "is_tracing", "is_compiling", "is_dynamo_compiling", "SiLU", "Sigmoid",
 }  # fmt: skip
@@ -215,7 +216,7 @@ def _home(value: Any) -> str:
 
 def _is_library(home: str) -> bool:
     """Whether this module's code is judged by its name, and not read."""
-    return home.partition(".")[0] in _LIBRARIES and home != "torch.nn.modules.normalization"
+    return home.partition(".")[0] in _LIBRARIES and home not in TORCH_NORMS
 
 
 def _is_exception(value: Any) -> bool:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, cast, get_args
 
@@ -17,9 +17,11 @@ from torch import Tensor
 
 from .._op import reference
 from .._op.signature import KERNEL_DTYPES, Call
-from .._torch.modes import Setting
+from .._torch.modes import Setting, settings_under
 from . import samples
+from .findings import Findings, Kind, Roles
 from .formula import Formula, Layout, evaluate
+from .groups import Chain, probe_groups
 from .guards import all_hold
 from .samples import Placement
 from .subject import StandIn, Subject, named_arguments
@@ -31,34 +33,6 @@ _FP32_TOLERANCE = 2e-6  # An unbiased variance differs by more at every width pr
 _MIN_AGREEMENT = 0.99
 _ROUNDING_ELEMENTS = 2048
 _STANCE_LOCK = threading.Lock()
-_MODES = list(itertools.product((True, False), repeat=2))  # (training, grad)
-
-
-class Kind(NamedTuple):
-    """A kind of call. A dtype is None where there is no such tensor."""
-
-    rank: int
-    autocast: str | None
-    x: torch.dtype
-    weight: torch.dtype | None
-    bias: torch.dtype | None
-    gate: torch.dtype | None
-
-
-class Roles(NamedTuple):
-    """The names of the parameters."""
-
-    weight: str | None
-    bias: str | None
-
-
-class Findings(NamedTuple):
-    formulas: dict[Kind, Formula]  # Empty if the module is not to be patched.
-    roles: Roles = Roles(None, None)
-    shapes: tuple[tuple[int, ...] | None, ...] = (None, None)  # Those parameters'.
-    hold_for: Callable[[Any], bool] = lambda module: False  # Whether the formulas are a module's.
-    reason: str = ""  # Why there is no formula.
-    reduces: bool = False  # Whether it took a mean or the like, and so may be a norm of some kind.
 
 
 def probe(subject: Subject) -> Findings:
@@ -81,9 +55,14 @@ def _probe(subject: Subject) -> Findings:
 
     try:
         with ExitStack() as stack, torch.no_grad():
-            shapes = samples.candidate_shapes(subject)
-            stand_in = StandIn(subject, stop_compiling)
-            return _Probe(stand_in).run(shapes)
+            try:
+                shapes = samples.candidate_shapes(subject)
+                stand_in = StandIn(subject, stop_compiling)
+                return _Probe(stand_in).run(shapes)
+            except Refusal:
+                if findings := probe_groups(StandIn(subject, stop_compiling, Chain)):
+                    return findings
+                raise
     except Refusal as refusal:
         reason = str(refusal)
     except Exception as error:  # Someone else's class may fail in any way, even to be subclassed.
@@ -148,8 +127,7 @@ class _Probe:
         if not formulas or self._roles is None:
             raise min(failures, key=lambda failure: failure.__cause__ is not None)
         known = self._stand_in.subject.shapes
-        if unused := (known.keys() & self._stand_in.reads) - set(self._roles):
-            raise Refusal(f"its forward reads `{min(unused)}`, which is neither weight nor bias")
+        self._stand_in.check_roles(self._roles)
         role_shapes = tuple(known[name] if name else None for name in self._roles)
         return Findings(formulas, self._roles, role_shapes, all_hold(self._stand_in.guards()))
 
@@ -179,7 +157,7 @@ class _Probe:
     def _identify(self, placement: Placement, gated: bool) -> tuple[Formula, set[float]]:
         """The formula in fp32, and the constants in the module's own arithmetic."""
         group_size = self._group_size(placement, gated)
-        modes = [Setting(training, grad) for training, grad in _MODES]
+        modes = settings_under(None)
         examples = []
         for width in samples.ANY_WIDTHS[: 1 if placement.shape else None]:
             x = self._samples.input(placement, placement.batch_shape(), samples.MAGNITUDES, width)
@@ -264,13 +242,8 @@ class _Probe:
             (None, "cuda", "cpu"), parameter_dtypes, itertools.product(*versions)
         ):
             inputs = [version[dtype] for version, dtype in zip(versions, dtypes, strict=True)]
-            settings = [
-                Setting(training, grad, autocast, dtype)
-                for training, grad in _MODES
-                for dtype in (torch.bfloat16, torch.float16)
-            ]
             try:
-                example = self._call(placement, inputs, settings, parameter_dtype)
+                example = self._call(placement, inputs, settings_under(autocast), parameter_dtype)
             except Unconfirmed:
                 continue
             if example.trace.constants != constants:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from .._op.signature import KERNEL_DTYPES
+from .findings import Findings
 from .formula import Formula
-from .probe import Findings
 
 _NAMES_SHOWN = 3
 
@@ -42,12 +42,19 @@ def describe(findings: Findings) -> str:
     call = max(uniform, key=lambda call: (call.gate is not None, call.x == torch.bfloat16))
     formula = uniform[call]
     spec = formula.spec
-    parts = [f"{'LayerNorm' if spec.centre else 'RMSNorm'} over {_extent(formula, call.rank)}"]
+    if spec.groups:
+        parts = [f"GroupNorm of {formula.shape[0]} channels in {spec.groups} groups"]
+    else:
+        parts = [f"{'LayerNorm' if spec.centre else 'RMSNorm'} over {_extent(formula, call.rank)}"]
     parts.append(f"eps {spec.eps:g}")
     if spec.weight_offset:
         parts.append(f"weight + {spec.weight_offset:g}")
     if call.gate:
         parts.append(f"{spec.activation} gate {'first' if spec.gate_first else 'after'}")
+    if spec.out_activation != "none":
+        parts.append(f"then {spec.out_activation}")
+    if spec.groups:
+        parts.append("statistics in float32, which torch may round")
     parts.append("rounds stepwise" if spec.step_dtype else "rounds once")
     confirmed = {other.x for other in uniform}
     if missing := [str(d).removeprefix("torch.") for d in KERNEL_DTYPES if d not in confirmed]:

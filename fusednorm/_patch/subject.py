@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -61,11 +61,17 @@ def named_arguments(forward: Callable) -> list[inspect.Parameter]:
 class StandIn:
     """Calls the subject's `forward` on an object that holds the probe's parameters."""
 
-    def __init__(self, subject: Subject, before_compiled_code: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        before_compiled_code: Callable[[], None],
+        tracer: type[Trace] = Trace,
+    ) -> None:
         self.subject = subject
         self.reduces = False
         self.reads: dict[str, Any] = {}  # Every attribute that `forward` has asked the module for.
         self._before_compiled_code = before_compiled_code
+        self._tracer = tracer
         self._values: dict[str, Any] = {}
         self._trace = Trace((), (), True)
         self._lookups = Lookups(subject.cls, lambda reason: self._trace.refuse(reason))
@@ -78,6 +84,10 @@ class StandIn:
     def sees_ambient(self) -> bool:
         """Whether `forward` has asked for the training, gradient or autocast mode."""
         return self._lookups.sees_ambient or "training" in self.reads
+
+    def check_roles(self, roles: Iterable[str | None]) -> None:
+        if unused := (self.subject.shapes.keys() & self.reads) - set(roles):
+            raise Refusal(f"its forward reads `{min(unused)}`, which is neither weight nor bias")
 
     def guards(self) -> Iterator[Guard]:
         yield from self._lookups.guards.values()
@@ -101,7 +111,7 @@ class StandIn:
         self._values["training"] = setting.training
         tensors = [*inputs, *parameters.values()]
         versions = [tensor._version for tensor in tensors]
-        self._trace = trace = Trace(tensors, fixed_sizes, setting.grad)
+        self._trace = trace = self._tracer(tensors, fixed_sizes, setting.grad)
         try:
             with ambient(setting), trace:
                 sys.settrace(self._on_call)

@@ -12,8 +12,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._torch import tools
+from .findings import Findings
 from .forward import ORIGINAL, fused_forward
-from .probe import Findings, probe
+from .probe import probe
 from .subject import Shapes, Subject
 
 _FINDINGS = "_fusednorm_findings"
@@ -28,7 +29,12 @@ def own_class(cls: Any) -> Any:
     return own_class(cls.__bases__[-1]) if tools.is_wrapper(cls) else vars(cls).get(ORIGINAL, cls)
 
 
-def switch_on(module: nn.Module, unsharded: Shapes, failures: dict[Subject, Findings]) -> Findings:
+def switch_on(
+    module: nn.Module,
+    unsharded: Shapes,
+    failures: dict[Subject, Findings],
+    keep_channels_last: bool,
+) -> Findings:
     """Patches the module if the probe confirms a formula, and otherwise leaves it as it is."""
     original = own_class(type(module))
     subject = Subject.of(module, original, unsharded)
@@ -36,13 +42,18 @@ def switch_on(module: nn.Module, unsharded: Shapes, failures: dict[Subject, Find
     for cls in type.__subclasses__(original):
         findings = vars(cls).get(_FINDINGS)
         fits = findings and findings.shapes == tuple(map(subject.shapes.get, findings.roles))
-        if findings and fits and findings.hold_for(module):
+        if (
+            findings
+            and fits
+            and findings.keep_channels_last == keep_channels_last
+            and findings.hold_for(module)
+        ):
             break
     else:
         findings = failures.get(subject) or probe(subject)
         if not findings.formulas:
             return failures.setdefault(subject, findings)
-        cls = patched_class(original, findings)
+        cls = patched_class(original, findings._replace(keep_channels_last=keep_channels_last))
     _set_class(module, cls)
     return findings
 
@@ -97,11 +108,11 @@ def patched_class(original: type[nn.Module], findings: Findings) -> type[nn.Modu
     def __reduce_ex__(self: nn.Module, protocol: Any) -> Any:
         from . import _unpickle
 
-        return _unpickle, (own_class(type(self)),), self.__getstate__()
+        return _unpickle, (own_class(type(self)), findings.keep_channels_last), self.__getstate__()
 
     def __setstate__(self: nn.Module, state: Any) -> None:
         original.__setstate__(self, state)
-        if not switch_on(self, {}, {}).formulas:
+        if not switch_on(self, {}, {}, findings.keep_channels_last).formulas:
             _set_class(self, own_class(type(self)))
 
     def __prepare_scriptable__(self: nn.Module) -> nn.Module:

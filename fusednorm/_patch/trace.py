@@ -30,10 +30,11 @@ class Unconfirmed(Refusal):
 _REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "norm", "layer_norm", "rms_norm"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide", "rdiv", "neg", "addcmul"}
 _FUNCTIONS = {"pow", "square", "sqrt", "rsqrt", "reciprocal", "silu", "sigmoid"}
-_CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
+CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 _VIEWS = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "getitem", "expand"}
 _MOVES = {"permute", "transpose", "movedim", "squeeze", "unsqueeze", "expand_as", "contiguous"}
-OPERATIONS = _REDUCTIONS | _ARITHMETIC | _FUNCTIONS | _CASTS | _VIEWS | _MOVES
+OPERATIONS = _REDUCTIONS | _ARITHMETIC | _FUNCTIONS | CASTS | _VIEWS | _MOVES
+GROUP_OPERATIONS = {"group_norm", "instance_norm", "silu", "relu", "leaky_relu", "gelu"}
 _REORDERING = {"reshape", "reshape_as", "flatten", "rms_norm"}
 _QUERIES = {"dtype", "ndim", "dim", "is_floating_point", "set_grad_enabled"}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.Size)
@@ -46,6 +47,8 @@ class Trace(TorchFunctionMode):
     The first input is the one normalised. Sizes other than `fixed_sizes` will differ in real
     calls, so Python may not branch on them.
     """
+
+    operations = OPERATIONS
 
     def __init__(self, inputs: Iterable[Tensor], fixed_sizes: Iterable[int], grad: bool) -> None:
         super().__init__()
@@ -77,11 +80,11 @@ class Trace(TorchFunctionMode):
             return self._hide(size) if isinstance(size, int) else torch.Size(map(self._hide, size))
         if name in _QUERIES:
             return func(*args, **kwargs)
-        if name not in OPERATIONS:
+        if name not in self.operations:
             self.refuse(f"its forward uses `{full_name}`, which is no part of a supported norm")
         if torch.is_grad_enabled() != self._grad:
             self.refuse("its forward works outside autograd, or has a backward of its own")
-        if name in _CASTS and not _only_casts(name, [*args, *kwargs.values()]):
+        if name in CASTS and not _only_casts(name, [*args, *kwargs.values()]):
             self.refuse("its forward names a device")
         if name == "getitem" and not _only_adds_dimensions(args[1]):
             self.refuse("its forward takes part of a tensor")

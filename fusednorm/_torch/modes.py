@@ -1,5 +1,6 @@
 """The gradient and autocast modes, on machines with and without a GPU."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -19,6 +20,8 @@ _AUTOCAST_OPERATORS = {
     "norm": "linalg_vector_norm",
     "layer_norm": "layer_norm",
     "rms_norm": "rms_norm",
+    "group_norm": "group_norm",
+    "instance_norm": "instance_norm",
 }
 
 
@@ -29,6 +32,12 @@ class Setting(NamedTuple):
     grad: bool = True
     autocast: str | None = None  # The device type.
     autocast_dtype: torch.dtype = torch.bfloat16
+
+
+def settings_under(autocast: str | None) -> list[Setting]:
+    dtypes = [torch.bfloat16, torch.float16][: 2 if autocast else 1]
+    modes = itertools.product((True, False), (True, False), dtypes)
+    return [Setting(training, grad, autocast, dtype) for training, grad, dtype in modes]
 
 
 def cuda_autocast_widens(name: str) -> bool:

@@ -159,14 +159,14 @@ def test_the_report_names_norms_and_nothing_else():
         {
             "linear": nn.Linear(4, 4),
             "block": nn.Sequential(nn.GELU(), norms.Gemma(eps=1e-5)),
-            "group": nn.GroupNorm(1, 4),
+            "batch": nn.BatchNorm1d(4),
             "narrow": nn.LayerNorm(2),
             "ours": fusednorm.LayerNorm(WIDTH),
         }
     )
     report = fusednorm.patch(model)
     assert report.patched == {"block.1": "RMSNorm over [48], eps 1e-05, weight + 1, rounds once"}
-    assert list(report.skipped) == ["group", "narrow", "ours"]
+    assert list(report.skipped) == ["batch", "narrow", "ours"]
     assert str(report).startswith("fusednorm: patched 1, skipped 3\n")
     for name, text in (report.patched | report.skipped).items():
         assert name in str(report) and text in str(report)
