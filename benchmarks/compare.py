@@ -7,7 +7,7 @@ import re
 import sys
 
 from . import report, runner
-from .cases import CORE, HOST, MORE_FUSIONS, OPS, Case
+from .cases import CORE, HOST, IMAGES, MORE_FUSIONS, OPS, Case
 from .contenders import CONTENDERS
 
 
@@ -24,7 +24,7 @@ def main() -> int:
         help=f"where host time is measured; give none to skip it (default: {' '.join(HOST)})",
     )
     arguments = parser.parse_args()
-    cases = arguments.cases or [Case.parse(text) for text in CORE + MORE_FUSIONS]
+    cases = arguments.cases or [Case.parse(text) for text in CORE + MORE_FUSIONS + IMAGES]
     cases = [case for case in cases if re.search(arguments.only, str(case))]
     if not cases:
         parser.error(f"no case matches {arguments.only!r}")

@@ -11,7 +11,7 @@ import torch
 
 from fusednorm._build import extension as build
 from tests.support import families, fp8, oracle
-from tests.support.calls import DTYPES, ROPES
+from tests.support.calls import DTYPES, ROPES, make_group_call
 from tests.support.compare import assert_matches_formula, random_upstream
 from tests.support.launches import kernels_must_run
 
@@ -34,16 +34,24 @@ def exercise(extension):
         for j, family in enumerate(families.families_of(fusion, combined=True)):
             case = families.Case(fusion, family, "cpu")
             case.plan(extension)
-            call = case.call(DTYPES[(i + j) % len(DTYPES)])
-            upstream = random_upstream(call)
-            moved = call.mapped(lambda t: t.to(device)).requiring_grad()
-            with kernels_must_run() as names:
-                outputs = moved()
-                grads = {name: grad.to(device) for name, grad in upstream.items()}
-                results = oracle.detached(outputs) | oracle.gradients(outputs, grads, moved.tensors)
-            assert_matches_formula(call, upstream, {name: t.cpu() for name, t in results.items()})
-            launched.update(names)
+            launched.update(checked(case.call(DTYPES[(i + j) % len(DTYPES)]), device))
+    operands = ("weight", "bias", "pre_bias", "scale", "shift")
+    shapes = [(2, 24, 40, 56), (2, 30, 19, 23)]
+    for shape, dtype, last in itertools.product(shapes, DTYPES[1:], (False, True)):
+        call = make_group_call(shape, 3, dtype, "cpu", operands, last, activation="silu")
+        launched.update(checked(call, device))
     return launched | exercise_fp8(extension)
+
+
+def checked(call, device):
+    upstream = random_upstream(call)
+    moved = call.mapped(lambda t: t.to(device)).requiring_grad()
+    with kernels_must_run() as names:
+        outputs = moved()
+        grads = {name: grad.to(device) for name, grad in upstream.items()}
+        results = oracle.detached(outputs) | oracle.gradients(outputs, grads, moved.tensors)
+    assert_matches_formula(call, upstream, {name: t.cpu() for name, t in results.items()})
+    return names
 
 
 def exercise_fp8(extension):

@@ -17,6 +17,9 @@ from benchmarks.measure import ALLOWED_FP8_ERROR, Workload
 from tests.support.launches import kernels_must_run
 
 SMALL = [
+    "gn:2x64x6x4",
+    "gnL:2x64x6x4",
+    "in:2x8x6x4",
     "rms:6x64",
     "ln:6x33:fp32",
     "lnT:1x3x4x32:fp16",
@@ -53,7 +56,7 @@ def test_ours_and_eager_compute_the_same_case(device, text):
 
 
 def test_every_listed_case_parses_and_every_operation_is_tested():
-    listed = [*cases.CORE, *cases.MORE_FUSIONS, *cases.HOST, *scaling.CASES]
+    listed = [*cases.CORE, *cases.MORE_FUSIONS, *cases.IMAGES, *cases.HOST, *scaling.CASES]
     assert [str(Case.parse(text)) for text in listed] == listed
     assert {Case.parse(text).kind for text in SMALL} == set(cases.OPS)
 
