@@ -69,6 +69,7 @@ DeviceFacts query_device(int device) {
   cudaFuncAttributes compiled;
   C10_CUDA_CHECK(cudaFuncGetAttributes(&compiled, finalize_kernel()));
   DeviceFacts facts;
+  facts.l2_bytes = attribute(cudaDevAttrL2CacheSize, device);
   facts.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device);
   facts.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   facts.overlaps_launches = compiled.ptxVersion >= 90;

@@ -48,7 +48,6 @@ void RowLayout::bind(Operand& operand, const View& view, bool splits_groups) {
     last_row += (dims_[i].size - 1) * stride;
   }
   if (operand.column_stride == size) {
-    operand.covered_from = first_row + -first_row % kVectorBytes;
     operand.covered_to = last_row + 1 - (last_row + columns * size) % kVectorBytes;
   }
   operands_[operand_count_++] = &operand;

@@ -58,12 +58,13 @@ struct Shape {
   }
 };
 
-// One tensor of a call. Strides are in bytes, and zero where it is broadcast.
+// One tensor of a call. Strides are in bytes, and zero where it is broadcast. Keep it small:
+// every launch passes a dozen or more, and a decode step shows their size.
 struct Operand {
   char* data = nullptr;  // Null when the call has no such operand.
-  // Rows that start in this range are contiguous, and whole aligned vectors that cover them do not
-  // reach outside the tensor.
-  uintptr_t covered_from = 0, covered_to = 0;
+  // Rows that start before this are contiguous, and whole aligned vectors that cover them do not
+  // reach past the tensor's end.
+  uintptr_t covered_to = 0;
   int64_t row_strides[kRowDims] = {};
   int64_t column_stride = 0;
   DType dtype = DType::kFloat32;

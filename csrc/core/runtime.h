@@ -10,6 +10,7 @@ constexpr int kMaxCluster = 8;  // The largest size that every GPU with clusters
 struct DeviceFacts {
   int multiprocessors = 0;
   int shared_bytes = 0;  // The most that one block may have.
+  int l2_bytes = 0;
   // Both need the kernels to have been compiled for sm_90 or newer, not only to run there.
   bool clusters = false;
   bool overlaps_launches = false;

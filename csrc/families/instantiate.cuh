@@ -18,7 +18,7 @@ const void* entry_point(int vectors) {
     if (vectors > kVectors) return entry_point<kFormat, kIndex, kVectors + 1>(vectors);
   }
   using Row = RowOf<AccessTraits<Pack<kFormat>, variant.access, kVectors>>;
-  using GroupPack = Pack<kFormat, variant.access & kUnaligned ? 1 : vector_size(kFormat)>;
+  using GroupPack = Pack<kFormat, group_vector_size(kFormat, variant.access)>;
   if constexpr (variant.family == Family::kRowForward && variant.access == kSmall) {
     return reinterpret_cast<const void*>(small_forward<Row>);
   } else if constexpr (variant.family == Family::kRowForward) {

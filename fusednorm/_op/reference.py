@@ -183,6 +183,9 @@ def _affine(call: Call, value: Tensor) -> Tensor:
 def _native(call: Call, x: Tensor, weight: Tensor | None = None, bias: Any = None) -> Tensor:
     if call.centre:
         return F.layer_norm(x, x.shape[-1:], weight, bias, call.eps)
+    if x.is_cuda and torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        # Before opset 23 the exporter cannot translate CUDA's rms_norm. ONNX drops the moves.
+        return _native(call, x.cpu(), None if weight is None else weight.cpu()).to(x.device)
     return F.rms_norm(x, x.shape[-1:], weight, call.eps)
 
 

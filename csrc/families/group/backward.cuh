@@ -8,23 +8,27 @@
 
 namespace fusednorm {
 
+struct ChannelTerms {
+  Moments moments;
+  float gain, offset;
+  float2 means;  // As Moments::input_gradient takes them.
+};
+
 // A tile's x and output gradient, from which both visits rebuild n and g.
 template <class P, class Tile, bool kLast>
 struct GroupGradient {
   static constexpr int N = P::kSize, K = Tile::kChannels;
   typename Tile::Data x, grad_out;
-  Moments moments[K];
-  Values<K> gain, offset;
+  ChannelTerms own[K];
 
-  FUSEDNORM_DEVICE GroupGradient(const GroupParams& p, const Tile& tile) {
+  // `means()` gives those of the served channel.
+  template <class Means>
+  FUSEDNORM_DEVICE GroupGradient(const GroupParams& p, const Tile& tile, Means means) {
     tile.template load<kLast>(p.x, x), tile.template load<kLast>(p.grad_out, grad_out);
-#pragma unroll
-    for (int k = 0; k < K; ++k) {
-      const float2 stats = tile.of_group(p.stats, tile.channel + k);
-      const ChannelAffine affine(p, tile.sample, tile.channel + k, true);
-      moments[k] = {stats.x - of_channel(p.pre_bias, tile.sample, tile.channel + k, 0.f), stats.y};
-      gain[k] = affine.gain, offset[k] = affine.offset;
-    }
+    const float2 stats = tile.of_group(p.stats);
+    const ChannelAffine affine(p, tile.sample, tile.served, true);
+    const Moments moments{stats.x - of_channel(p.pre_bias, tile.sample, tile.served, 0.f), stats.y};
+    tile.spread(ChannelTerms{moments, affine.gain, affine.offset, means()}, own);
   }
 
   // Calls visit(vector number, n, g), once.
@@ -32,8 +36,9 @@ struct GroupGradient {
   FUSEDNORM_DEVICE void for_each_vector(const GroupParams& p, const Tile& tile, Visit visit) {
     const auto one = [&](int v, Bits input, Bits upstream, const Options& options) {
       const Values<N> values = P::unpack(input, p.x.dtype);
-      const auto n = tabulate<N>([&](int i) { return moments[i % K].normalise(values[i]); });
-      const auto y = tabulate<N>([&](int i) { return fmaf(n[i], gain[i % K], offset[i % K]); });
+      const auto n = tabulate<N>([&](int i) { return own[i % K].moments.normalise(values[i]); });
+      const auto y =
+          tabulate<N>([&](int i) { return fmaf(n[i], own[i % K].gain, own[i % K].offset); });
       visit(v, n, P::unpack(upstream, p.grad_out.dtype) * activate<P>(y, options).slope);
     };
     const auto unrolled = [&](const Options& options) {
@@ -50,7 +55,8 @@ template <class P, class Tile>
 FUSEDNORM_DEVICE void reduce_gradient(const GroupParams& p, const Tile& tile) {
   constexpr int K = Tile::kChannels;
   float2 sums[K] = {}, normed[K] = {};
-  GroupGradient<P, Tile, false>(p, tile).for_each_vector(p, tile, [&](int, auto n, auto g) {
+  GroupGradient<P, Tile, false> gradient(p, tile, [] { return float2{}; });
+  gradient.for_each_vector(p, tile, [&](int, auto n, auto g) {
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i)
       add_gradient_terms(sums[i % K], g[i], n[i]), normed[i % K].x += n[i];
@@ -111,16 +117,13 @@ FUSEDNORM_DEVICE void merge_gradient(const GroupParams& p, const Team& team) {
 template <class P, class Tile, class Wait>
 FUSEDNORM_DEVICE void apply_gradient(const GroupParams& p, const Tile& tile, Wait wait) {
   constexpr int K = Tile::kChannels;
-  GroupGradient<P, Tile, true> gradient(p, tile);
-  wait();
-  float2 means[K];
-#pragma unroll
-  for (int k = 0; k < K; ++k) means[k] = tile.of_group(p.means, tile.channel + k);
+  GroupGradient<P, Tile, true> gradient(p, tile, [&] { return wait(), tile.of_group(p.means); });
   gradient.for_each_vector(p, tile, [&](int v, auto n, auto g) {
-    tile.store(p.out, v, tabulate<P::kSize>([&](int i) {
-                 return gradient.moments[i % K].input_gradient(g[i] * gradient.gain[i % K], n[i],
-                                                               means[i % K]);
-               }));
+    const auto grad = tabulate<P::kSize>([&](int i) {
+      const ChannelTerms& own = gradient.own[i % K];
+      return own.moments.input_gradient(g[i] * own.gain, n[i], own.means);
+    });
+    tile.store(p.out, v, grad);
   });
 }
 

@@ -83,6 +83,10 @@ FUSEDNORM_DEVICE void merge_moments(const GroupParams& p, const Team& team) {
                 {static_cast<float>(pivot + offset), static_cast<float>(rstd)}, true);
 }
 
+struct alignas(16) ChannelMap {
+  float mean, gain, offset;
+};
+
 template <class P, class Tile, class Wait>
 FUSEDNORM_DEVICE void apply_moments(const GroupParams& p, const Tile& tile, Wait wait) {
   constexpr int N = P::kSize, K = Tile::kChannels;
@@ -90,24 +94,18 @@ FUSEDNORM_DEVICE void apply_moments(const GroupParams& p, const Tile& tile, Wait
   tile.template load<true>(p.x, x);
   const Rounding& r = p.rounding;
   const bool modulates_apart = p.scale && r.affine != DType::kFloat32;
-  Values<K> mean, gain, offset;
-#pragma unroll
-  for (int k = 0; k < K; ++k) {
-    const ChannelAffine affine(p, tile.sample, tile.channel + k, !modulates_apart);
-    mean[k] = -mean_shift(p, tile.sample, tile.channel + k), gain[k] = affine.gain,
-    offset[k] = affine.offset;
-  }
+  const ChannelAffine served(p, tile.sample, tile.served, !modulates_apart);
+  const float shift = mean_shift(p, tile.sample, tile.served);
   wait();
-#pragma unroll
-  for (int k = 0; k < K; ++k) {
-    const float2 moments = tile.of_group(p.stats, tile.channel + k);
-    mean[k] += moments.x, gain[k] *= moments.y;
-  }
+  const float2 moments = tile.of_group(p.stats);
+  ChannelMap own[K];
+  tile.spread(ChannelMap{moments.x - shift, served.gain * moments.y, served.offset}, own);
   add_if_rounded<P>(p, tile, x);
   const auto affine = [&](Bits bits) {
     const Values<N> values = P::unpack(bits, p.x.dtype);
-    return tabulate<N>(
-        [&](int i) { return fmaf(values[i] - mean[i % K], gain[i % K], offset[i % K]); });
+    return tabulate<N>([&](int i) {
+      return fmaf(values[i] - own[i % K].mean, own[i % K].gain, own[i % K].offset);
+    });
   };
   const auto finish = [&](int v, const Values<N>& y, const Options& options) {
     const Values<N> result = activate<P>(P::round(y, r.result), options).value;

@@ -11,7 +11,21 @@
 namespace fusednorm {
 
 constexpr int kGroupThreads = 256;
-FUSEDNORM_INLINE constexpr int group_vectors(int vector_size) { return vector_size == 1 ? 16 : 8; }
+
+// With the channels last each element of a vector has its own coefficients, and eight would spill.
+FUSEDNORM_INLINE constexpr int group_vector_size(Format format, unsigned access) {
+  return access & kUnaligned ? 1 : access & kChannelsLast ? 4 : vector_size(format);
+}
+FUSEDNORM_INLINE constexpr int group_vectors(Format format, int size) {
+  return size < vector_size(format) ? 16 : 8;
+}
+
+// Shared memory holds the sums over a tile of `channels`, and then each channel's coefficients.
+FUSEDNORM_INLINE constexpr int group_sums_bytes(int channels) {
+  return kBlockScratchBytes +
+         (1 + kGroupThreads / kWarpSize) * (channels < 2 ? 2 : channels) * kPair;
+}
+constexpr int kGroupCoefficientBytes = 32;
 
 // Full-size operands are dense and of one layout. The others have a stride for the sample in their
 // innermost row dimension. In backward, `out` is the input's gradient.

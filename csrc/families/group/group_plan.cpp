@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 #include <stdexcept>
 #include <utility>
 
@@ -38,20 +37,20 @@ Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
                        converts(p.rounding.result);
   Problem problem{p.grad_out ? Family::kGroupBackward : Family::kGroupForward,
                   uniform ? own : kMixed};
-  if (!moves_in_vectors(p, vector_size(problem.format)) &&
-      moves_in_vectors(p, vector_size(kMixed))) {
+  problem.access = p.channels_last ? kChannelsLast : 0u;
+  if (!moves_in_vectors(p, vector_size(kMixed))) {
+    problem.access |= kUnaligned;
+  } else if (!moves_in_vectors(p, group_vector_size(problem.format, problem.access))) {
     problem.format = kMixed;
   }
-  const int count =
-      moves_in_vectors(p, vector_size(problem.format)) ? vector_size(problem.format) : 1;
-  problem.access = (count == 1 ? kUnaligned : 0u) | (p.channels_last ? kChannelsLast : 0u);
 
-  // Lanes lie along memory. With the channels last, eight of them cover a line.
-  const int vectors = group_vectors(count);
-  const int lanes =
-      p.channels_last ? std::min(power_of_two_above(p.channels / count), count == 1 ? kWarpSize : 8)
-                      : power_of_two_above(
-                            std::min<int64_t>(ceil_div(p.positions, count * vectors), kWarpSize));
+  // Lanes lie along memory. With the channels last, they cover a line.
+  const int count = group_vector_size(problem.format, problem.access);
+  const int vectors = group_vectors(problem.format, count);
+  const int lanes = p.channels_last ? std::min(power_of_two_above(p.channels / count),
+                                               count == 1 ? kWarpSize : vectors)
+                                    : power_of_two_above(std::min<int64_t>(
+                                          ceil_div(p.positions, count * vectors), kWarpSize));
   const int rows = kGroupThreads / lanes;
   p.unit_channels = unit_channels(p);
   p.sample_units = Divisor(p.channels / p.unit_channels);
@@ -73,16 +72,20 @@ Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
   p.merge_lanes = power_of_two_above(std::min<uint32_t>(p.segments.value, kWarpSize));
   const int groups = p.unit_channels / p.group_channels.value;
   p.merges = std::min(ceil_div(groups, kGroupThreads / p.merge_threads), unit_tiles);
-  // Each step trails the one before by about the blocks that are resident, and so seldom waits.
-  const char* tune = std::getenv("FUSEDNORM_SLACK");
-  const int slack = device.multiprocessors * (tune ? std::atoi(tune) : 8) / (p.grad_out ? 12 : 8);
+  // Each step trails the one before by about the blocks that are resident, and so seldom waits,
+  // but by less if the tiles in between would then leave L2.
+  const int64_t tile_bytes = kGroupThreads * vectors * count *
+                             (size_of(own) + (p.grad_out ? size_of(p.grad_out.dtype) : 0));
+  const int64_t spare = (device.l2_bytes * 0.45 / tile_bytes - unit_tiles) / 2;
+  const int slack =
+      std::clamp<int64_t>(spare, device.multiprocessors / 4, device.multiprocessors * 3 / 2);
   p.head = std::min(tiles, unit_tiles + slack);
   p.lead = p.merges + slack;
 
   Plan plan{problem.format, variant_with(problem, 0), {vectors, lanes, rows}};
   plan.blocks = 2 * p.tiles + p.lead;
-  plan.shared.bytes =
-      kBlockScratchBytes + (1 + kGroupThreads / kWarpSize) * std::max(lanes * count, 2) * kPair;
+  const int tile_channels = p.channels_last ? lanes * count : 0;
+  plan.shared.bytes = group_sums_bytes(tile_channels) + tile_channels * kGroupCoefficientBytes;
   return plan;
 }
 

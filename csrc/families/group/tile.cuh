@@ -30,12 +30,13 @@ struct ChannelAffine {
 template <class P, bool kChannelsLast>
 class GroupTile {
  public:
-  static constexpr int N = P::kSize, kVectors = group_vectors(N);
+  static constexpr int N = P::kSize, kVectors = group_vectors(P::kStorage, N);
   static constexpr int kChannels = kChannelsLast ? N : 1;  // Of the thread, and of each vector.
   using Data = Bits[kVectors];
 
   uint32_t unit, sample, channel, segment;
-  int vectors;  // Those of the thread's that exist.
+  uint32_t served;  // The channel whose coefficients the thread looks up: see `spread`.
+  int vectors;      // Those of the thread's that exist.
 
   FUSEDNORM_DEVICE GroupTile(const GroupParams& p, uint32_t tile) : p_(p) {
     unit = p.unit_tiles.quotient(tile), sample = p.sample_units.quotient(unit);
@@ -47,8 +48,13 @@ class GroupTile {
       const uint32_t index = tile * blockDim.y + threadIdx.y;
       channel = p.segments.quotient(index), segment = index - channel * p.segments.value;
     }
+    if constexpr (kChannelsLast) {
+      served = channel - threadIdx.x * N + (thread_in_block() & (blockDim.x * N - 1));
+      served = served < p.channels ? served : 0;
+    }
     exists_ = channel < p.unit_channels;
     channel = (exists_ ? channel : 0) + (unit - sample * p.sample_units.value) * p.unit_channels;
+    if constexpr (!kChannelsLast) served = channel;
     const uint32_t first =
         segment * p.segment_positions + (kChannelsLast ? threadIdx.y : threadIdx.x * N);
     const uint32_t step = kChannelsLast ? blockDim.y : blockDim.x * N;
@@ -87,10 +93,28 @@ class GroupTile {
     return by_channel([&](uint32_t c) { return of_channel(operand, sample, c, 0.f); });
   }
 
-  // A channel's entry in a table of pairs by [sample][group].
-  FUSEDNORM_DEVICE float2 of_group(const float* table, uint32_t c) const {
-    const int64_t index = int64_t{sample} * p_.options.groups + p_.group_channels.quotient(c);
+  // The served channel's entry in a table of pairs by [sample][group].
+  FUSEDNORM_DEVICE float2 of_group(const float* table) const {
+    const int64_t index = int64_t{sample} * p_.options.groups + p_.group_channels.quotient(served);
     return arch::as_global(reinterpret_cast<const float2*>(table))[index];
+  }
+
+  // Trades the served channel's coefficients for those of the thread's own channels, which it would
+  // be slow to look up one after another. Every thread of the block must call this, at most once.
+  template <class Coefficients>
+  FUSEDNORM_DEVICE void spread(const Coefficients& found, Coefficients (&own)[kChannels]) const {
+    static_assert(sizeof(Coefficients) <= kGroupCoefficientBytes);
+    if constexpr (kChannelsLast) {
+      const int count = blockDim.x * N, t = thread_in_block();
+      auto* table =
+          reinterpret_cast<Coefficients*>(arch::shared_memory() + group_sums_bytes(count));
+      if (t < count) table[t % N * blockDim.x + t / N] = found;
+      arch::sync_block();
+#pragma unroll
+      for (int k = 0; k < N; ++k) own[k] = table[k * blockDim.x + threadIdx.x];
+    } else {
+      own[0] = found;
+    }
   }
 
   // Sums each channel's pair over the segment. Every thread of the block must call this.
