@@ -185,7 +185,9 @@ def verify(patched: nn.Module, original: nn.Module, device: str) -> tuple[int, s
             except Exception:
                 continue  # Not a call that this class takes.
             compared += 1
-            if not same_bits and count == 1:  # Its statistics, and even its eps, may be rounded to 16 bits.
+            if (
+                not same_bits and count == 1
+            ):  # Its statistics, and even its eps, may be rounded to 16 bits.
                 wide = outcome(copy.deepcopy(original).float(), [t.float() for t in inputs], False)
                 theirs = [t.detach().copy_(w) for t, w in zip(theirs, wide, strict=True)]
             narrowest = max(dtype, parameter_dtype, key=lambda d: torch.finfo(d).eps)

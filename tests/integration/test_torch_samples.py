@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 import fusednorm
 from tests.support import compare, oracle
@@ -44,6 +45,20 @@ def test_opinfo_samples(device, name, dtype):
         if ours.numel():
             outcome = compare.check(as_call(name, *arguments, **sample.kwargs))
             assert torch.equal(ours, outcome.results["out"])
+
+
+@pytest.mark.parametrize("name", ["group_norm", "instance_norm"])
+def test_opinfo_samples_of_group_norms(device, name):
+    samples = databases()[0][f"nn.functional.{name}"].sample_inputs(device, torch.float32)
+    samples = [sample for sample in samples if sample.kwargs.get("running_mean") is None]
+    assert samples
+    with kernels_must_run():
+        for sample in samples + [sample.noncontiguous() for sample in samples]:
+            own = sample.kwargs.keys() - {"running_mean", "running_var", "momentum"}
+            arguments, options = (sample.input, *sample.args), {k: sample.kwargs[k] for k in own}
+            wide = tree_map_only(torch.Tensor, lambda t: t.cpu().double(), (arguments, options))
+            exact = getattr(F, name)(*wide[0], **wide[1]).to(sample.input)
+            torch.testing.assert_close(getattr(fusednorm, name)(*arguments, **options), exact)
 
 
 def test_opinfo_complex_samples(device):
