@@ -143,8 +143,10 @@ inline constexpr Variant kVariants[] = {
 
     {Family::kColumnForward, 0, 0},
     {Family::kColumnForward, kActivate, 0},
+    {Family::kColumnForward, kActivate, kUnaligned},
     {Family::kColumnBackward, kCentre, 0},
     {Family::kColumnBackward, kCentre | kActivate, 0},
+    {Family::kColumnBackward, kCentre | kActivate, kUnaligned},
 
     {Family::kGroupForward, 0, 0},
     {Family::kGroupForward, 0, kChannelsLast},

@@ -111,10 +111,14 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
   for (const Format format : {problem.format, kMixed}) {
     if (!rows && !plan && aligns(format)) plan = plan_columns(problem, format, facts);
   }
+  if (!rows && !plan) {
+    problem.access |= kUnaligned;
+    plan = plan_columns(problem, problem.format, facts);
+  }
   if (!plan) {
     if (problem.family == Family::kColumnForward) problem.family = Family::kRowForward;
     if (problem.family == Family::kColumnBackward) problem.family = Family::kRowBackward;
-    if (!rows || !aligns(problem.format)) problem.access |= kUnaligned;
+    if (rows && !aligns(problem.format)) problem.access |= kUnaligned;
     problem.least_threads = std::max(1, lane_columns / vector_size(problem.format));
     plan = plan_rows(problem, facts, probe_state.tile);
   }

@@ -18,6 +18,8 @@ const void* entry_point(int vectors) {
     if (vectors > kVectors) return entry_point<kFormat, kIndex, kVectors + 1>(vectors);
   }
   using Row = RowOf<AccessTraits<Pack<kFormat>, variant.access, kVectors>>;
+  using Columns = std::conditional_t<(variant.access & kUnaligned) != 0,
+                                     UnalignedStrip<Pack<kFormat>>, Strip<Pack<kFormat>>>;
   using GroupPack = Pack<kFormat, group_vector_size(kFormat, variant.access)>;
   if constexpr (variant.family == Family::kRowForward && variant.access == kSmall) {
     return reinterpret_cast<const void*>(small_forward<Row>);
@@ -32,9 +34,9 @@ const void* entry_point(int vectors) {
     return reinterpret_cast<const void*>(
         group_backward<GroupPack, (variant.access & kChannelsLast) != 0>);
   } else if constexpr (variant.family == Family::kColumnForward) {
-    return reinterpret_cast<const void*>(column_forward<Pack<kFormat>, variant.stages>);
+    return reinterpret_cast<const void*>(column_forward<Columns, variant.stages>);
   } else {
-    return reinterpret_cast<const void*>(column_backward<Pack<kFormat>, variant.stages>);
+    return reinterpret_cast<const void*>(column_backward<Columns, variant.stages>);
   }
 }
 

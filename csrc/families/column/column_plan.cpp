@@ -22,7 +22,7 @@ std::optional<Plan> plan_columns(Problem problem, Format format, const DeviceFac
   const bool forward = problem.family == Family::kColumnForward;
   problem.format = format;
   Tile tile = preferred_tile(problem, forward);
-  if (problem.access || tile.vectors > device.shared_bytes / kWarpBytes) return {};
+  if (problem.access & ~kUnaligned || tile.vectors > device.shared_bytes / kWarpBytes) return {};
   cover(problem);
   // Gives up depth and then lanes, until the tile fits.
   for (; tile.threads * tile.rows >= kWarpSize; tile.stages > 1 ? --tile.stages : tile.rows /= 2) {

@@ -15,10 +15,10 @@ FUSEDNORM_DEVICE Values<N> normalise(const Values<N>& x, const Moments (&moments
 }
 
 // Also stores them, if they are wanted. Every thread of the block must call this.
-template <class P>
-FUSEDNORM_DEVICE void column_moments(const KernelParams& p, const Strip<P>& strip,
-                                     Moments (&moments)[P::kSize]) {
-  constexpr int N = P::kSize;
+template <class Strip>
+FUSEDNORM_DEVICE void column_moments(const KernelParams& p, const Strip& strip,
+                                     Moments (&moments)[Strip::N]) {
+  constexpr int N = Strip::N;
   // One thread settles each row. It tells the others (mean, rstd), or (pivot, -zoom) for a retry.
   float2 verdicts[N];
   MomentFinder finder;
@@ -48,18 +48,19 @@ FUSEDNORM_DEVICE void column_moments(const KernelParams& p, const Strip<P>& stri
       return MomentFinder{-verdicts[row].y, verdicts[row].x}.deviation(value);
     });
   }
-  if (p.stats && strip.exists() && threadIdx.y < N) {
+  if (p.stats && threadIdx.y < N && strip.has(threadIdx.y)) {
     store_moments(strip.stats(threadIdx.y), found, p.options.centre);
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) moments[i] = {verdicts[i].x, verdicts[i].y};
 }
 
-template <class P, unsigned kStages>
+template <class Strip, unsigned kStages>
 FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
 column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
-  constexpr int N = P::kSize;
-  const Strip<P> strip(p, blockIdx.x, 0);
+  using P = typename Strip::Pack;
+  constexpr int N = Strip::N;
+  const Strip strip(p, blockIdx.x, 0);
   arch::wait_for_previous_kernel(), arch::admit_next_kernel();
   strip.fetch(p.x);
   arch::end_copy_batch();
@@ -67,8 +68,8 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
 
   Moments moments[N];
   column_moments(p, strip, moments);
-  const Cursor out = strip.cursor(p.out);
-  const auto after = typename Pipeline<Strip<P>, kStages>::Stages().composed(
+  const auto out = strip.cursor(p.out);
+  const auto after = typename Pipeline<Strip, kStages>::Stages().composed(
       [&](auto& stage) { return stage.after(p, strip); });
   strip.for_each_channel([&](const Coordinate& at) {
     const Values<N> y = apply_affine<P>(
@@ -80,19 +81,19 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
 }
 
 // `hand_over` runs between the tile's two barriers, in the threads whose threadIdx.y is below N.
-template <unsigned kStages, class P, class HandOver>
-FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip<P>& strip,
-                                           const Moments (&moments)[P::kSize],
+template <unsigned kStages, class Strip, class HandOver>
+FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip& strip,
+                                           const Moments (&moments)[Strip::N],
                                            const ChannelSums& channels, HandOver hand_over) {
-  constexpr int N = P::kSize;
+  constexpr int N = Strip::N;
   // The gradient of n * weight + bias.
   const auto gradient = [&](const Coordinate& at, const Values<N>& normed) {
     const auto affine = [&] {
       const Values<N> weighted = normed * splat<N>(channels.weight(at.column));
       return p.bias ? weighted + strip.load({p.bias, p.bias.data}, at) : weighted;
     };
-    Values<N> grad = strip.read(p.grad_out, at);
-    typename Pipeline<Strip<P>, kStages>::Stages().each_reversed(
+    Values<N> grad = strip.mask(strip.read(p.grad_out, at));
+    typename Pipeline<Strip, kStages>::Stages().each_reversed(
         [&](auto& stage) { grad = stage.through_after({p, strip, at}, grad, affine); });
     return grad;
   };
@@ -116,7 +117,7 @@ FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip<
   });
   if (!p.grad.x) return;
 
-  const Cursor grad_x = strip.cursor(p.grad.x);
+  const auto grad_x = strip.cursor(p.grad.x);
   strip.for_each_channel([&](const Coordinate& at) {
     const Values<N> normed = normalise(strip.read(p.x, at), moments);
     const Values<N> grad = gradient(at, normed) * splat<N>(channels.weight(at.column));
@@ -126,13 +127,13 @@ FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip<
   });
 }
 
-template <class P, unsigned kStages>
+template <class Strip, unsigned kStages>
 FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
 column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
-  constexpr int N = P::kSize;
+  constexpr int N = Strip::N;
   const uint32_t tiles = (p.shape.rows + blockDim.x * N - 1) / (blockDim.x * N);
   const auto strip_at = [&](int step, int stage) {
-    return Strip<P>(p, blockIdx.x + step * gridDim.x, stage);
+    return Strip(p, blockIdx.x + step * gridDim.x, stage);
   };
   // One thread loads a row's statistics, a tile ahead, and hands them over in shared memory.
   auto* shared_moments = reinterpret_cast<Moments*>(arch::shared_memory() + p.shared.extra_offset);
@@ -152,7 +153,7 @@ column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
   run_ring<false>(
       p, (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x,
       [&](int step, int stage) {
-        const Strip<P> strip = strip_at(step, stage);
+        const Strip strip = strip_at(step, stage);
         strip.fetch(p.x), strip.fetch(p.grad_out);
       },
       [] {},

@@ -95,6 +95,10 @@ FUSEDNORM_DEVICE void merge_gradient(const GroupParams& p, const Team& team) {
     if (!exists || lane > 0) return;
     sum(kGradSum, channel) = sums.x, sum(kNormedSum, channel) = sums.y,
                   sum(kBranchSum, channel) = normed.x;
+    // Finalize reads whole vectors, padding included.
+    for (int c = p.channels; channel + 1 == p.channels && c < p.sums.pitch; ++c) {
+      sum(kGradSum, c) = sum(kNormedSum, c) = sum(kBranchSum, c) = 0.f;
+    }
     const double gain = ChannelAffine(p, team.sample, channel, true).gain;
     of_grad += gain * sums.x, of_product += gain * sums.y;
   });

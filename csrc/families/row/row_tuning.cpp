@@ -127,11 +127,12 @@ double backward_cost(const Problem& problem, const Tile& tile, bool wide) {
 
 // The vectors, threads and cluster.
 std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int max_cluster) {
-  constexpr int kLeastInCluster = 384;  // Vectors for each block.
+  // Vectors for each block. The general unaligned kernel needs every warp that can be resident.
+  const int least = problem.is_odd() && !problem.is_offset() ? 192 : 384;
   const int vectors = vectors_in_row(problem);
-  const bool wide = vectors > max_vectors * kLeastInCluster;
-  const int needed = static_cast<int>(ceil_div(vectors, max_vectors * kLeastInCluster));
-  const int largest = wide ? std::min(std::max(vectors / kLeastInCluster, needed), max_cluster) : 1;
+  const bool wide = vectors > max_vectors * least;
+  const int needed = static_cast<int>(ceil_div(vectors, max_vectors * least));
+  const int largest = wide ? std::min(std::max(vectors / least, needed), max_cluster) : 1;
   const auto cost = [&](const Tile& tile) { return backward_cost(problem, tile, wide); };
   std::optional<Tile> best;
   for (int cluster = 1; cluster <= largest; ++cluster) {
@@ -176,7 +177,6 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
   const int share = static_cast<int>(ceil_div(vectors_in_row(problem), cluster));
   const auto cost = [&](int each, int threads) {
     return 1.0 * each * threads / share / filled(wants.room, threads) +
-
            wants.keenness * std::abs(std::log2(each / wants.vectors));
   };
   const bool holdable = plain && share <= kMostHeldVectors * kMostHeldThreads && cluster == 1;
