@@ -65,7 +65,10 @@ IMAGES = [
         for sizes in ("8x320x128x128", "32x1280x32x32", "1x128x1024x1024")
     ),
     "gn:1x256x17x128x128",
+    "gnT:16x640x64x64",
     "in:2x32x128x128x128",
+    "l2:1x96x4x480x832",
+    "l2:1x384x4x120x208",
     "chan:1024x768x7x7",
     "chan:128x1536x14x14",
 ]
@@ -319,6 +322,26 @@ OPS = {
     ),
     "gn": group("GroupNorm of 32 groups, then SiLU", channels_last=False),
     "gnL": group("the same with the channels last", channels_last=True),
+    "gnT": Op(
+        "the same with a time embedding added first",
+        "BATCH CHANNELS LENGTH ...",
+        lambda r, n, c, *s: [r(n, *s, c).movedim(-1, 1), r(c), r(c), r(n, c, *[1] * len(s))],
+        lambda x, weight, bias, time: F.silu(F.group_norm(x + time, 32, weight, bias, EPS)),
+        lambda x, weight, bias, time: fusednorm.group_norm(
+            x, 32, weight, bias, EPS, pre_bias=time, activation="silu"
+        ),
+    ),
+    "l2": Op(
+        "a video VAE's L2 norm over dimension 1, then SiLU",
+        "BATCH CHANNELS LENGTH ...",
+        lambda r, *s: [r(*s), r(s[1])],
+        lambda x, weight: F.silu(
+            F.normalize(x) * len(weight) ** 0.5 * weight.view(-1, *[1] * (x.dim() - 2))
+        ),
+        lambda x, weight: fusednorm.l2_norm(
+            x, weight, dim=1, gain=len(weight) ** 0.5, activation="silu"
+        ),
+    ),
     "in": Op(
         "InstanceNorm",
         "BATCH CHANNELS LENGTH ...",
@@ -397,7 +420,7 @@ class Case:
 
     def output_gradients(self, operands: list[Tensor]) -> list[Tensor]:
         # Attention hands back the gradient of rotated heads in the layout that it was given.
-        follows_input = "rope" in self.kind or self.kind == "gnL"
+        follows_input = "rope" in self.kind or self.kind in ("gnL", "gnT")
         layout = torch.preserve_format if follows_input else torch.contiguous_format
         count = self.op.outputs if self.op.trains else 0
         return [torch.randn_like(operand, memory_format=layout) for operand in operands[:count]]

@@ -13,7 +13,7 @@ class Strip {
   using Pack = P;
   using Vector = typename P::Vector;
   static constexpr int N = P::kSize;
-  static constexpr bool kIsOffset = false;
+  static constexpr bool kIsOffset = false, kIsUnaligned = false;
 
   FUSEDNORM_DEVICE Strip(const KernelParams& p, uint32_t tile, int stage)
       : p_(p),
@@ -27,8 +27,6 @@ class Strip {
   }
 
   FUSEDNORM_DEVICE bool has(int) const { return exists(); }
-  // Zeroes the rows that do not exist.
-  FUSEDNORM_DEVICE Vector mask(const Vector& values) const { return values; }
 
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_channel(Visit visit) const {
@@ -50,6 +48,11 @@ class Strip {
       P::copy_async(slot(operand, at), address(from, at), operand.dtype);
     });
   }
+
+  // As a row's: every lane of the warp must call these, once the copies have landed and after the
+  // last write.
+  FUSEDNORM_DEVICE void settle() const {}
+  FUSEDNORM_DEVICE void finish_result(const Cursor&) const {}
 
   FUSEDNORM_DEVICE Vector read(const Operand& operand, const Coordinate& at) const {
     return P::unpack(*slot(operand, at), operand.dtype);
@@ -77,67 +80,6 @@ class Strip {
   uint32_t first_row_;
   RowIndex index_;
   char* slots_;
-};
-
-// For rows that do not move in whole vectors, as in a 7 x 7 image. Elements move one at a time, so
-// a thread's rows lie blockDim.x apart, and adjacent lanes touch adjacent elements. A row past the
-// end reads as the last one.
-template <class P>
-class UnalignedStrip : public Strip<P> {
-  using Element = fusednorm::Pack<P::kStorage, 1>;
-
- public:
-  using Vector = typename P::Vector;
-  static constexpr int N = P::kSize;
-  struct Cursors {
-    const Operand& operand;
-    char* starts[N];
-  };
-
-  FUSEDNORM_DEVICE UnalignedStrip(const KernelParams& p, uint32_t tile, int stage)
-      : Strip<P>(p, tile, stage) {
-    this->first_row_ = tile * blockDim.x * N + threadIdx.x;
-  }
-
-  FUSEDNORM_DEVICE bool has(int i) const { return row(i) < this->p_.shape.rows; }
-  FUSEDNORM_DEVICE char* stats(int i) const { return this->p_.stats.row(locate(i)); }
-
-  FUSEDNORM_DEVICE Vector mask(const Vector& values) const {
-    return tabulate<N>([&](int i) { return has(i) ? values[i] : 0.f; });
-  }
-
-  FUSEDNORM_DEVICE Cursors cursor(const Operand& operand) const {
-    Cursors cursors{operand, {}};
-#pragma unroll
-    for (int i = 0; i < N; ++i) cursors.starts[i] = operand.row(locate(i));
-    return cursors;
-  }
-
-  FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
-    const Cursors from = cursor(operand);
-    this->for_each_channel([&](const Coordinate& at) {
-      const Vector values = tabulate<N>([&](int i) {
-        const char* source = this->address({operand, from.starts[i]}, at);
-        return Element::unpack(Element::load(source, operand.dtype), operand.dtype)[0];
-      });
-      *this->slot(operand, at) = P::pack(values, operand.dtype);
-    });
-  }
-
-  FUSEDNORM_DEVICE void write(const Cursors& to, const Coordinate& at, const Vector& values) const {
-    const DType dtype = to.operand.dtype;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      char* target = this->address({to.operand, to.starts[i]}, at);
-      if (has(i)) Element::store(target, Element::pack({values[i]}, dtype), dtype);
-    }
-  }
-
- private:
-  FUSEDNORM_DEVICE uint32_t row(int i) const { return this->first_row_ + i * blockDim.x; }
-  FUSEDNORM_DEVICE RowIndex locate(int i) const {
-    return this->p_.shape.locate(has(i) ? row(i) : this->p_.shape.rows - 1);
-  }
 };
 
 }  // namespace fusednorm

@@ -52,6 +52,10 @@ void check_call(const Call& call, bool adds) {
               ", but the limit is ", kMaxWidth);
   TORCH_CHECK(x.numel() == 0 || x.numel() / width <= kMaxRows, "fusednorm: there are ",
               x.numel() / width, " rows, but the limit is ", kMaxRows);
+  TORCH_CHECK(!rounds_biased(options) ||
+                  (in.pre_bias.defined() && options.biased_dtype == torch_dtype(x.scalar_type())),
+              "fusednorm: only x + pre_bias can be rounded, and only to x's dtype");
+  TORCH_CHECK(!options.l2 || !options.centre, "fusednorm: an L2 norm is not centred");
   if (options.groups) {
     TORCH_CHECK(options.groups > 0 && options.dim == 1 - x.dim() && width % options.groups == 0,
                 "fusednorm: ", options.groups, " groups do not divide dimension 1 of ", x.sizes());
@@ -61,9 +65,11 @@ void check_call(const Call& call, bool adds) {
         "fusednorm: a group norm takes only pre_bias, a weight, a bias and modulation");
     return;
   }
-  TORCH_CHECK(!in.pre_bias.defined(), "fusednorm: pre_bias needs groups");
-  TORCH_CHECK(options.dim == -1 || (!adds && call.has_only({Id::x, Id::weight, Id::bias})),
-              "fusednorm: only plain norms can normalise a dimension other than the last");
+  TORCH_CHECK(!in.pre_bias.defined() || in.pre_bias.dim() == 1,
+              "fusednorm: pre_bias must be a vector, unless there are groups");
+  TORCH_CHECK(
+      options.dim == -1 || (!adds && call.has_only({Id::x, Id::weight, Id::bias, Id::pre_bias})),
+      "fusednorm: only plain norms can normalise a dimension other than the last");
   TORCH_CHECK(
       !in.gate.defined() || (!adds && call.has_only({Id::x, Id::weight, Id::bias, Id::gate})),
       "fusednorm: a gate can be combined only with a weight and a bias");

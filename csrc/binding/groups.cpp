@@ -66,7 +66,6 @@ void run_groups(const Call& call, const Tensor& stats, const Tensor& grad_out, c
   if (!grad_out.defined() && p.options.step_dtype != TorchDType::kNone) {
     const DType step = kernel_dtype(scalar_type(p.options.step_dtype));
     p.rounding = modulation_rounding(p.scale, p.options, step);
-    p.rounds_input = p.pre_bias && p.pre_bias.dtype == p.x.dtype && p.x.dtype != DType::kFloat32;
   }
 
   const Plan plan = plan_group_call(p, x.get_device());

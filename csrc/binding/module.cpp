@@ -111,7 +111,8 @@ py::object plain(Object input, Object shape, Object weight, Object bias, Object 
   }
 
   options.centre = centre, options.dim = -1, options.activation = Activation::kSilu;
-  options.out_dtype = torch_dtype(dtype), options.summed_dtype = TorchDType::kNone;
+  options.out_dtype = torch_dtype(dtype),
+  options.summed_dtype = options.biased_dtype = TorchDType::kNone;
   options.eps = std::numeric_limits<float>::epsilon();
   if ((centre || !eps.is_none()) && !(take_number(eps, options.eps) && options.eps >= 0))
     return py::none();

@@ -33,7 +33,10 @@
   OPTION(Activation, out_activation)           \
   OPTION(float, negative_slope)                \
   OPERAND(pre_bias, kParameter, pre_bias)      \
-  OPTION(int, groups)
+  OPTION(int, groups)                          \
+  OPTION(TorchDType, biased_dtype)             \
+  OPTION(bool, l2)                             \
+  OPTION(float, gain)
 
 namespace fusednorm {
 

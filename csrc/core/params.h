@@ -125,6 +125,11 @@ struct Rounding {
   DType result = DType::kFloat32;     // Before the conversion to the output's dtype.
 };
 
+// Whether x + pre_bias is rounded to x's dtype.
+FUSEDNORM_INLINE bool rounds_biased(const Options& options) {
+  return options.biased_dtype != TorchDType::kNone;
+}
+
 struct KernelHeader {
   Shape shape;
   Tile tile;
@@ -132,6 +137,8 @@ struct KernelHeader {
   Pace pace;
   Options options;
   int rotary_width = 0;
+  int piece_rows = 0;  // Unaligned columns: how many adjacent rows move in one access.
+  float most_rstd = 0.f, inverse_gain = 0.f;  // L2 norm: 1 / eps, and 1 / gain or else 0.
   Operand stats;
 };
 
@@ -162,7 +169,7 @@ struct ForwardParams : KernelParams {
 enum ColumnSum : int {
   kNormedSum,  // g * n
   kGradSum,    // g
-  kBranchSum,  // the gradient of summed * the branch; or in a group norm, pre_bias's gradient
+  kBranchSum,  // the gradient of summed * the branch, or else pre_bias's gradient
   kColumnSums
 };
 
@@ -193,7 +200,7 @@ struct BackwardParams : KernelParams {
     const auto summed = [](const Operand& gradient) { return gradient && !gradient.staged(); };
     if (sum == kNormedSum) return grad.weight || summed(grad.scale);
     if (sum == kGradSum) return grad.bias || summed(grad.shift) || (summed(grad.scale) && bias);
-    return summed(grad.branch_scale);
+    return summed(grad.branch_scale) || grad.pre_bias;
   }
 };
 

@@ -26,14 +26,19 @@ enum Stage : unsigned {
   kRotate = 1 << 5,
   kQuantise = 1 << 6,
   kActivate = 1 << 7,
+  kPreBias = 1 << 8,
+  kL2 = 1 << 9,
 };
-inline constexpr const char* kStageNames[] = {"add",    "gate",   "modulate", "centre",
-                                              "branch", "rotate", "quantise", "activate"};
+inline constexpr const char* kStageNames[] = {"add",      "gate",   "modulate", "centre",
+                                              "branch",   "rotate", "quantise", "activate",
+                                              "pre_bias", "l2"};
 constexpr unsigned kForwardStages = kAdd | kGate | kModulate;
 constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
+constexpr unsigned kImageStages = kPreBias | kL2 | kActivate;
 
 inline unsigned shared_stages(const KernelParams& p) {
-  return (p.gate ? kGate : 0u) | (p.cos ? kRotate : 0u) |
+  return (p.gate ? kGate : 0u) | (p.cos ? kRotate : 0u) | (p.pre_bias ? kPreBias : 0u) |
+         (p.options.l2 ? kL2 : 0u) |
          (p.options.out_activation != Activation::kNone ? kActivate : 0u);
 }
 
@@ -51,7 +56,7 @@ inline unsigned stages_of(const BackwardParams& p) {
 
 // Whether a backward kernel with these stages gathers a sum.
 FUSEDNORM_INLINE constexpr bool gathers(unsigned stages, int sum) {
-  return sum == kNormedSum || stages & (sum == kGradSum ? kCentre : kBranch);
+  return sum == kNormedSum || stages & (sum == kGradSum ? kCentre : kBranch | kPreBias);
 }
 
 // How a kernel reaches memory. A call may need the first three, and may allow the next two.
@@ -108,9 +113,9 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, 0, kUnaligned | kPlainParameters},
     {Family::kRowForward, kForwardStages, kGeneral},
     {Family::kRowForward, kForwardStages, kGeneral | kStreaming},
-    {Family::kRowForward, kActivate, 0},
-    {Family::kRowForward, kActivate, kGeneral},
-    {Family::kRowForward, kActivate, kGeneral | kStreaming},
+    {Family::kRowForward, kImageStages, 0},
+    {Family::kRowForward, kImageStages, kGeneral},
+    {Family::kRowForward, kImageStages, kGeneral | kStreaming},
     {Family::kRowForward, kRotate, 0},
     {Family::kRowForward, kRotate, kUnaligned},
     {Family::kRowForward, kRotate, kUnaligned | kStreaming},
@@ -131,9 +136,9 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kCentre, kUnaligned | kOffset, 2, 3},
     {Family::kRowBackward, kBackwardStages, kUnaligned, 2, 2},
     {Family::kRowBackward, kBackwardStages, kUnaligned | kStreaming},
-    {Family::kRowBackward, kCentre | kActivate, 0, 2, 2},
-    {Family::kRowBackward, kCentre | kActivate, kUnaligned, 2, 2},
-    {Family::kRowBackward, kCentre | kActivate, kUnaligned | kStreaming},
+    {Family::kRowBackward, kCentre | kImageStages, 0, 2, 2},
+    {Family::kRowBackward, kCentre | kImageStages, kUnaligned, 2, 2},
+    {Family::kRowBackward, kCentre | kImageStages, kUnaligned | kStreaming},
     {Family::kRowBackward, kRotate, 0, 2, 2},
     {Family::kRowBackward, kRotate, kUnaligned, 1, 1},
     {Family::kRowBackward, kRotate, kUnaligned | kStreaming},
@@ -142,11 +147,11 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kCentre, kUnaligned | kOffset | kInPhase, 2, 3},
 
     {Family::kColumnForward, 0, 0},
-    {Family::kColumnForward, kActivate, 0},
-    {Family::kColumnForward, kActivate, kUnaligned},
+    {Family::kColumnForward, kImageStages, 0},
+    {Family::kColumnForward, kImageStages, kUnaligned},
     {Family::kColumnBackward, kCentre, 0},
-    {Family::kColumnBackward, kCentre | kActivate, 0},
-    {Family::kColumnBackward, kCentre | kActivate, kUnaligned},
+    {Family::kColumnBackward, kCentre | kImageStages, 0},
+    {Family::kColumnBackward, kCentre | kImageStages, kUnaligned},
 
     {Family::kGroupForward, 0, 0},
     {Family::kGroupForward, 0, kChannelsLast},

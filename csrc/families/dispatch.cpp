@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <mutex>
 #include <stdexcept>
 #include <utility>
@@ -87,8 +88,7 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
       uniform && std::all_of(roundings.begin(), roundings.end(), convertible) ? own : kMixed;
 
   const bool rows = problem.family == Family::kRowForward || problem.family == Family::kRowBackward;
-  const auto aligns = [&](Format format) {
-    const int count = vector_size(format);
+  const auto aligns = [&](int count) {
     const int rotated_run = p.rotary_width / (p.options.interleaved ? 1 : 2);
     return (rows ? p.shape.width | rotated_run : p.shape.inner.value) % count == 0 &&
            all([&](const Operand& o) {
@@ -107,20 +107,25 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
   inputs([&](const Operand& input) { problem.streams += input.staged(); });
   const DeviceFacts facts = device_facts(device);
   std::optional<Plan> plan;
-  // Along rows, the mixed format's shorter vectors may still fit, as in a 14 x 14 image.
-  for (const Format format : {problem.format, kMixed}) {
-    if (!rows && !plan && aligns(format)) plan = plan_columns(problem, format, facts);
-  }
-  if (!rows && !plan) {
-    problem.access |= kUnaligned;
-    plan = plan_columns(problem, problem.format, facts);
+  int count = vector_size(problem.format);
+  if (!aligns(count)) problem.access |= kUnaligned;
+  if (!rows) {
+    while (count > 1 && !aligns(count)) count /= 2;
+    p.piece_rows = count;
+    problem.copies_async = count * size_of(own) >= 4;
+    plan = plan_columns(problem, facts, probe_state.tile);
   }
   if (!plan) {
     if (problem.family == Family::kColumnForward) problem.family = Family::kRowForward;
     if (problem.family == Family::kColumnBackward) problem.family = Family::kRowBackward;
-    if (rows && !aligns(problem.format)) problem.access |= kUnaligned;
+    if (!rows) problem.access |= kUnaligned;
     problem.least_threads = std::max(1, lane_columns / vector_size(problem.format));
     plan = plan_rows(problem, facts, probe_state.tile);
+  }
+  if (p.options.l2) {  // Its statistic is that of an RMSNorm that takes a sum, and has no eps.
+    p.most_rstd = p.options.eps > 0 ? 1 / p.options.eps : INFINITY;
+    p.options.eps = 0, p.shape.inverse_width = 1;
+    p.inverse_gain = p.options.gain == 0 ? 0 : 1 / p.options.gain;
   }
   p.tile = plan->tile, p.shared = plan->shared, p.pace = plan->pace;
   int stream = 0;

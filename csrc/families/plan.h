@@ -26,7 +26,8 @@ struct Problem {
   bool flat = false;              // Each operand has one stride between rows.
   bool one_group = true;  // Backward: no scale of either kind, and rows go in the output's order.
   bool in_phase = false;  // Backward: flat rows of every input are as misaligned as grad_x's.
-  int least_threads = 1;  // Per row: a power of two up to a warp.
+  bool copies_async = true;  // Columns: whether accesses are wide enough for that.
+  int least_threads = 1;     // Per row: a power of two up to a warp.
 
   bool is_odd() const { return width % vector_size(format) != 0; }
   bool is_offset() const { return access & kOffset; }
@@ -51,7 +52,8 @@ struct Plan {
 // cannot run throws std::invalid_argument.
 Plan plan_rows(Problem problem, const DeviceFacts& device, const std::optional<Tile>& forced);
 // Empty unless a tile fits on chip.
-std::optional<Plan> plan_columns(Problem problem, Format format, const DeviceFacts& device);
+std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
+                                 const std::optional<Tile>& forced);
 // Fills in a job for each gradient that needs one, and returns how many there are.
 unsigned plan_finalize(const BackwardParams& p, FinalizeParams& finalize);
 

@@ -4,7 +4,9 @@
 #include "stages/activation.cuh"
 #include "stages/add.cuh"
 #include "stages/gate.cuh"
+#include "stages/l2.cuh"
 #include "stages/modulate.cuh"
+#include "stages/pre_bias.cuh"
 #include "stages/quantise.cuh"
 #include "stages/rotary.cuh"
 
@@ -50,11 +52,28 @@ struct Pipeline {
   template <unsigned kStage, class S, class Otherwise = Hooks<Row>>
   using If = std::conditional_t<kStage != 0, S, Otherwise>;
 
-  using Stages =
-      Chain<If<kStages & kAdd, Add<Row, (kStages & kBranch) != 0>>, If<kStages & kGate, Gate<Row>>,
-            If<kStages & kModulate, Modulate<Row>>, If<!Row::kIsOffset, SharedModulation<Row>>,
-            If<kStages & kActivate, Activate<Row>>, void>;
+  using Stages = Chain<If<kStages & kAdd, Add<Row, (kStages & kBranch) != 0>>,
+                       If<kStages & kPreBias, PreBias<Row>>, If<kStages & kGate, Gate<Row>>,
+                       If<kStages & kL2, L2<Row>>, If<kStages & kModulate, Modulate<Row>>,
+                       If<!Row::kIsOffset, SharedModulation<Row>>,
+                       If<kStages & kActivate, Activate<Row>>, void>;
   using End = If<kStages & kRotate, Rotate<Row>, If<kStages & kQuantise, Quantise<Row>, Ends<Row>>>;
+
+  // The hooks that need no object, through every stage.
+  template <class Params>
+  static FUSEDNORM_DEVICE Moments applied(const Params& p, Moments moments) {
+    Stages().each([&](auto& stage) { moments = stage.applied(p, moments); });
+    return moments;
+  }
+  static FUSEDNORM_DEVICE auto scaled(const ForwardParams& p, typename Row::Vector normed) {
+    Stages().each([&](auto& stage) { normed = stage.scaled(p, normed); });
+    return normed;
+  }
+  static FUSEDNORM_DEVICE float2 through_moments(const BackwardParams& p, Moments saved,
+                                                 float2 means) {
+    Stages().each([&](auto& stage) { means = stage.through_moments(p, saved, means); });
+    return means;
+  }
 };
 
 }  // namespace fusednorm

@@ -1,6 +1,7 @@
 // The hooks that a stage may fill in. `Row` is the family's way of reaching memory.
 #pragma once
 
+#include "device/moments.cuh"
 #include "stages/affine.cuh"
 
 namespace fusednorm {
@@ -34,6 +35,8 @@ struct Hooks {
   static FUSEDNORM_DEVICE void inputs(const Params&, Visit) {}
   template <class Params>
   static FUSEDNORM_DEVICE void prefetch(const Params&, const Row&) {}
+  // The moments that normalise a row, given those that are saved.
+  static FUSEDNORM_DEVICE Moments applied(const KernelParams&, Moments saved) { return saved; }
 
   // Forward. A pass of its own over the row; it returns what later passes read in place of `x`.
   static FUSEDNORM_DEVICE const Operand* prepare(const ForwardParams&, const Row&,
@@ -43,9 +46,16 @@ struct Hooks {
   // These return functions of (values, coordinate): before the statistics, and after the affine.
   static FUSEDNORM_DEVICE auto before(const ForwardParams&, const Row&) { return unchanged(); }
   static FUSEDNORM_DEVICE auto after(const ForwardParams&, const Row&) { return unchanged(); }
+  // Between the normalisation and the weight.
+  static FUSEDNORM_DEVICE Vector scaled(const ForwardParams&, Vector normed) { return normed; }
 
   // Backward. What multiplies n in every row of a group, given what earlier stages made of it.
   static FUSEDNORM_DEVICE Vector gain(const Site<Row>&, Vector weight) { return weight; }
+  // The row's means of g and of g * n, as far as they reach x's gradient.
+  static FUSEDNORM_DEVICE float2 through_moments(const BackwardParams&, Moments /*saved*/,
+                                                 float2 means) {
+    return means;
+  }
   // One object serves one vector in one pass, so these three may share members. They repeat
   // `before`, go back through `after`, and in the last pass go back through `before` and write the
   // stage's own gradients. `affine()` is n * gain + bias, and `sum(which, v)` adds to a column sum.

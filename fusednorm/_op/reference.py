@@ -37,6 +37,10 @@ class Stage:
     def before(self, call: Call, x: Tensor) -> Tensor:
         return x
 
+    def normalise(self, call: Call, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor] | None:
+        """(normalised, mean, rstd), from a stage that has a norm of its own."""
+        return None
+
     def after(self, call: Call, y: Tensor) -> Tensor:
         return y
 
@@ -57,14 +61,14 @@ def forward(call: Call, with_stats: bool = False, native: bool = True) -> Output
     for stage in stages:
         value = stage.before(call, value)
     if with_stats:
-        _, mean, rstd = _normalise(_sets(call, value.detach()), call.centre, call.eps)
+        _, mean, rstd = _normalise(call, stages, _sets(call, value.detach()))
         stats = (rstd if mean is None else torch.cat([mean, rstd], -1)).float().contiguous()
 
     if is_own:
         value = _native(call, x, call.weight, call.bias)
     else:
         sets = _sets(call, value)
-        sets = _native(call, sets) if native else _normalise(sets, call.centre, call.eps)[0]
+        sets = _native(call, sets) if native else _normalise(call, stages, sets)[0]
         value = _as_rows(call, sets)
         # Stepwise rounding is eager arithmetic in the operands' own dtypes, so where it applies
         # `value` is narrowed and type promotion does the rest.
@@ -147,24 +151,27 @@ def _as_rows(call: Call, sets: Tensor) -> Tensor:
     )
 
 
-def _normalise(value: Tensor, centre: bool, eps: float) -> tuple[Tensor, Tensor | None, Tensor]:
+def _normalise(call: Call, stages: list[Stage], value: Tensor) -> tuple[Tensor, Any, Tensor]:
     """(normalised, mean, rstd) along the last dimension."""
-    mean = None
-    if centre:
-        unit = _unit(value, eps)
+    for stage in stages:
+        if (own := stage.normalise(call, value)) is not None:
+            return own
+    mean, eps = None, call.eps
+    if call.centre:
+        unit = unit_of(value, eps)
         value = value / unit
         # The second pass removes the first one's rounding error, so a constant row gives zeros.
         rough = value.mean(-1, keepdim=True)
         value = value - rough
         error = value.mean(-1, keepdim=True)
         value, mean = (value - error) * unit, (rough + error) * unit
-    unit = _unit(value, eps)
+    unit = unit_of(value, eps)
     value = value / unit
     rstd = torch.rsqrt((value * value).mean(-1, keepdim=True) + eps / unit / unit)
     return value * rstd, mean, rstd / unit
 
 
-def _unit(value: Tensor, eps: float) -> Tensor:
+def unit_of(value: Tensor, eps: float) -> Tensor:
     """A power of two near each row's size. In that unit no square overflows, and no bit changes."""
     size = value.detach().abs().mean(-1, keepdim=True) + abs(eps) ** 0.5
     return 2 ** size.log2().clamp(-126, 100).floor()
@@ -192,7 +199,7 @@ def _native(call: Call, x: Tensor, weight: Tensor | None = None, bias: Any = Non
 def _native_serves(call: Call) -> bool:
     # Torch's ops would lose x's layout along another dimension. Their forward-mode rules treat
     # the statistics as constants, which makes second derivatives wrong.
-    if (call.dim != -1 and not call.groups) or private.has_tangents():
+    if (call.dim != -1 and not call.groups) or call.l2 or private.has_tangents():
         return False
     if not torch.compiler.is_dynamo_compiling() and private.are_transforms_active():
         return False  # Their squares overflow, which the kernels' do not.

@@ -1,6 +1,6 @@
 """The operands and options of the operation, declared once. csrc/core/call.h has the same table.
 
-    x -> (residual + x * branch_scale) -> (gate) -> normalise -> weight, bias
+    x -> (residual + x * branch_scale) -> (gate | pre_bias) -> normalise -> weight, bias
       -> (modulate | gate | activate | rotate | quantise)
 
 The schemas, fakes, batching, sharding, saving and gradient slots all follow from `Call`. Exported
@@ -62,6 +62,9 @@ class Call(NamedTuple):
     pre_bias: Annotated[Tensor | None, Operand()] = None
     # GroupNorm: `dim` is x's second, and statistics span a group of it and all later ones.
     groups: int = 0
+    biased_dtype: torch.dtype | None = None  # x's, if x + pre_bias is rounded to it
+    l2: bool = False  # Normalise as x / max(length, eps) * gain. The statistic is 1 / length.
+    gain: float = 1.0
 
 
 OPERANDS: dict[str, Operand] = {

@@ -9,6 +9,7 @@ from .add import add_layer_norm, add_rms_norm
 from .fp8 import layer_norm_fp8, rms_norm_fp8
 from .gated import gated_rms_norm
 from .group import group_norm, instance_norm
+from .l2 import l2_norm
 from .plain import layer_norm, rms_norm
 from .rope import rms_norm_rope
 
@@ -20,6 +21,7 @@ __all__ = [
     "gated_rms_norm",
     "group_norm",
     "instance_norm",
+    "l2_norm",
     "layer_norm",
     "layer_norm_fp8",
     "rms_norm",

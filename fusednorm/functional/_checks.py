@@ -37,8 +37,8 @@ def operand(caller: str, name: str, tensor: Any, first: Tensor) -> None:
         )
 
 
-def parameters(caller: str, x: Tensor, shape: Sequence[int], weight: Any, bias: Any) -> None:
-    for name, tensor in (("weight", weight), ("bias", bias)):
+def parameters(caller: str, x: Tensor, shape: Sequence[int], *tensors: Any) -> None:
+    for name, tensor in zip(("weight", "bias", "pre_bias"), tensors, strict=False):
         if tensor is None:
             continue
         operand(caller, name, tensor, x)
@@ -82,24 +82,36 @@ def normalised(caller: str, x: Any, sizes: Any, dim: Any = None) -> tuple[tuple[
                 f"sizes, but has shape {list(x.shape)}"
             )
         return shape, -1
-    if not isinstance(dim, (int, Integral)):
-        raise ArgumentTypeError(f"{caller}: dim must be one int or None, not {dim!r}")
-    dim = int(dim)
-    if not -x.dim() <= dim < x.dim():
-        raise ArgumentError(f"{caller}: dim={dim} is out of range for shape {list(x.shape)}")
+    back = dimension(caller, x, dim)
     if shape != (x.shape[dim],):
         raise ArgumentError(
             f"{caller}: normalized_shape is {list(shape)}, but dim={dim} of the input's shape "
             f"{list(x.shape)} has size {x.shape[dim]}"
         )
-    return shape, dim - x.dim() if dim >= 0 else dim
+    return shape, back
+
+
+def dimension(caller: str, x: Tensor, dim: Any) -> int:
+    """`dim`, counted from the end."""
+    if not isinstance(dim, (int, Integral)):
+        raise ArgumentTypeError(f"{caller}: dim must be one int, not {dim!r}")
+    if not -x.dim() <= int(dim) < x.dim():
+        raise ArgumentError(f"{caller}: dim={dim} is out of range for shape {list(x.shape)}")
+    return int(dim) % x.dim() - x.dim()
+
+
+def without_ones(tensor: Any, x: Tensor, dim: int) -> Any:
+    """As [C], if it has three dimensions or more and varies along x's `dim` alone."""
+    if not isinstance(tensor, Tensor) or not max(3, -dim) <= tensor.dim() <= x.dim():
+        return tensor
+    return tensor.flatten() if tensor.numel() == tensor.shape[dim] else tensor
 
 
 def no_dim(caller: str, x: Tensor, dim: Any) -> None:
     if dim is not None and dim != -1 and dim != x.dim() - 1:
         raise ArgumentError(
-            f"{caller}: dim={dim} is not supported; only layer_norm and rms_norm can normalise a "
-            "dimension other than the last"
+            f"{caller}: dim={dim} is not supported; only layer_norm, rms_norm and l2_norm can "
+            "normalise a dimension other than the last"
         )
 
 

@@ -42,6 +42,9 @@ def checked_call(
     _checks.dtype_option(caller, "out_dtype", out_dtype)
     if out_dtype is None and step_dtype:
         out_dtype = promoted(x.dtype, *((weight, bias) if promotes is None else promotes))
+    pre_bias = fields.get("pre_bias")
+    if step_dtype and pre_bias is not None and pre_bias.dtype == x.dtype and x.element_size() == 2:
+        fields["biased_dtype"] = step_dtype
     offset = _checks.number(caller, "weight_offset", weight_offset)
     return Call(
         x, weight, bias, eps=_checks.eps(caller, eps, x), step_dtype=step_dtype,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._op import reference, route
+from .._op import route
 from .._op.signature import ArgumentError, Call, replaced, uses_only
 from .._torch import private
 from . import _checks
@@ -147,16 +147,3 @@ def _by_channel(caller: str, name: str, tensor: Any, x: Tensor) -> Any:
         if leading == 1
         else tensor.reshape(tensor.shape[0], *[1] * (x.dim() - 2), channels)
     )
-
-
-class _PreBias(reference.Stage):
-    position = 1
-
-    def applies(self, call: Call) -> bool:
-        return call.pre_bias is not None
-
-    def before(self, call: Any, x: Tensor) -> Tensor:
-        rounds = call.step_dtype and call.pre_bias.dtype == call.x.dtype
-        return (
-            reference.stepped(call, x + call.pre_bias).type_as(x) if rounds else x + call.pre_bias
-        )

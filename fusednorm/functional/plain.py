@@ -17,7 +17,7 @@ from ._common import Rounding, checked_call, merged, reshaped
 from ._tracers import one_node
 
 Activation = Literal["silu", "relu", "leaky_relu", "gelu", "gelu_tanh"]
-_TORCHS = {"dim": None, "weight_offset": 0, "rounding": "once", "out_dtype": None}
+_TORCHS = {"dim": None, "pre_bias": None, "weight_offset": 0, "rounding": "once", "out_dtype": None}
 _AUTOCAST_WIDENS = frozenset(
     (centre, device_type)
     for centre, op in ((True, "layer_norm"), (False, "rms_norm"))
@@ -35,6 +35,7 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     dim: int | None = None,
+    pre_bias: Tensor | None = None,
     activation: Activation | None = None,
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
@@ -49,6 +50,8 @@ def layer_norm(
     Args:
         dim: Normalise this one dimension (1 for NCHW), not the trailing ones. The output keeps
             the input's memory format.
+        pre_bias: Added to the input first, as a convolution's bias is. It has `weight`'s shape.
+            Autocast then has no effect.
         activation: Applied last: "silu", "relu", "leaky_relu" (with `negative_slope`), "gelu" or
             "gelu_tanh". Autocast then has no effect.
         weight_offset: Added to `weight` in float32. Without a weight the scale is 1.
@@ -60,17 +63,17 @@ def layer_norm(
             else reads that gradient, as a residual connection around the norm or a tensor given
             to `backward()` does, it is silently corrupted.
     """
-    if dim is activation is None and not is_dynamo_compiling() and (extension := build.loaded):
-        out = extension.plain(
+    if dim is pre_bias is activation is None and not is_dynamo_compiling() and build.loaded:
+        out = build.loaded.plain(
             input, normalized_shape, weight, bias, eps, True,
             weight_offset, rounding, out_dtype, in_place,
         )  # fmt: skip
         if out is not None:
             return out
-    return _norm(
+    return run_plain(
         "layer_norm", input, normalized_shape, weight, bias, eps, in_place,
         dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
-        **activation_fields("layer_norm", activation, negative_slope),
+        pre_bias=pre_bias, **activation_fields("layer_norm", activation, negative_slope),
     )  # fmt: skip
 
 
@@ -83,6 +86,7 @@ def rms_norm(
     *,
     bias: Tensor | None = None,
     dim: int | None = None,
+    pre_bias: Tensor | None = None,
     activation: Activation | None = None,
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
@@ -96,21 +100,21 @@ def rms_norm(
     float32's epsilon (float64's for float64). The options are `layer_norm`'s. Hazard:
     `in_place=True` corrupts an output gradient that anything else reads.
     """
-    if dim is activation is None and not is_dynamo_compiling() and (extension := build.loaded):
-        out = extension.plain(
+    if dim is pre_bias is activation is None and not is_dynamo_compiling() and build.loaded:
+        out = build.loaded.plain(
             input, normalized_shape, weight, bias, eps, False,
             weight_offset, rounding, out_dtype, in_place,
         )  # fmt: skip
         if out is not None:
             return out
-    return _norm(
+    return run_plain(
         "rms_norm", input, normalized_shape, weight, bias, eps, in_place,
         dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
-        **activation_fields("rms_norm", activation, negative_slope),
+        pre_bias=pre_bias, **activation_fields("rms_norm", activation, negative_slope),
     )  # fmt: skip
 
 
-def _norm(
+def run_plain(
     caller: str,
     x: Any,
     shape: Any,
@@ -121,11 +125,11 @@ def _norm(
     **options: Any,
 ) -> Tensor:
     centre, shape = caller == "layer_norm", _checks.as_shape(caller, shape)
-    is_torchs = options == _TORCHS
+    is_torchs = options["pre_bias"] is None and options == _TORCHS
     if isinstance(x, Tensor) and x.is_nested:
         if options["dim"] is None and not subclasses.is_ragged(shape):
             rest = (shape, weight, bias, eps, in_place)
-            return subclasses.map_nested(x, lambda t: _norm(caller, t, *rest, **options))
+            return subclasses.map_nested(x, lambda t: run_plain(caller, t, *rest, **options))
         if centre and is_torchs:
             return F.layer_norm(x, shape, weight, bias, _checks.eps(caller, eps, x))
         raise ArgumentError(
@@ -154,6 +158,10 @@ def plain_call(
     caller: str, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, centre: bool, **options: Any
 ) -> Call:
     shape, options["dim"] = _checks.normalised(caller, x, shape, options.get("dim"))
+    if options.get("pre_bias") is not None:
+        if len(shape) == 1:
+            options["pre_bias"] = _checks.without_ones(options["pre_bias"], x, options["dim"])
+        _checks.parameters(caller, x, shape, None, None, options["pre_bias"])
     call = checked_call(caller, x, shape, weight, bias, eps, centre=centre, **options)
     follows_autocast = options["out_dtype"] is None and private.is_any_autocast_enabled()
     if follows_autocast and uses_only(call, "weight", "bias", "dim"):
@@ -175,6 +183,20 @@ def activation_fields(caller: str, activation: Any, negative_slope: Any) -> dict
     _checks.choice(caller, "activation", activation, get_args(Activation))
     slope = _checks.number(caller, "negative_slope", negative_slope)
     return {"out_activation": activation, "negative_slope": slope}
+
+
+class _PreBias(reference.Stage):
+    position = 1
+
+    def applies(self, call: Call) -> bool:
+        return call.pre_bias is not None
+
+    def before(self, call: Any, x: Tensor) -> Tensor:
+        x = x + call.pre_bias
+        if call.biased_dtype is None:
+            return x
+        # The gradient passes as it is.
+        return x + (reference.cast(x, call.biased_dtype, call.x) - x).detach()
 
 
 class _Activate(reference.Stage):

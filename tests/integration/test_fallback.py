@@ -33,7 +33,7 @@ def test_outputs_and_gradients_match_the_formula(without_kernels, fusion, dtype)
 def test_rounds_as_the_eager_expression(without_kernels, fusion, others, rounding):
     call = small_call(fusion, "cpu", others, (2, 96, 128), rounding=rounding)
     call = call.with_tensors(x=call.x.to(BF16))
-    if not oracle.is_modulated(call):
+    if not (oracle.is_modulated(call) or oracle.is_l2(call)):
         call = call.with_options(weight_offset=0.5)
     results, expected = call(), oracle.eager(call)
     for name, got in results.items():

@@ -23,6 +23,8 @@ EVERY_STAGE = (
     "ada_token",
     "gate_first",
     "channel_layer",
+    "channel_l2",
+    "layer_pre_bias",
     *ROPES,
 )
 

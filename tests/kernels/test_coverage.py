@@ -87,7 +87,7 @@ def test_each_familys_problem_reaches_that_family(case, extension):
     call = case.call(BF16)
     outcome = run(call, random_upstream(call))
     for name in (outcome.forward[0], outcome.backward[0]):
-        assert ("column" in name) == (case.family in ("column", "unaligned_column"))
+        assert ("column" in name) == ("column" in case.family and "tall" not in case.family)
         assert ("streaming" in name) == ("streaming" in case.family)
         assert ("small" in name) == (case.family == "small" and case.fusion == "layer")
         assert "streaming" in name or ("unaligned" in name) == ("unaligned" in case.family)

@@ -13,7 +13,7 @@ from tests.support.launches import kernels_must_run
 from tests.support.layouts import LAYOUTS
 from tests.support.memory import pytorch_activity
 
-TAKES_IN_PLACE = [name for name in FUSIONS if "ada" not in name and name not in ROPES]
+TAKES_IN_PLACE = [n for n in FUSIONS if "ada" not in n and "l2" not in n and n not in ROPES]
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)

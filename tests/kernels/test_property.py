@@ -58,6 +58,8 @@ def draw_options(draw, call):
         choices["residual_dtype"] = dtypes
     if "scale" in call.tensors:
         choices |= {"norm": st.sampled_from(["layer", "rms"]), "add_one_to_scale": st.booleans()}
+    elif call.function == "l2_norm":
+        choices["eps"] = st.sampled_from([1e-12, 0.1, 3.0])
     else:
         if "cos" not in call.tensors:
             choices["in_place"] = st.booleans()

@@ -23,7 +23,7 @@ class Call:
         arguments = {**self.tensors, **self.options}
         if "cos" in arguments:
             arguments.setdefault("weight", None)
-        takes_shape = self.function not in ("group_norm", "instance_norm")
+        takes_shape = self.function not in ("group_norm", "instance_norm", "l2_norm")
         if takes_shape and not arguments.keys() & {"normalized_shape", "scale", "gate", "cos"}:
             arguments["normalized_shape"] = (self.x.shape[arguments.get("dim", -1)],)
         result = getattr(fusednorm, self.function)(arguments.pop("x"), **arguments)
@@ -105,13 +105,20 @@ FUSIONS = {
         {"interleaved": True},
     ),
     "layer_silu": ("layer_norm", {"weight": "C", "bias": "C"}, {"activation": "silu"}),
+    "layer_pre_bias": ("layer_norm", {"weight": "C", "bias": "C", "pre_bias": "C"}, {}),
+    "l2": ("l2_norm", {"weight": "C", "bias": "C"}, {"gain": 23.7}),
+    "channel_l2": (
+        "l2_norm",
+        {"weight": "C", "pre_bias": "C"},
+        {"dim": 1, "gain": -7.0, "activation": "silu"},
+    ),
     "channel_silu": ("rms_norm", {"weight": "C"}, {"dim": 1, "activation": "silu"}),
     "channel_layer": ("layer_norm", {"weight": "C", "bias": "C"}, {"dim": 1}),
     "channel_rms": ("rms_norm", {"weight": "C"}, {"dim": 1}),
 }
 PLAIN = ("layer", "rms")
 ROPES = ("rope", "rope_interleaved")
-CHANNEL = ("channel_layer", "channel_rms", "channel_silu")
+CHANNEL = ("channel_layer", "channel_rms", "channel_silu", "channel_l2")
 ROW_FUSIONS = tuple(name for name in FUSIONS if name not in CHANNEL)
 
 

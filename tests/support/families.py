@@ -19,6 +19,8 @@ ROW_FAMILIES = {
 COLUMN_FAMILIES = {
     "column": ((2, 72, 97), {}),
     "unaligned_column": ((3, 35, 96), {}),
+    "paired_unaligned_column": ((2, 30, 40), {}),
+    "half_unaligned_column": ((2, 28, 520), {"multiprocessors": 1}),
     "tall_unaligned_column": ((2, 8, 4104), {"shared_bytes": 48 * KIB}),
 }
 # These share their code with the families above, and most are slow to emulate.

@@ -11,6 +11,10 @@ def is_grouped(call):
     return call.function in ("group_norm", "instance_norm")
 
 
+def is_l2(call):
+    return call.function == "l2_norm"
+
+
 def is_modulated(call):
     return "scale" in call.tensors
 
@@ -43,6 +47,8 @@ def rotates(call):
 
 
 def eps_of(call):
+    if is_l2(call):
+        return call.options.get("eps", 1e-12)
     default = 1e-6 if "adaln" in call.function else 1e-5 if is_centred(call) else None
     eps = call.options.get("eps", default)
     return torch.finfo(torch.float32).eps if eps is None else eps
@@ -85,7 +91,7 @@ def aligned(call, tensors):
     def align(name, tensor):
         if is_grouped(call):
             return tensor if name == "x" else _with_trailing_ones(call, tensor)
-        if name in ("weight", "bias") and "dim" in call.options:
+        if name in ("weight", "bias", "pre_bias") and "dim" in call.options:
             trailing = call.x.dim() - 1 - call.options["dim"] % call.x.dim()
             return tensor.reshape(tensor.shape + (1,) * trailing)
         if name in ("scale", "shift", "branch_scale") and is_modulated(call):
@@ -129,6 +135,9 @@ def before_norm(call, operands):
 
 def statistics(call, values):
     """The mean, which is zero for RMSNorm, and the reciprocal of the standard deviation."""
+    if is_l2(call):
+        length = torch.linalg.vector_norm(values, dim=call.options.get("dim", -1), keepdim=True)
+        return values.new_zeros(()), 1 / length.clamp(min=eps_of(call))
     mean = row_mean(call, values) if is_centred(call) else values.new_zeros(())
     return mean, (row_mean(call, (values - mean).square()) + eps_of(call)).rsqrt()
 
@@ -164,12 +173,23 @@ def activated(call, y):
 
 def after_norm(call, operands, normalised, first_sign=-1):
     """The output before any activation, from aligned factors."""
-    out = normalised * operands.get("weight", 1) + operands.get("bias", 0)
+    gain = call.options.get("gain", 1)
+    out = normalised * (gain if first_sign < 0 else abs(gain)) * operands.get(
+        "weight", 1
+    ) + operands.get("bias", 0)
     if rotates(call):
         return rotate(call, out, operands["cos"], operands["sin"], first_sign)
     if is_modulated(call):
         return out * operands["scale"] + operands.get("shift", 0)
     return out * operands["gate"] if gates_after(call) else out
+
+
+def what_is_normalised(call, rounded_sum):
+    """The rounded sum of a residual or, stepwise, of a pre_bias; None if there is neither."""
+    given = aligned(call, call.tensors)
+    if "pre_bias" in given and is_stepwise(call) and given["pre_bias"].dtype == call.x.dtype:
+        return (given["x"] + given["pre_bias"]).detach() if call.x.element_size() == 2 else None
+    return rounded_sum
 
 
 def formula(call, upstream, rounded_sum=None, dtype=torch.float64):
@@ -181,7 +201,7 @@ def formula(call, upstream, rounded_sum=None, dtype=torch.float64):
     operands = aligned(call, factors(call, leaves))
     values = before_norm(call, operands)
     outputs = {"summed": values} if "residual" in leaves else {}
-    if rounded_sum is not None:
+    if (rounded_sum := what_is_normalised(call, rounded_sum)) is not None:
         values = rounded_sum.to(dtype) + (values - values.detach())
     mean, rstd = statistics(call, values)
     outputs["out"] = activated(call, after_norm(call, operands, (values - mean) * rstd))
@@ -211,7 +231,7 @@ def eager(call):
             narrow
         )
     else:
-        out = normalised.to(narrow)
+        out = normalised.to(narrow) * call.options.get("gain", 1)
         if "weight" in given:
             out = (wide["weight"] * out).to(torch.promote_types(given["weight"].dtype, narrow))
         out = out + given.get("bias", 0)
@@ -233,6 +253,8 @@ def _pytorch_norm(call, values):
     if is_grouped(call):
         groups = call.options.get("num_groups", values.shape[1])
         return torch.group_norm(values.contiguous(), groups, eps=eps_of(call))
+    if is_l2(call):
+        return F.normalize(values, dim=call.options.get("dim", -1), eps=eps_of(call))
     norm = F.layer_norm if is_centred(call) else F.rms_norm
     if size := call.options.get("group_size"):
         return norm(values.unflatten(-1, (-1, size)), (size,), eps=eps_of(call)).flatten(-2)

@@ -45,7 +45,13 @@ def _intermediate_roundings(call):
         return {}
     steps = {
         "out": [call.x.dtype]
-        * (3 + oracle.activates(call) + oracle.gates_after(call) + oracle.rotates(call))
+        * (
+            3
+            + oracle.is_l2(call)
+            + oracle.activates(call)
+            + oracle.gates_after(call)
+            + oracle.rotates(call)
+        )
     }
     if oracle.is_modulated(call):
         steps["out"].append(call.tensors["scale"].dtype)
@@ -63,6 +69,7 @@ def _magnitudes(call, upstream, rounded_sum):
     upstream = {name: grad.double().abs() for name, grad in upstream.items()}
 
     values = oracle.before_norm(call, oracle.aligned(call, factors))
+    rounded_sum = oracle.what_is_normalised(call, rounded_sum)
     values = values if rounded_sum is None else rounded_sum.double()
     mean, rstd = oracle.statistics(call, values)
     plain = ((values - mean) * rstd).abs()
@@ -82,11 +89,14 @@ def _magnitudes(call, upstream, rounded_sum):
         d_out = d_out * (1.2 + out.detach())
     (d_norm,) = torch.autograd.grad(out, normalised, d_out, retain_graph=True)
     rough = normalised.detach()
+    count = (
+        call.x.shape[call.options.get("dim", -1)] if oracle.is_l2(call) else 1
+    )  # Sums, not means.
     d_before = upstream.get("summed", 0) + rstd * (
         d_norm
         + oracle.row_mean(call, d_norm) * oracle.is_centred(call)
-        + rough * oracle.row_mean(call, d_norm * plain)
-        + plain * oracle.row_mean(call, d_norm * rough)
+        + count * rough * oracle.row_mean(call, d_norm * plain)
+        + count * plain * oracle.row_mean(call, d_norm * rough)
     )
     outputs = {"out": out, "before": before}
     result |= oracle.gradients(outputs, {"out": d_out, "before": d_before}, leaves)

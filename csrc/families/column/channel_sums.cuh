@@ -1,5 +1,5 @@
-// The column kernels' sums over rows, (kGradSum, kNormedSum) for each channel, and their weights.
-// Every thread of the block must call start and finish.
+// The column kernels' sums over rows for each channel, and their weights. Every thread of the block
+// must call start, add and finish.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -7,14 +7,20 @@
 
 namespace fusednorm {
 
-// Each thread has sums of its own in shared memory. A table of the weights follows them.
+// Shared memory holds a bank of (kGradSum, kNormedSum), one of (kBranchSum, 0) if there is a
+// pre_bias, and a table of the weights. Each thread has sums of its own, unless the strip is
+// unaligned: that needs the room for longer tiles, so its lanes add theirs up first.
+template <class Strip, unsigned kStages>
 class ChannelSums {
  public:
   FUSEDNORM_DEVICE explicit ChannelSums(const BackwardParams& p)
       : p_(p), sums_(arch::keep_shared(arch::shared_memory() + p.shared.sums_offset)) {}
 
+  FUSEDNORM_DEVICE bool gathers_branch() const { return kStages & kPreBias && p_.pre_bias; }
+
   FUSEDNORM_DEVICE void start() const {
-    for (int c = threadIdx.y; c < p_.shape.width; c += blockDim.y) own(c) = {0.f, 0.f};
+    for (int c = threadIdx.y; c < entries() && threadIdx.x < lanes(); c += blockDim.y)
+      own(c) = {0.f, 0.f};
     for (int c = thread_in_block(); c < p_.shape.width; c += blockDim.x * blockDim.y) {
       weights()[c] = effective_weight<1>(
           p_, [&] { return splat<1>(load_element(p_.weight, p_.weight.data, c)); })[0];
@@ -24,32 +30,55 @@ class ChannelSums {
   // The block must synchronise between start and this.
   FUSEDNORM_DEVICE float weight(int channel) const { return weights()[channel]; }
 
-  // Adds term(at) to the sums of each of the thread's channels.
-  template <class Strip, class Term>
-  FUSEDNORM_DEVICE void add(const Strip& strip, Term term) const {
-    strip.for_each_channel(
-        [&](const Coordinate& at) { own(at.column) = own(at.column) + term(at); });
+  // Calls term(at) for each of the thread's channels, and adds it to the bank of sum `which`.
+  template <class Term>
+  FUSEDNORM_DEVICE void add(const Strip& strip, ColumnSum which, Term term) const {
+    const bool kept = which != kBranchSum || gathers_branch();
+    const auto put = [&](const Coordinate& at, float2 value) {
+      float2& sum = own(at.column + (which == kBranchSum ? p_.shape.width : 0));
+      sum = sum + value;
+    };
+    if constexpr (Strip::kIsUnaligned) {
+      strip.for_each_channel_together([&](const Coordinate& at) {
+        float2 value = at.remaining > 0 ? term(at) : float2{};
+        if (!kept) return;
+        value = reduce_lanes(value, blockDim.x, Sum{});
+        if (at.remaining > 0 && threadIdx.x == 0) put(at, value);
+      });
+    } else {
+      strip.for_each_channel([&](const Coordinate& at) {
+        const float2 value = term(at);
+        if (kept) put(at, value);
+      });
+    }
   }
 
   FUSEDNORM_DEVICE void finish() const {
+    if constexpr (Strip::kIsUnaligned) arch::sync_block();
     // Finalize reads whole vectors, padding included.
     for (int v = 0, c = threadIdx.y; v < p_.tile.vectors + 1; ++v, c += blockDim.y) {
-      const float2 total = reduce_lanes(c < p_.shape.width ? own(c) : float2{}, blockDim.x, Sum{});
-      if (threadIdx.x != 0 || c >= p_.partials.pitch) continue;
-      for (int sum = kNormedSum; sum <= kGradSum; ++sum) {
-        if (p_.partials.sums[sum])
-          arch::as_global(p_.partials.of_block(sum, blockIdx.x))[c] =
-              sum == kGradSum ? total.x : total.y;
-      }
+      const auto total = [&](int bank) {
+        const bool exists = c < p_.shape.width && threadIdx.x < lanes();
+        return reduce_lanes(exists ? own(bank * p_.shape.width + c) : float2{}, lanes(), Sum{});
+      };
+      const auto store = [&](ColumnSum which, float value) {
+        if (threadIdx.x == 0 && c < p_.partials.pitch && p_.partials.sums[which])
+          arch::as_global(p_.partials.of_block(which, blockIdx.x))[c] = value;
+      };
+      const float2 first = total(0);
+      store(kGradSum, first.x), store(kNormedSum, first.y);
+      if (gathers_branch()) store(kBranchSum, total(1).x);
     }
   }
 
  private:
-  FUSEDNORM_DEVICE float2& own(int channel) const {
-    return reinterpret_cast<float2*>(sums_)[channel * blockDim.x + threadIdx.x];
+  static FUSEDNORM_DEVICE unsigned lanes() { return Strip::kIsUnaligned ? 1 : blockDim.x; }
+  FUSEDNORM_DEVICE int entries() const { return p_.shape.width * (1 + gathers_branch()); }
+  FUSEDNORM_DEVICE float2& own(int entry) const {
+    return reinterpret_cast<float2*>(sums_)[entry * lanes() + threadIdx.x];
   }
   FUSEDNORM_DEVICE float* weights() const {
-    return reinterpret_cast<float*>(sums_) + 2 * p_.shape.width * blockDim.x;
+    return reinterpret_cast<float*>(sums_) + 2 * entries() * lanes();
   }
 
   const BackwardParams& p_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <stdexcept>
 
 #include "families/plan.h"
 
@@ -9,19 +10,32 @@ namespace {
 Tile preferred_tile(const Problem& problem, bool forward) {
   constexpr int kThreads = 512;
   const int least = !forward && problem.width > 64 ? 32 : vector_size(problem.format);
-  const int most = problem.width <= 2048 ? kThreads / 2 : kThreads;
+  // Where rows do not start on a sector, short runs of them waste much of each.
+  const int most =
+      (problem.width <= 2048 ? kThreads / 2 : kThreads) / (problem.access & kUnaligned ? 2 : 1);
   const int threads = std::clamp(power_of_two_above(ceil_div(problem.width, 6)), least, most);
   const int lanes = std::min(kThreads / threads, kWarpSize),
             vectors = ceil_div(problem.width, threads);
-  return {vectors, threads, lanes, 1, forward ? 1 : 2, kThreads / (threads * lanes)};
+  return {vectors,
+          threads,
+          lanes,
+          1,
+          forward || !problem.copies_async ? 1 : 2,
+          kThreads / (threads * lanes)};
 }
 
 }  // namespace
 
-std::optional<Plan> plan_columns(Problem problem, Format format, const DeviceFacts& device) {
+std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
+                                 const std::optional<Tile>& forced) {
   const bool forward = problem.family == Family::kColumnForward;
-  problem.format = format;
-  Tile tile = preferred_tile(problem, forward);
+  Tile tile = forced.value_or(preferred_tile(problem, forward));
+  if (tile.vectors != ceil_div(problem.width, tile.threads) ||
+      tile.threads < vector_size(problem.format) ||
+      tile.threads * tile.rows > (forward ? kMaxForwardThreads : kMaxBackwardThreads)) {
+    throw std::invalid_argument("fusednorm: that tile cannot run the column kernels");
+  }
+  const int banks = problem.stages & kPreBias ? 2 : 1;  // Of ChannelSums.
   if (problem.access & ~kUnaligned || tile.vectors > device.shared_bytes / kWarpBytes) return {};
   cover(problem);
   // Gives up depth and then lanes, until the tile fits.
@@ -36,7 +50,8 @@ std::optional<Plan> plan_columns(Problem problem, Format format, const DeviceFac
     shared.stage_bytes = problem.streams * plan.stream_bytes;
     shared.bytes = shared.sums_offset =
         shared.slots_offset + warps * tile.stages * shared.stage_bytes;
-    if (!forward) shared.bytes += problem.width * (tile.rows * kPair + sizeof(float));
+    const int sums = banks * (problem.access & kUnaligned ? 1 : tile.rows);
+    if (!forward) shared.bytes += problem.width * (sums * kPair + sizeof(float));
     if (shared.bytes > device.shared_bytes) continue;
     plan.blocks = ceil_div(problem.rows, rows);
     if (forward) return plan;

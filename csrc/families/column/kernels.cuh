@@ -1,7 +1,7 @@
 // Normalising a dimension that is not the contiguous one, such as the channels of NCHW.
 #pragma once
 
-#include "access/strip.cuh"
+#include "access/unaligned_strip.cuh"
 #include "device/moments.cuh"
 #include "device/ring.cuh"
 #include "families/column/channel_sums.cuh"
@@ -15,8 +15,8 @@ FUSEDNORM_DEVICE Values<N> normalise(const Values<N>& x, const Moments (&moments
 }
 
 // Also stores them, if they are wanted. Every thread of the block must call this.
-template <class Strip>
-FUSEDNORM_DEVICE void column_moments(const KernelParams& p, const Strip& strip,
+template <class All, class Strip, class Input>
+FUSEDNORM_DEVICE void column_moments(const ForwardParams& p, const Strip& strip, Input input,
                                      Moments (&moments)[Strip::N]) {
   constexpr int N = Strip::N;
   // One thread settles each row. It tells the others (mean, rstd), or (pivot, -zoom) for a retry.
@@ -27,13 +27,14 @@ FUSEDNORM_DEVICE void column_moments(const KernelParams& p, const Strip& strip,
   const auto pass = [&](bool last, auto deviation) {
     float2 sums[N] = {};
     strip.for_each_channel([&](const Coordinate& at) {
-      const Values<N> values = strip.read(p.x, at);
+      const Values<N> values = input(at);
 #pragma unroll
       for (int i = 0; i < N; ++i) MomentFinder::add(sums[i], deviation(i, values[i]));
     });
     sum_over_channels(sums, [&](float2 total) {
       retry = retry && finder.refine(total, p, found) && !last;
-      return retry ? float2{finder.pivot, -finder.zoom} : float2{found.mean, found.rstd};
+      const Moments applied = All::applied(p, found);
+      return retry ? float2{finder.pivot, -finder.zoom} : float2{applied.mean, applied.rstd};
     });
     bool again = false;
 #pragma unroll
@@ -59,77 +60,95 @@ template <class Strip, unsigned kStages>
 FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
 column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   using P = typename Strip::Pack;
+  using All = Pipeline<Strip, kStages>;
   constexpr int N = Strip::N;
   const Strip strip(p, blockIdx.x, 0);
   arch::wait_for_previous_kernel(), arch::admit_next_kernel();
   strip.fetch(p.x);
   arch::end_copy_batch();
   arch::wait_for_copies(0);
+  strip.settle();
 
+  const typename All::Stages stages{};
+  const auto before = stages.composed([&](auto& stage) { return stage.before(p, strip); });
+  const auto input = [&](const Coordinate& at) { return before(strip.read(p.x, at), at); };
   Moments moments[N];
-  column_moments(p, strip, moments);
-  const auto out = strip.cursor(p.out);
-  const auto after = typename Pipeline<Strip, kStages>::Stages().composed(
-      [&](auto& stage) { return stage.after(p, strip); });
+  column_moments<All>(p, strip, input, moments);
+  const Cursor out = strip.cursor(p.out);
+  const auto after = stages.composed([&](auto& stage) { return stage.after(p, strip); });
   strip.for_each_channel([&](const Coordinate& at) {
     const Values<N> y = apply_affine<P>(
-        normalise(strip.read(p.x, at), moments), p,
+        All::scaled(p, normalise(input(at), moments)), p,
         [&] { return strip.load({p.weight, p.weight.data}, at); },
         [&] { return strip.load({p.bias, p.bias.data}, at); });
     strip.write(out, at, round_result<P>(after(y, at), p));
   });
+  strip.finish_result(out);
 }
 
-// `hand_over` runs between the tile's two barriers, in the threads whose threadIdx.y is below N.
-template <unsigned kStages, class Strip, class HandOver>
+// `conclude` turns a row's sums into its means. It runs between the tile's two barriers, in the
+// threads whose threadIdx.y is below N.
+template <class Strip, unsigned kStages, class Conclude>
 FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip& strip,
                                            const Moments (&moments)[Strip::N],
-                                           const ChannelSums& channels, HandOver hand_over) {
+                                           const ChannelSums<Strip, kStages>& channels,
+                                           Conclude conclude) {
   constexpr int N = Strip::N;
-  // The gradient of n * weight + bias.
-  const auto gradient = [&](const Coordinate& at, const Values<N>& normed) {
-    const auto affine = [&] {
-      const Values<N> weighted = normed * splat<N>(channels.weight(at.column));
-      return p.bias ? weighted + strip.load({p.bias, p.bias.data}, at) : weighted;
+  using Stages = typename Pipeline<Strip, kStages>::Stages;
+  // Makes a function of a coordinate from one of n, the gradient of n * weight + bias, and more.
+  const auto pass = [&](auto visit) {
+    return [&, visit](const Coordinate& at) {
+      const Site<Strip> site{p, strip, at};
+      Stages stages;
+      Values<N> x = site.read(p.x), grad = site.read(p.grad_out);
+      stages.each([&](auto& stage) { x = stage.recompute(site, x); });
+      const Values<N> normed = normalise(x, moments), weight = splat<N>(channels.weight(at.column));
+      const auto affine = [&] {
+        return p.bias ? normed * weight + strip.load({p.bias, p.bias.data}, at) : normed * weight;
+      };
+      stages.each_reversed([&](auto& stage) { grad = stage.through_after(site, grad, affine); });
+      return visit(normed, grad, grad * weight, site, stages, affine);
     };
-    Values<N> grad = strip.mask(strip.read(p.grad_out, at));
-    typename Pipeline<Strip, kStages>::Stages().each_reversed(
-        [&](auto& stage) { grad = stage.through_after({p, strip, at}, grad, affine); });
-    return grad;
   };
 
+  strip.settle();
   float2 sums[N] = {};
-  channels.add(strip, [&](const Coordinate& at) {
-    const Values<N> normed = normalise(strip.read(p.x, at), moments);
-    const Values<N> grad_out = gradient(at, normed);
-    const Values<N> grad = grad_out * splat<N>(channels.weight(at.column));
-    float2 channel{0.f, 0.f};
+  channels.add(strip, kNormedSum,
+               pass([&](Values<N> normed, Values<N> grad_out, Values<N> grad, auto&, auto&, auto&) {
+                 float2 channel{0.f, 0.f};
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      add_gradient_terms(sums[i], grad[i], normed[i]);
-      add_gradient_terms(channel, grad_out[i], normed[i]);
-    }
-    return channel;
-  });
-  sum_over_channels(sums, [&](float2 total) {
-    hand_over();
-    return gradient_means(total, p, p.options.centre);
-  });
-  if (!p.grad.x) return;
+                 for (int i = 0; i < N; ++i) {
+                   add_gradient_terms(sums[i], grad[i], normed[i]);
+                   add_gradient_terms(channel, grad_out[i], normed[i]);
+                 }
+                 return channel;
+               }));
+  sum_over_channels(sums, conclude);
+  if (!p.grad.x && !channels.gathers_branch()) return;
 
-  const auto grad_x = strip.cursor(p.grad.x);
-  strip.for_each_channel([&](const Coordinate& at) {
-    const Values<N> normed = normalise(strip.read(p.x, at), moments);
-    const Values<N> grad = gradient(at, normed) * splat<N>(channels.weight(at.column));
-    strip.write(grad_x, at, tabulate<N>([&](int i) {
-                  return moments[i].input_gradient(grad[i], normed[i], sums[i]);
-                }));
-  });
+  const Cursor grad_x = strip.cursor(p.grad.x);
+  channels.add(strip, kBranchSum,
+               pass([&](Values<N> normed, Values<N>, Values<N> grad, const Site<Strip>& site,
+                        Stages& stages, auto affine) {
+                 grad = tabulate<N>(
+                     [&](int i) { return moments[i].input_gradient(grad[i], normed[i], sums[i]); });
+                 float2 channel{0.f, 0.f};
+                 const auto sum = [&](ColumnSum, Values<N> term) {
+#pragma unroll
+                   for (int i = 0; i < N; ++i) channel.x += term[i];
+                 };
+                 stages.each_reversed(
+                     [&](auto& stage) { grad = stage.through_before(site, grad, affine, sum); });
+                 if (!gathers(kStages, kBranchSum) || p.grad.x) strip.write(grad_x, site.at, grad);
+                 return channel;
+               }));
+  if (p.grad.x) strip.finish_result(grad_x);
 }
 
 template <class Strip, unsigned kStages>
 FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
 column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
+  using All = Pipeline<Strip, kStages>;
   constexpr int N = Strip::N;
   const uint32_t tiles = (p.shape.rows + blockDim.x * N - 1) / (blockDim.x * N);
   const auto strip_at = [&](int step, int stage) {
@@ -137,13 +156,15 @@ column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
   };
   // One thread loads a row's statistics, a tile ahead, and hands them over in shared memory.
   auto* shared_moments = reinterpret_cast<Moments*>(arch::shared_memory() + p.shared.extra_offset);
-  Moments loaded;
+  Moments loaded{};
   const auto load = [&](int step) {
     if (threadIdx.y >= N) return;
-    loaded = load_moments(arch::as_global(strip_at(step, 0).stats(threadIdx.y)), p.options.centre);
+    const Strip strip = strip_at(step, 0);
+    loaded = load_moments(arch::as_global(strip.stats(threadIdx.y)), p.options.centre);
+    if (Strip::kIsUnaligned && !strip.has(threadIdx.y)) loaded = {};  // Then it adds to no sum.
   };
-  const auto hand_over = [&] { shared_moments[thread_in_block()] = loaded; };
-  const ChannelSums channels(p);
+  const auto hand_over = [&] { shared_moments[thread_in_block()] = All::applied(p, loaded); };
+  const ChannelSums<Strip, kStages> channels(p);
 
   arch::wait_for_previous_kernel();
   load(0);
@@ -161,8 +182,12 @@ column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
         Moments moments[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) moments[i] = shared_moments[i * blockDim.x + threadIdx.x];
+        const Moments saved = loaded;
         load(step + 1);
-        column_backward_tile<kStages>(p, strip_at(step, stage), moments, channels, hand_over);
+        column_backward_tile(p, strip_at(step, stage), moments, channels, [&](float2 total) {
+          hand_over();
+          return All::through_moments(p, saved, gradient_means(total, p, p.options.centre));
+        });
       });
   channels.finish();
 }

@@ -27,8 +27,9 @@ struct GroupGradient {
     tile.template load<kLast>(p.x, x), tile.template load<kLast>(p.grad_out, grad_out);
     const float2 stats = tile.of_group(p.stats);
     const ChannelAffine affine(p, tile.sample, tile.served, true);
-    const Moments moments{stats.x - of_channel(p.pre_bias, tile.sample, tile.served, 0.f), stats.y};
+    const Moments moments{stats.x - mean_shift(p, tile.sample, tile.served), stats.y};
     tile.spread(ChannelTerms{moments, affine.gain, affine.offset, means()}, own);
+    add_if_rounded<P>(p, tile, x);
   }
 
   // Calls visit(vector number, n, g), once.

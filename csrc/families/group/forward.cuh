@@ -7,20 +7,6 @@
 
 namespace fusednorm {
 
-// Unless the sum is rounded, pre_bias only moves a channel's mean.
-template <class P, class Tile>
-FUSEDNORM_DEVICE void add_if_rounded(const GroupParams& p, const Tile& tile,
-                                     typename Tile::Data& x) {
-  if (!p.rounds_input) return;
-  const auto pre_bias = tile.values_of(p.pre_bias);
-  tile.for_each_vector(
-      [&](int v) { x[v] = P::pack(P::unpack(x[v], p.x.dtype) + pre_bias, p.x.dtype); });
-}
-
-FUSEDNORM_DEVICE float mean_shift(const GroupParams& p, uint32_t sample, uint32_t channel) {
-  return p.rounds_input ? 0.f : of_channel(p.pre_bias, sample, channel, 0.f);
-}
-
 // A partial is a segment's mean and standard deviation. A first pass finds the mean and the size of
 // the values, so that the squares of the second neither cancel nor leave fp32's range.
 template <class P, class Tile>

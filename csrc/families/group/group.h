@@ -34,7 +34,6 @@ struct GroupParams {
   Rounding rounding;
   Operand x, grad_out, out, weight, bias, pre_bias, scale, shift;
   bool channels_last = false;
-  bool rounds_input = false;  // Whether x + pre_bias is rounded to x's dtype.
   uint32_t samples = 0, channels = 0, positions = 0;
   Divisor group_channels;
 

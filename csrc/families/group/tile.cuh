@@ -178,4 +178,18 @@ FUSEDNORM_DEVICE uint32_t positions_in(const GroupParams& p, uint32_t segment) {
                                         : p.positions - segment * p.segment_positions;
 }
 
+// Unless the sum is rounded, pre_bias only moves a channel's mean.
+template <class P, class Tile>
+FUSEDNORM_DEVICE void add_if_rounded(const GroupParams& p, const Tile& tile,
+                                     typename Tile::Data& x) {
+  if (!rounds_biased(p.options)) return;
+  const auto pre_bias = tile.values_of(p.pre_bias);
+  tile.for_each_vector(
+      [&](int v) { x[v] = P::pack(P::unpack(x[v], p.x.dtype) + pre_bias, p.x.dtype); });
+}
+
+FUSEDNORM_DEVICE float mean_shift(const GroupParams& p, uint32_t sample, uint32_t channel) {
+  return rounds_biased(p.options) ? 0.f : of_channel(p.pre_bias, sample, channel, 0.f);
+}
+
 }  // namespace fusednorm

@@ -17,8 +17,9 @@ class RowBackward {
   static constexpr int N = Row::N, kVectors = Row::kVectors;
   using Vector = Values<N>;
   using Layout = typename Row::Layout;
-  using Stages = typename Pipeline<Row, kStages>::Stages;
-  using End = typename Pipeline<Row, kStages>::End;
+  using All = Pipeline<Row, kStages>;
+  using Stages = typename All::Stages;
+  using End = typename All::End;
 
  public:
   FUSEDNORM_DEVICE explicit RowBackward(const BackwardParams& p)
@@ -118,7 +119,8 @@ class RowBackward {
   }
 
   FUSEDNORM_DEVICE void process(const Layout& layout, const Row& row, const Row& gradient,
-                                const Moments& moments, bool first_row) {
+                                const Moments& saved, bool first_row) {
+    const Moments moments = All::applied(p_, saved);
     for_each_input([&](const Operand& operand) { row.settle(operand); });
     const auto upstream = End::upstream(p_, gradient);
     // Both passes rebuild n and the gradient of n * gain, which costs less than keeping them would.
@@ -150,7 +152,8 @@ class RowBackward {
       sums_.add(kNormedSum, at, grad, normed, first_row);
       sums_.add(kGradSum, at, grad, splat<N>(1.f), first_row);
     });
-    const float2 means = gradient_means(reducer_.sum(layout.join(sums)), p_, centres());
+    const float2 means = All::through_moments(
+        p_, saved, gradient_means(reducer_.sum(layout.join(sums)), p_, centres()));
 
     const Cursor grad_x = row.cursor(p_.grad.x);
     pass([&](const Coordinate& at, Stages& stages, Vector normed, Vector grad, auto affine) {

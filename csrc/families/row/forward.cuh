@@ -46,8 +46,9 @@ template <class Row, unsigned kStages>
 FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
 row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   using P = typename Row::Pack;
-  using End = typename Pipeline<Row, kStages>::End;
-  typename Pipeline<Row, kStages>::Stages stages;
+  using All = Pipeline<Row, kStages>;
+  using End = typename All::End;
+  typename All::Stages stages;
   const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
   const Row row(p, typename Row::Layout(p), index, index < p.shape.rows, 0);
   const auto for_each_input = [&](auto visit) {
@@ -75,13 +76,13 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   stages.each([&](auto& stage) { x = stage.prepare(p, row, x); });
   const auto before = stages.composed([&](auto& stage) { return stage.before(p, row); });
   const auto input = [&](const Coordinate& at) { return before(row.read(*x, at), at); };
-  const Moments moments = row_moments(p, row, reducer, input);
-  if (keeps_moments(p, row)) store_moments(row.address(p.stats), moments, p.options.centre);
+  const Moments found = row_moments(p, row, reducer, input), moments = All::applied(p, found);
+  if (keeps_moments(p, row)) store_moments(row.address(p.stats), found, p.options.centre);
 
   const auto after = stages.composed([&](auto& stage) { return stage.after(p, row); });
   End::store(p, row, moments.rstd, reducer, [&](const Coordinate& at) {
     const auto affine = apply_affine<P, !Row::kHasPlainParameters>(
-        moments.normalise(input(at)), p, [&] { return weight.read(at); },
+        All::scaled(p, moments.normalise(input(at))), p, [&] { return weight.read(at); },
         [&] { return bias.read(at); });
     return round_result<P>(after(affine, at), p);
   });
