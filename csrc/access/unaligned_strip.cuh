@@ -40,22 +40,14 @@ class UnalignedStrip : public Strip<P> {
     return p_.stats.row(p_.shape.locate(has(i) ? first_row_ + i : 0));
   }
 
-  // Goes on past the last channel, so that every lane of the warp takes part.
-  template <class Visit>
-  FUSEDNORM_DEVICE void for_each_channel_together(Visit visit) const {
-    const int step = kWarpSize >> lane_bits();
-    int channel = first_channel() + (lane_in_warp() >> lane_bits());
-#pragma unroll 2
-    for (int v = 0; v < p_.tile.vectors; ++v, channel += step) {
-      visit(Coordinate{v, channel, p_.shape.width - channel});
-    }
-  }
-
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_channel(Visit visit) const {
-    for_each_channel_together([&](const Coordinate& at) {
-      if (at.remaining > 0) visit(at);
-    });
+    const int step = kWarpSize >> lane_bits(), end = first_channel() + channels();
+    int channel = first_channel() + (lane_in_warp() >> lane_bits());
+#pragma unroll 2
+    for (int v = 0; channel < end; ++v, channel += step) {
+      visit(Coordinate{v, channel, p_.shape.width - channel});
+    }
   }
 
   FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
@@ -97,6 +89,10 @@ class UnalignedStrip : public Strip<P> {
   static FUSEDNORM_DEVICE int lane_bits() { return __ffs(blockDim.x) - 1; }
   FUSEDNORM_DEVICE int warp_channels() const { return p_.tile.vectors * kWarpSize >> lane_bits(); }
   FUSEDNORM_DEVICE int first_channel() const { return warp_in_block() * warp_channels(); }
+  FUSEDNORM_DEVICE int channels() const {
+    const int left = p_.shape.width - first_channel();
+    return left < warp_channels() ? left : warp_channels();
+  }
 
   // Calls move(trail, a word of the pieces' size).
   template <class Move>
@@ -107,8 +103,7 @@ class UnalignedStrip : public Strip<P> {
     const int first = along >> (__ffs(rows) - 1);
     const int step_bits =
         rows < kWarpSize * p_.piece_rows ? __ffs(kWarpSize * p_.piece_rows) - __ffs(rows) : 0;
-    const int left = p_.shape.width - first_channel();
-    const int channels = left < warp_channels() ? left : warp_channels();
+
     char* slots = this->slots_ + slot - lane_in_warp() * kVectorBytes;
 #pragma unroll 1
     for (unsigned at = along & (rows - 1); at < rows; at += kWarpSize * p_.piece_rows) {
@@ -119,7 +114,7 @@ class UnalignedStrip : public Strip<P> {
                         slots + (first * blockDim.x + at / N) * kVectorBytes + at % N * size,
                         operand.column_stride * (1 << step_bits),
                         static_cast<int>(blockDim.x * kVectorBytes) << step_bits,
-                        (channels - first + (1 << step_bits) - 1) >> step_bits};
+                        (channels() - first + (1 << step_bits) - 1) >> step_bits};
       bytes == 8   ? move(trail, uint2{})
       : bytes == 4 ? move(trail, uint32_t{})
                    : move(trail, uint16_t{});

@@ -112,7 +112,6 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
   if (!rows) {
     while (count > 1 && !aligns(count)) count /= 2;
     p.piece_rows = count;
-    problem.copies_async = count * size_of(own) >= 4;
     plan = plan_columns(problem, facts, probe_state.tile);
   }
   if (!plan) {

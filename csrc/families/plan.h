@@ -26,8 +26,7 @@ struct Problem {
   bool flat = false;              // Each operand has one stride between rows.
   bool one_group = true;  // Backward: no scale of either kind, and rows go in the output's order.
   bool in_phase = false;  // Backward: flat rows of every input are as misaligned as grad_x's.
-  bool copies_async = true;  // Columns: whether accesses are wide enough for that.
-  int least_threads = 1;     // Per row: a power of two up to a warp.
+  int least_threads = 1;  // Per row: a power of two up to a warp.
 
   bool is_odd() const { return width % vector_size(format) != 0; }
   bool is_offset() const { return access & kOffset; }

@@ -1,5 +1,5 @@
 // The column kernels' sums over rows for each channel, and their weights. Every thread of the block
-// must call start, add and finish.
+// must call start and finish.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -7,9 +7,8 @@
 
 namespace fusednorm {
 
-// Shared memory holds a bank of (kGradSum, kNormedSum), one of (kBranchSum, 0) if there is a
-// pre_bias, and a table of the weights. Each thread has sums of its own, unless the strip is
-// unaligned: that needs the room for longer tiles, so its lanes add theirs up first.
+// Each thread has sums of its own in shared memory: a bank of (kGradSum, kNormedSum), and one of
+// (kBranchSum, 0) if there is a pre_bias. A table of the weights follows them.
 template <class Strip, unsigned kStages>
 class ChannelSums {
  public:
@@ -19,8 +18,7 @@ class ChannelSums {
   FUSEDNORM_DEVICE bool gathers_branch() const { return kStages & kPreBias && p_.pre_bias; }
 
   FUSEDNORM_DEVICE void start() const {
-    for (int c = threadIdx.y; c < entries() && threadIdx.x < lanes(); c += blockDim.y)
-      own(c) = {0.f, 0.f};
+    for (int c = threadIdx.y; c < entries(); c += blockDim.y) own(c) = {0.f, 0.f};
     for (int c = thread_in_block(); c < p_.shape.width; c += blockDim.x * blockDim.y) {
       weights()[c] = effective_weight<1>(
           p_, [&] { return splat<1>(load_element(p_.weight, p_.weight.data, c)); })[0];
@@ -33,33 +31,21 @@ class ChannelSums {
   // Calls term(at) for each of the thread's channels, and adds it to the bank of sum `which`.
   template <class Term>
   FUSEDNORM_DEVICE void add(const Strip& strip, ColumnSum which, Term term) const {
-    const bool kept = which != kBranchSum || gathers_branch();
-    const auto put = [&](const Coordinate& at, float2 value) {
+    strip.for_each_channel([&](const Coordinate& at) {
+      const float2 value = term(at);
+      if (which == kBranchSum && !gathers_branch()) return;
       float2& sum = own(at.column + (which == kBranchSum ? p_.shape.width : 0));
       sum = sum + value;
-    };
-    if constexpr (Strip::kIsUnaligned) {
-      strip.for_each_channel_together([&](const Coordinate& at) {
-        float2 value = at.remaining > 0 ? term(at) : float2{};
-        if (!kept) return;
-        value = reduce_lanes(value, blockDim.x, Sum{});
-        if (at.remaining > 0 && threadIdx.x == 0) put(at, value);
-      });
-    } else {
-      strip.for_each_channel([&](const Coordinate& at) {
-        const float2 value = term(at);
-        if (kept) put(at, value);
-      });
-    }
+    });
   }
 
   FUSEDNORM_DEVICE void finish() const {
-    if constexpr (Strip::kIsUnaligned) arch::sync_block();
+    if constexpr (Strip::kIsUnaligned) arch::sync_block();  // It deals out the channels otherwise.
     // Finalize reads whole vectors, padding included.
     for (int v = 0, c = threadIdx.y; v < p_.tile.vectors + 1; ++v, c += blockDim.y) {
       const auto total = [&](int bank) {
-        const bool exists = c < p_.shape.width && threadIdx.x < lanes();
-        return reduce_lanes(exists ? own(bank * p_.shape.width + c) : float2{}, lanes(), Sum{});
+        const bool exists = c < p_.shape.width;
+        return reduce_lanes(exists ? own(bank * p_.shape.width + c) : float2{}, blockDim.x, Sum{});
       };
       const auto store = [&](ColumnSum which, float value) {
         if (threadIdx.x == 0 && c < p_.partials.pitch && p_.partials.sums[which])
@@ -72,13 +58,12 @@ class ChannelSums {
   }
 
  private:
-  static FUSEDNORM_DEVICE unsigned lanes() { return Strip::kIsUnaligned ? 1 : blockDim.x; }
   FUSEDNORM_DEVICE int entries() const { return p_.shape.width * (1 + gathers_branch()); }
   FUSEDNORM_DEVICE float2& own(int entry) const {
-    return reinterpret_cast<float2*>(sums_)[entry * lanes() + threadIdx.x];
+    return reinterpret_cast<float2*>(sums_)[entry * blockDim.x + threadIdx.x];
   }
   FUSEDNORM_DEVICE float* weights() const {
-    return reinterpret_cast<float*>(sums_) + 2 * entries() * lanes();
+    return reinterpret_cast<float*>(sums_) + 2 * entries() * blockDim.x;
   }
 
   const BackwardParams& p_;

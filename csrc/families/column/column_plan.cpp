@@ -6,22 +6,23 @@
 namespace fusednorm {
 namespace {
 
-// Threads take about six channels each, and the rest of the block lies along the rows.
+// Threads take six to eight channels each, and the rest of the block lies along the rows.
 Tile preferred_tile(const Problem& problem, bool forward) {
-  constexpr int kThreads = 512;
-  const int least = !forward && problem.width > 64 ? 32 : vector_size(problem.format);
-  // Where rows do not start on a sector, short runs of them waste much of each.
-  const int most =
-      (problem.width <= 2048 ? kThreads / 2 : kThreads) / (problem.access & kUnaligned ? 2 : 1);
-  const int threads = std::clamp(power_of_two_above(ceil_div(problem.width, 6)), least, most);
-  const int lanes = std::min(kThreads / threads, kWarpSize),
-            vectors = ceil_div(problem.width, threads);
-  return {vectors,
-          threads,
-          lanes,
-          1,
-          forward || !problem.copies_async ? 1 : 2,
-          kThreads / (threads * lanes)};
+  constexpr int kThreads = 512, kLeastBlock = 128;
+  const int width = problem.width;
+  const bool unaligned = problem.access & kUnaligned;
+  const int least = !forward && !unaligned && width > 64 ? 32 : vector_size(problem.format);
+  const int wanted = power_of_two_above(ceil_div(width, forward && width > 768 ? 8 : 6));
+  const int threads = std::clamp(wanted, least, width <= 2048 ? kThreads / 2 : kThreads);
+  int lanes = forward && threads == kThreads / 2 ? 4 : kThreads / threads;
+  // Where instructions set the time, small blocks wait for each other less.
+  const bool is_heavy = !forward && problem.stages & kImageStages && width <= 256;
+  if (unaligned || is_heavy)
+    lanes = std::min(lanes, std::max(unaligned ? 8 : 4, kLeastBlock / threads));
+  lanes = std::min(lanes, kWarpSize);
+  return {
+      static_cast<int>(ceil_div(width, threads)), threads, lanes, 1, forward || unaligned ? 1 : 2,
+      std::max(kThreads / (threads * lanes), 1)};
 }
 
 }  // namespace
@@ -50,13 +51,15 @@ std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
     shared.stage_bytes = problem.streams * plan.stream_bytes;
     shared.bytes = shared.sums_offset =
         shared.slots_offset + warps * tile.stages * shared.stage_bytes;
-    const int sums = banks * (problem.access & kUnaligned ? 1 : tile.rows);
-    if (!forward) shared.bytes += problem.width * (sums * kPair + sizeof(float));
+
+    if (!forward) shared.bytes += problem.width * (banks * tile.rows * kPair + sizeof(float));
     if (shared.bytes > device.shared_bytes) continue;
     plan.blocks = ceil_div(problem.rows, rows);
     if (forward) return plan;
+    int& resident = plan.tile.blocks_per_multiprocessor;
+    resident = std::clamp(device.shared_bytes / (shared.bytes + 1024), 1, resident);
     plan.step_rows = plan.slices =
-        choose_slices(1, plan.blocks, resident_blocks(problem, tile, device));
+        choose_slices(1, plan.blocks, resident_blocks(problem, plan.tile, device));
     spread_blocks(plan, problem, device);
     return plan;
   }

@@ -74,9 +74,9 @@ Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
   p.merges = std::min(ceil_div(groups, kGroupThreads / p.merge_threads), unit_tiles);
   // Each step trails the one before by about the blocks that are resident, and so seldom waits,
   // but by less if the tiles in between would then leave L2.
-  const int64_t tile_bytes = kGroupThreads * vectors * count *
-                             (size_of(own) + (p.grad_out ? size_of(p.grad_out.dtype) : 0));
-  const int64_t spare = (device.l2_bytes * 0.45 / tile_bytes - unit_tiles) / 2;
+  const int64_t elements = kGroupThreads * vectors * count, written = elements * size_of(own);
+  const int64_t read = written + (p.grad_out ? elements * size_of(p.grad_out.dtype) : 0);
+  const int64_t spare = (device.l2_bytes * 0.45 - unit_tiles * read) / (2 * (read + written));
   const int slack =
       std::clamp<int64_t>(spare, device.multiprocessors / 4, device.multiprocessors * 3 / 2);
   p.head = std::min(tiles, unit_tiles + slack);
