@@ -14,8 +14,9 @@ NATIVE_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.cu' -o -name 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z]+:.*## / { printf "%-13s %s\n", $$1, $$2 }' Makefile
 
-demo: ## Train a small transformer with PyTorch's norms and with ours
+demo: ## Train a transformer and decode an image, with PyTorch's norms and with ours
 	@$(call python) -m examples.train_transformer $(ARGS)
+	@$(call python) -m examples.decode_images $(ARGS)
 
 # pip's ninja goes first: another version would not reuse the objects of `pip install .`.
 build: ## Compile the extension into fusednorm/

@@ -4,7 +4,7 @@
 
 Each patched instance is then checked against an unpatched copy, by code that shares nothing with
 the probe: other inputs, other weights, gradients included. It runs on the GPU if there is one.
-The exit status is 1 if any class is patched wrongly, or transformers falls below 85%.
+The exit status is 1 if any class is patched wrongly, or a library falls below its required share.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from torch import Tensor, nn
 import fusednorm
 
 LIBRARIES = ("transformers", "diffusers", "timm")
-REQUIRED_SHARE = {"transformers": 0.85}
+REQUIRED_SHARE = {"transformers": 0.95, "diffusers": 0.9}
 WIDTH = 48
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -53,6 +53,8 @@ VARIANTS = (
     {"elementwise_affine": False},
     {"with_scale": False},
     {"bias": True},
+    {"images": False},
+    {"channel_first": False},
     {"group_size": WIDTH // 4},
     {"n_groups": 4},
     {"num_groups": 4},
@@ -163,7 +165,7 @@ def verify(patched: nn.Module, original: nn.Module, device: str) -> tuple[int, s
     values = [torch.randn_like(parameter) * 0.5 + 0.7 for parameter in original.parameters()]
     calls = itertools.product(SHAPES, range(1, min(len(arguments), 2) + 1), DTYPES)
     compared = 0
-    same_bits = "torch may round" not in str(fusednorm.patch(patched))
+    same_bits = "more exact" not in str(fusednorm.patch(patched))
     for index, (shape, count, parameter_dtype) in enumerate(calls):
         for module in (patched, original):
             module.to(device, parameter_dtype).train(index % 2 == 0)
@@ -185,16 +187,16 @@ def verify(patched: nn.Module, original: nn.Module, device: str) -> tuple[int, s
             except Exception:
                 continue  # Not a call that this class takes.
             compared += 1
-            if (
-                not same_bits and count == 1
-            ):  # Its statistics, and even its eps, may be rounded to 16 bits.
-                wide = outcome(copy.deepcopy(original).float(), [t.float() for t in inputs], False)
-                theirs = [t.detach().copy_(w) for t, w in zip(theirs, wide, strict=True)]
             narrowest = max(dtype, parameter_dtype, key=lambda d: torch.finfo(d).eps)
             try:
-                fault = difference(outcome(patched, inputs, autocast), theirs, narrowest, same_bits)
+                ours = outcome(patched, inputs, autocast)
             except Exception as error:
-                fault = f"raised {error!r}"
+                return compared, f"raised {error!r}"
+            fault = difference(ours, theirs, narrowest, same_bits)
+            if fault and not same_bits:  # Its statistics, and even its eps, may be rounded.
+                wide = outcome(copy.deepcopy(original).float(), [t.float() for t in inputs], False)
+                theirs = [t.detach().copy_(w) for t, w in zip(theirs, wide, strict=True)]
+                fault = difference(ours, theirs, narrowest, same_bits)
             if fault:
                 call = f"{count} x {dtype} {list(shape)} * {scale}, {parameter_dtype} parameters"
                 return compared, f"{call}, autocast {autocast}: {fault}"
@@ -224,14 +226,14 @@ def count_class(census: Census, label: str, cls: type[nn.Module], device: str) -
 
 def take_census(library: str, device: str, quick: bool) -> Census:
     census = Census()
-    twins: dict[str, str] = {}
+    same_code: dict[str, str] = {}
     for module_name, name, source in declared_classes(library):
         if OTHER_KINDS.search(name):
-            census.left_out["batch, group and other norms"] += 1
+            census.left_out["batch and response norms"] += 1
             continue
         label = f"{module_name.rpartition('.')[2]}.{name}"
-        if quick and computation(source) in twins:
-            census.patched[label] = twins[computation(source)]
+        if quick and computation(source) in same_code:
+            census.patched[label] = same_code[computation(source)]
             continue
         try:
             cls = getattr(importlib.import_module(module_name), name)
@@ -241,7 +243,7 @@ def take_census(library: str, device: str, quick: bool) -> Census:
         if isinstance(cls, type) and issubclass(cls, nn.Module):
             count_class(census, label, cls, device)
         if quick and label in census.patched:
-            twins[computation(source)] = census.patched[label]
+            same_code[computation(source)] = census.patched[label]
     return census
 
 

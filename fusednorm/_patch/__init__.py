@@ -19,7 +19,7 @@ _BYPASSED = "in inference, the fast path of nn.TransformerEncoderLayer does not 
 
 
 def patch(model: Any, *, keep_channels_last: bool = False) -> PatchReport:
-    """Switches the model's layer, RMS, group and instance norms to the fused kernels, in place.
+    """Switches the model's layer, RMS, L2, group and instance norms to the fused kernels, in place.
 
     A module is recognised by what it computes, not by its class: its `forward` is called on small
     CPU tensors and compared with `n(x) * (weight + offset) + bias`, with or without a gate, in each

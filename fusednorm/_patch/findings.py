@@ -18,6 +18,9 @@ class Kind(NamedTuple):
     bias: torch.dtype | None
     gate: torch.dtype | None
 
+    def is_uniform(self) -> bool:
+        return not self.autocast and {self.weight, self.bias, self.gate} <= {self.x, None}
+
 
 class Roles(NamedTuple):
     """The names of the parameters."""

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
+from .._op import reference
 from .._op.signature import Call
 from ..functional._common import grouped, merged, reshaped
 
@@ -23,6 +25,8 @@ class Formula(NamedTuple):
     group_size: int | None  # Set if `shape` holds several groups, each with its own statistics.
     layout: Layout
     reorders: frozenset[str]  # As in `Trace`.
+    same_bits: bool = True  # Else the original rounds in more places, such as its statistics.
+    by_frame: bool = False  # A group norm that takes each index of dimension 2 as a sample.
 
 
 def evaluate(
@@ -36,6 +40,16 @@ def evaluate(
 ) -> Tensor | None:
     """The formula's value, laid out as the original's and no view; None if that is not possible."""
     spec, shape, count = formula.spec, x.shape, len(formula.shape) or 1
+    if spec.groups and formula.reorders and not x.is_contiguous():
+        return None
+    if formula.by_frame:
+        inner = formula._replace(spec=spec._replace(dim=spec.dim + 1), by_frame=False)
+        frames = x.transpose(1, 2).contiguous().flatten(0, 1)
+        out = evaluate(pipeline, inner, frames, weight, bias, None)
+        if out is None:
+            return None
+        out = out.unflatten(0, (shape[0], shape[2])).transpose(1, 2)
+        return out.clone(memory_format=torch.contiguous_format)
     if spec.groups or (keep_channels_last and _has_channels_last(x, spec.dim)):
         laid_out = _for_groups(formula, x, keep_channels_last)
         call = spec._replace(x=laid_out, weight=_flat(weight), bias=_flat(bias))
@@ -61,6 +75,11 @@ def evaluate(
     return reshaped(
         pipeline(grouped(call, formula.group_size) if formula.group_size else call), shape
     )
+
+
+def by_reference(call: Call) -> Tensor:
+    """The probes' pipeline."""
+    return reference.forward(call).out
 
 
 def _has_channels_last(x: Tensor, dim: int) -> bool:

@@ -22,7 +22,7 @@ ORIGINAL = "_fusednorm_original"  # On a patched class and on its forward: what 
 
 def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     arguments = named_arguments(original.forward)[:2]
-    names = [argument.name for argument in arguments]
+    names = [None if a.kind is a.POSITIONAL_ONLY else a.name for a in arguments]
     gate_may_be_none = len(arguments) == 2 and arguments[1].default is None
     weight_name, bias_name = findings.roles
     guards_hold = findings.hold_for
@@ -111,13 +111,13 @@ def _route_for(call: Kind, formula: Formula, are_vectors: bool) -> tuple:
     spec, plain = formula.spec, None
     rounding = {None: "once", call.x: "stepwise"}.get(spec.step_dtype)
     is_reshaped = len(formula.shape) > 1 or formula.group_size or spec.groups
-    if rounding and are_vectors and spec.dim == -1 and not is_reshaped and not call.gate:
+    if rounding and are_vectors and spec.dim == -1 and not (is_reshaped or call.gate or spec.l2):
         any_strides = formula.layout != "input" and not formula.reorders
         plain = (spec.eps, spec.centre, spec.weight_offset, rounding, spec.out_dtype, any_strides)
     return formula, spec.dim, formula.shape[-1] if formula.shape else 0, plain
 
 
-def _bind(names: list[str], gate_may_be_none: bool, args: tuple, kwargs: dict) -> tuple | None:
+def _bind(names: list[Any], gate_may_be_none: bool, args: tuple, kwargs: dict) -> tuple | None:
     """(x, gate), or None for a call with any other argument."""
     count = len(args) + len(kwargs)
     keywords = names[len(args) : count]

@@ -1,6 +1,7 @@
 """Recognises GroupNorm and InstanceNorm: one call of torch's, between casts and an activation.
 
-That is read from the operations themselves, so no numbers are compared.
+That is read from the operations themselves. Numbers are compared only if the tensor is also
+rearranged, as video models do to normalise each frame on its own.
 """
 
 import inspect
@@ -16,10 +17,10 @@ from .._op.signature import KERNEL_DTYPES, Call
 from .._torch.modes import Setting, settings_under
 from . import samples
 from .findings import Findings, Kind, Roles
-from .formula import Formula
+from .formula import Formula, by_reference, evaluate
 from .guards import all_hold
 from .subject import StandIn, Subject
-from .trace import CASTS, GROUP_OPERATIONS, Refusal, Trace
+from .trace import CASTS, GROUP_OPERATIONS, REARRANGEMENTS, Refusal, Trace
 
 _RANKS = (4, 5, 3, 2)
 _TOO_MUCH = "its forward is more than a group norm, casts and one activation"
@@ -33,10 +34,16 @@ class _Norm(NamedTuple):
     narrowed: frozenset[torch.dtype]  # The 16-bit dtypes that it has been rounded to.
 
 
+class _Followed(NamedTuple):
+    formula: Formula
+    roles: Roles
+    rearranges: Any  # The whole expression, if it has views or moves.
+
+
 class Chain(Trace):
     """Follows what each tensor holds: an input's exact value, or a norm of the inputs."""
 
-    operations = CASTS | GROUP_OPERATIONS
+    operations = CASTS | GROUP_OPERATIONS | REARRANGEMENTS
 
     def __init__(self, inputs: Iterable[Tensor], fixed_sizes: Iterable[int], grad: bool) -> None:
         inputs = list(inputs)
@@ -49,6 +56,9 @@ class Chain(Trace):
         kwargs, before = kwargs or {}, len(self.steps)
         result = super().__torch_function__(func, types, args, kwargs)
         if len(self.steps) == before:
+            return result
+        if self.steps[-1][0] in REARRANGEMENTS:
+            self.values[id(result)] = self.values[id(args[0])]
             return result
         plain = Tensor | torch.dtype | int | float | str | None  # No size of the input's.
         if not args or not all(isinstance(a, plain) for a in (*args, *kwargs.values())):
@@ -76,7 +86,9 @@ class Chain(Trace):
         groups = given.get("num_groups", x.shape[1])
         spec = Call(cast(Tensor, None), eps=eps, centre=True, dim=1 - x.dim(), groups=groups)
         layout: Any = "input" if name == "group_norm" else "contiguous"
-        return _Norm(Formula(spec, (x.shape[1],), None, layout, frozenset()), operands, frozenset())
+        return _Norm(
+            Formula(spec, (x.shape[1],), None, layout, frozenset(), False), operands, frozenset()
+        )
 
     def _activated(self, value: Any, name: str, args: tuple, kwargs: dict) -> _Norm:
         if not isinstance(value, _Norm) or value.formula.spec.out_activation != "none":
@@ -102,7 +114,8 @@ def probe_groups(stand_in: StandIn) -> Findings | None:
         placement = samples.Placement(rank, 1 - rank, (channels,))
         x = source.input(placement, placement.batch_shape(), [1.0])
         try:
-            _follow(stand_in, x, source.parameters(torch.float32), settings_under(None))
+            wide = _follow(stand_in, x, source.parameters(torch.float32), settings_under(None))
+            by_frame = wide.rearranges and _is_by_frame(stand_in, source, placement)
         except Refusal as refusal:
             reasons += [str(refusal)] * stand_in.reduces
             continue
@@ -111,11 +124,13 @@ def probe_groups(stand_in: StandIn) -> Findings | None:
         ):
             with suppress(Refusal):
                 parameters = source.parameters(parameter_dtype)
-                formula, roles = _follow(
+                formula, roles, rearranges = _follow(
                     stand_in, x.to(dtype), parameters, settings_under(autocast)
                 )
                 weight, bias = (parameter_dtype if name else None for name in roles)
-                found[Kind(rank, autocast, dtype, weight, bias, None)] = formula, roles
+                if rearranges == wide.rearranges:
+                    kind = Kind(rank, autocast, dtype, weight, bias, None)
+                    found[kind] = formula._replace(by_frame=bool(by_frame)), roles
     if not found:
         return Findings({}, reason=reasons[0], reduces=True) if reasons else None
     first, roles = next(iter(found.values()))
@@ -137,16 +152,39 @@ def _channel_counts(subject: Subject) -> list[int]:
 
 def _follow(
     stand_in: StandIn, x: Tensor, parameters: dict[str, Tensor], settings: list[Setting]
-) -> tuple[Formula, Roles]:
+) -> _Followed:
     x = x.detach().requires_grad_()
     output, chain = stand_in.call([x], parameters, x.shape[1:2], settings[0])
     norm = cast(Chain, chain).values[id(output)]
     names = {id(tensor): name for name, tensor in parameters.items()}
     if not isinstance(norm, _Norm) or norm.operands[0] is not x or norm.narrowed - {output.dtype}:
         raise Refusal(_TOO_MUCH)
-    formula = norm.formula._replace(spec=norm.formula.spec._replace(out_dtype=output.dtype))
-    result = formula, Roles(*(names.get(id(tensor)) for tensor in norm.operands[1:]))
+    rearranges = chain.expression(output) if chain.uses(REARRANGEMENTS) else None
+    formula = norm.formula._replace(
+        spec=norm.formula.spec._replace(out_dtype=output.dtype, dim=1 - x.dim()),
+        reorders=frozenset(["view"] if rearranges else []),
+    )
+    roles = Roles(*(names.get(id(tensor)) for tensor in norm.operands[1:]))
+    result = _Followed(formula, roles, rearranges)
     for other in settings[1:] if stand_in.sees_ambient else ():
         if _follow(stand_in, x, parameters, [other]) != result:
             raise Refusal("its forward depends on the training, gradient or autocast mode")
     return result
+
+
+def _is_by_frame(stand_in: StandIn, source: samples.Samples, placement: samples.Placement) -> bool:
+    """Refuses a rearrangement that neither amounts to that nor to nothing."""
+    sizes = [size for size in (2, 3, 5, 7, 11) if (size,) != placement.shape]
+    x = source.input(placement, tuple(sizes[: placement.rank - 1]), [1.0, 3.0, 0.2, 7.0, 0.5])
+    parameters, setting = source.parameters(torch.float32), Setting()
+    formula, roles, _ = _follow(stand_in, x, parameters, [setting])
+    output = stand_in.call([x], parameters, placement.shape, setting)[0]
+    weight, bias = (parameters[name] if name else None for name in roles)
+    if formula.shape == placement.shape and output.shape == x.shape and output.is_contiguous():
+        for by_frame in [False, True][: placement.rank - 1]:
+            ours = evaluate(
+                by_reference, formula._replace(by_frame=by_frame), x, weight, bias, None
+            )
+            if ours is not None and torch.allclose(ours, output, rtol=1e-4, atol=1e-4):
+                return by_frame
+    raise Refusal(_TOO_MUCH)

@@ -10,6 +10,7 @@ import enum
 import numbers
 import operator
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
@@ -24,6 +25,7 @@ from .trace import GROUP_OPERATIONS, OPERATIONS
 
 CONSTANTS = (type(None), numbers.Real, str, enum.Enum, UnionType, torch.dtype, torch.memory_format)
 TORCH_NORMS = {"torch.nn.modules.normalization", "torch.nn.modules.instancenorm"}
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))  # What they protect is guarded.
 _LIBRARIES = {"torch", "fusednorm", "numpy", *sys.stdlib_module_names}
 _PURE_MODULES = {"math", "operator", "_operator", "numbers", "typing"}
 _PURE_BUILTINS = {
@@ -135,7 +137,7 @@ class Lookups:
             parts = [value.fget]
         elif isinstance(value, Tensor):
             self._refuse("its forward uses a tensor that is neither an input nor a parameter")
-        elif home in _PURE_MODULES or _is_exception(value):
+        elif isinstance(value, _LOCKS) or home in _PURE_MODULES or _is_exception(value):
             pass
         elif _is_library(home):
             own_name = getattr(value, "__name__", name).rpartition(".")[2]

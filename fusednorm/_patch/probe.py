@@ -15,12 +15,11 @@ from typing import Any, NamedTuple, cast, get_args
 import torch
 from torch import Tensor
 
-from .._op import reference
 from .._op.signature import KERNEL_DTYPES, Call
 from .._torch.modes import Setting, settings_under
 from . import samples
 from .findings import Findings, Kind, Roles
-from .formula import Formula, Layout, evaluate
+from .formula import Formula, Layout, by_reference, evaluate
 from .groups import Chain, probe_groups
 from .guards import all_hold
 from .samples import Placement
@@ -70,10 +69,6 @@ def _probe(subject: Subject) -> Findings:
     return Findings({}, reason=reason, reduces=stand_in is not None and stand_in.reduces)
 
 
-def _reference_pipeline(call: Call) -> Tensor:
-    return reference.forward(call).out
-
-
 class _Example(NamedTuple):
     """One call of the original `forward`."""
 
@@ -86,7 +81,7 @@ class _Example(NamedTuple):
         """A tensor, unless the inputs are not contiguous and the call would not be fused."""
         weight, bias = (self.parameters[name] if name else None for name in roles)
         gate = self.inputs[1] if len(self.inputs) > 1 else None
-        return evaluate(_reference_pipeline, formula, self.inputs[0], weight, bias, gate)
+        return evaluate(by_reference, formula, self.inputs[0], weight, bias, gate)
 
 
 class _Probe:
@@ -126,6 +121,9 @@ class _Probe:
                 break
         if not formulas or self._roles is None:
             raise min(failures, key=lambda failure: failure.__cause__ is not None)
+        # A mix of dtypes may lose the original's bits only where the report will say so.
+        if all(found.same_bits for call, found in formulas.items() if call.is_uniform()):
+            formulas = {call: found for call, found in formulas.items() if found.same_bits}
         known = self._stand_in.subject.shapes
         self._stand_in.check_roles(self._roles)
         role_shapes = tuple(known[name] if name else None for name in self._roles)
@@ -162,6 +160,10 @@ class _Probe:
         for width in samples.ANY_WIDTHS[: 1 if placement.shape else None]:
             x = self._samples.input(placement, placement.batch_shape(), samples.MAGNITUDES, width)
             examples.append(self._call(placement, self._inputs(x, gated), modes))
+        if examples[0].trace.uses({"normalize"}):  # Its clamp shows only in rows below its eps.
+            short = [c * 1e-4 for c in examples[0].trace.constants if c > 0] or [1.0]
+            x = self._samples.input(placement, placement.batch_shape(), short)
+            examples.append(self._call(placement, self._inputs(x, gated)))
 
         for roles, spec in self._guesses(examples[0], placement.dim):
             formula = Formula(spec, placement.shape, group_size, "input", frozenset())
@@ -201,6 +203,11 @@ class _Probe:
         )
         gates: list[Any] = [{"activation": name, "gate_first": first} for name, first in pairs]
         spec = Call(cast(Tensor, None), dim=dim)
+        if trace.uses({"normalize"}):
+            for roles, eps, gain in itertools.product(all_roles, constants, [1.0, *constants]):
+                if not gated:
+                    yield roles, spec._replace(l2=True, eps=eps, gain=gain)
+            return
         centres = (False,) if gated else (False, True)
         for offset, roles, centre, eps, gate in itertools.product(
             dict.fromkeys([0.0, 1.0, *constants]), all_roles, centres, epsilons, gates
@@ -236,6 +243,7 @@ class _Probe:
         magnitudes = [1.0, max(math.sqrt(formula.spec.eps), 1e-4)]
         fp32 = self._inputs(self._samples.input(placement, batch_shape, magnitudes), gated)
         versions = [{d: t.to(d).requires_grad_() for d in KERNEL_DTYPES} for t in fp32]
+        unrounded = self._call(placement, fp32)
 
         parameter_dtypes = KERNEL_DTYPES if any(roles) else [torch.float32]
         for autocast, parameter_dtype, dtypes in itertools.product(
@@ -251,11 +259,23 @@ class _Probe:
             computation = (formula, parameter_dtype, *dtypes, *example.trace.steps)
             if computation not in self._roundings:
                 self._roundings[computation] = _rounding(example, formula, roles, parameter_dtype)
-            if spec := self._roundings[computation]:
+            spec = self._roundings[computation]
+            if spec or _only_rounds(example, unrounded, placement):
                 weight, bias = (parameter_dtype if name else None for name in roles)
                 gate = dtypes[1] if gated else None
                 call = Kind(placement.rank, autocast, dtypes[0], weight, bias, gate)
-                yield call, formula._replace(spec=spec, reorders=frozenset(example.trace.reorders))
+                found = formula._replace(reorders=frozenset(example.trace.reorders))
+                once = formula.spec._replace(out_dtype=example.output.dtype)
+                yield call, found._replace(spec=spec or once, same_bits=spec is not None)
+
+
+def _only_rounds(example: _Example, unrounded: _Example, placement: Placement) -> bool:
+    """Whether the calls differ in their casts alone, and those lose no more than 16 bits do."""
+    if example.trace.expression(example.output) != unrounded.trace.expression(unrounded.output):
+        return False
+    # The other rows are small, and their squares may underflow.
+    actual, expected = (samples.as_rows(e.output, placement)[::2] for e in (example, unrounded))
+    return bool((actual - expected).norm() <= 4 * torch.finfo(torch.bfloat16).eps * expected.norm())
 
 
 def _is_close(actual: Tensor, expected: Tensor, placement: Placement) -> bool:

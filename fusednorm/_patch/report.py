@@ -34,31 +34,32 @@ class PatchReport:
 
 def describe(findings: Findings) -> str:
     """One line on the formula, for parameters of the input's dtype and no autocast."""
-    uniform = {
-        call: formula
-        for call, formula in findings.formulas.items()
-        if not call.autocast and {call.x, call.weight, call.bias, call.gate} <= {call.x, None}
-    }
+    uniform = {call: formula for call, formula in findings.formulas.items() if call.is_uniform()}
     call = max(uniform, key=lambda call: (call.gate is not None, call.x == torch.bfloat16))
     formula = uniform[call]
     spec = formula.spec
     if spec.groups:
         parts = [f"GroupNorm of {formula.shape[0]} channels in {spec.groups} groups"]
+        parts += ["frame by frame"] * formula.by_frame
+    elif spec.l2:
+        parts = [f"L2 norm over {_extent(formula, call.rank)}"]
     else:
         parts = [f"{'LayerNorm' if spec.centre else 'RMSNorm'} over {_extent(formula, call.rank)}"]
     parts.append(f"eps {spec.eps:g}")
     if spec.weight_offset:
         parts.append(f"weight + {spec.weight_offset:g}")
+    if spec.gain != 1:
+        parts.append(f"gain {spec.gain:g}")
     if call.gate:
         parts.append(f"{spec.activation} gate {'first' if spec.gate_first else 'after'}")
     if spec.out_activation != "none":
         parts.append(f"then {spec.out_activation}")
-    if spec.groups:
-        parts.append("statistics in float32, which torch may round")
+    if not all(found.same_bits for found in uniform.values()):
+        parts.append("more exact in 16 bits, where the original may round its statistics")
     parts.append("rounds stepwise" if spec.step_dtype else "rounds once")
-    confirmed = {other.x for other in uniform}
+    confirmed = {other.x for other in findings.formulas if not other.autocast}
     if missing := [str(d).removeprefix("torch.") for d in KERNEL_DTYPES if d not in confirmed]:
-        parts[-1] = f"NOT fused in {' or '.join(missing)}, where it rounds differently"
+        parts[-1] = f"NOT fused in {' or '.join(missing)}, where it computes something else"
     return ", ".join(parts)
 
 

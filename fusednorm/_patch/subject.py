@@ -53,8 +53,10 @@ class Subject:
 
 
 def named_arguments(forward: Callable) -> list[inspect.Parameter]:
-    """The arguments of a class's `forward`, without `self`, `*args` and `**kwargs`."""
+    """The arguments of a class's `forward` after `self`. A bare `*args` stands for the input."""
     declared = list(inspect.signature(forward).parameters.values())[1:]
+    if declared and declared[0].kind is inspect.Parameter.VAR_POSITIONAL:
+        return [declared[0].replace(kind=inspect.Parameter.POSITIONAL_ONLY)]
     return [a for a in declared if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
 
 

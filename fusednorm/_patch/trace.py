@@ -2,12 +2,12 @@
 
 Comparing numbers cannot find a clamp beyond the values tried, or a branch on a batch size that was
 not. So every tensor operation must also come from a short list, which has nothing random, nothing
-that cuts a gradient and nothing that shows Python a tensor's values, device or strides.
+that cuts a gradient and nothing that shows Python a tensor's values, strides or kind of device.
 """
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from itertools import zip_longest
 from typing import Any, NoReturn
 
@@ -28,17 +28,37 @@ class Unconfirmed(Refusal):
 
 
 _REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "norm", "layer_norm", "rms_norm"}
+_REDUCTIONS |= {"normalize"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide", "rdiv", "neg", "addcmul"}
 _FUNCTIONS = {"pow", "square", "sqrt", "rsqrt", "reciprocal", "silu", "sigmoid"}
 CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 _VIEWS = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "getitem", "expand"}
 _MOVES = {"permute", "transpose", "movedim", "squeeze", "unsqueeze", "expand_as", "contiguous"}
-OPERATIONS = _REDUCTIONS | _ARITHMETIC | _FUNCTIONS | CASTS | _VIEWS | _MOVES
+REARRANGEMENTS = _VIEWS | _MOVES
+OPERATIONS = _REDUCTIONS | _ARITHMETIC | _FUNCTIONS | CASTS | REARRANGEMENTS
 GROUP_OPERATIONS = {"group_norm", "instance_norm", "silu", "relu", "leaky_relu", "gelu"}
 _REORDERING = {"reshape", "reshape_as", "flatten", "rms_norm"}
 _QUERIES = {"dtype", "ndim", "dim", "is_floating_point", "set_grad_enabled"}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.Size)
 _BRANCHES = "its forward branches on the size of its input"
+
+
+class _Device(str):
+    """The one device of a fused call's tensors. It can be passed to `to`, but not looked at."""
+
+    trace: "Trace"
+
+    def _look(self, *arguments: Any) -> NoReturn:
+        self.trace.refuse("its forward depends on the kind of device")
+
+    type = index = property(_look)  # type: ignore[assignment]
+    __hash__ = __str__ = __repr__ = __format__ = _look  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (other is not None and self._look())
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 class Trace(TorchFunctionMode):
@@ -57,6 +77,9 @@ class Trace(TorchFunctionMode):
         self._fixed_sizes = set(fixed_sizes)
         self._grad = grad
         self._sizes: Any = None
+        self._device = _Device("cpu")
+        self._device.trace = self
+        self._expressions: dict[int, Any] = dict(self._numbers)
         self.steps: list[tuple] = []  # Equal steps on equal inputs give equal results.
         self.constants: set[float] = set()
         self.used: set[int] = set()  # The ids of the tensors that some step read.
@@ -78,6 +101,8 @@ class Trace(TorchFunctionMode):
         if name in ("shape", "size"):
             size = func(*args, **kwargs)
             return self._hide(size) if isinstance(size, int) else torch.Size(map(self._hide, size))
+        if name == "device" and isinstance(args[0], Tensor):
+            return self._device
         if name in _QUERIES:
             return func(*args, **kwargs)
         if name not in self.operations:
@@ -97,6 +122,8 @@ class Trace(TorchFunctionMode):
         if name in _REORDERING and args and args[0].numel() == self._tensors[0].numel():
             self.reorders.add(name)
         step = (name, self.describe(args), self.describe(tuple(kwargs.items())))
+        operands = self.describe((args, tuple(kwargs.items())), self.expression)
+        expression = operands[0][0] if name in CASTS else (name, operands)
         # CUDA autocast ignores the probe's CPU tensors, so its casts are made here.
         if cuda_autocast_widens(name) and not full_name.endswith(f"{name}_"):
             args = tuple(map(_widened, args))
@@ -109,7 +136,8 @@ class Trace(TorchFunctionMode):
             result = func(*args, **kwargs)
 
         outputs = result if isinstance(result, tuple) else (result,)
-        for output in outputs:
+        for index, output in enumerate(outputs):
+            self._expressions[id(output)] = (expression, index) if index else expression
             if output.dtype == torch.float64:
                 self.refuse("its forward computes in float64")
             self._numbers[id(output)] = len(self._tensors)
@@ -118,18 +146,25 @@ class Trace(TorchFunctionMode):
         self.reduces |= name in _REDUCTIONS
         return result
 
-    def describe(self, value: Any) -> Any:
-        """A hashable account of an argument, in which a tensor is the step that made it."""
+    def describe(self, value: Any, tensor: Callable[[Tensor], Any] | None = None) -> Any:
+        """A hashable account of an argument. By default a tensor is the step that made it."""
         if isinstance(value, Tensor):
             if id(value) not in self._numbers:
                 self.refuse("its forward uses a tensor that is neither an input nor a parameter")
             self.used.add(id(value))
-            return self._numbers[id(value)], value.dtype
+            return tensor(value) if tensor else (self._numbers[id(value)], value.dtype)
         if isinstance(value, tuple | list):
-            return tuple(map(self.describe, value))
+            return tuple(self.describe(part, tensor) for part in value)
         if isinstance(value, float):
             self.constants.add(value)
-        return repr(value)
+        return "device" if value is self._device else repr(value)
+
+    def expression(self, tensor: Tensor) -> Any:
+        """How the tensor was computed, whatever was rounded on the way."""
+        return self._expressions[id(tensor)]
+
+    def uses(self, names: Container[str]) -> bool:
+        return any(step[0] in names for step in self.steps)
 
     def _hide(self, size: int) -> Any:
         if size in self._fixed_sizes:
@@ -144,7 +179,7 @@ class Trace(TorchFunctionMode):
 def _only_casts(name: str, arguments: list) -> bool:
     if name == "type" and len(arguments) == 1:
         return False  # It returns a name such as "torch.cuda.HalfTensor".
-    allowed = Tensor | torch.dtype | torch.memory_format | bool
+    allowed = Tensor | torch.dtype | torch.memory_format | bool | _Device | None
     return all(isinstance(argument, allowed) for argument in arguments)
 
 

@@ -18,6 +18,7 @@ _AUTOCAST_OPERATORS = {
     "rdiv": "reciprocal",
     "sum": "sum.dim_IntList",
     "norm": "linalg_vector_norm",
+    "normalize": "linalg_vector_norm",
     "layer_norm": "layer_norm",
     "rms_norm": "rms_norm",
     "group_norm": "group_norm",

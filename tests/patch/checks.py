@@ -52,3 +52,17 @@ def assert_runs_original(patched, original, *args, **kwargs):
         out = patched(*args, **kwargs)
     assert not launches
     torch.testing.assert_close(out, original(*args, **kwargs), rtol=0, atol=0)
+
+
+def assert_fused_and_no_worse(patched, original, x):
+    """The original may round its statistics, so the bits are not compared."""
+    grad = torch.randn_like(x)
+    with kernels_must_run():
+        ours = _results(patched, [x], grad)
+    theirs = _results(original, [x], grad)
+    exact = _results(copy.deepcopy(original).float(), [x.float().contiguous()], grad.contiguous())
+    assert ours[0].stride() == theirs[0].stride()
+    for got, eager, wanted in zip(ours, theirs, exact, strict=True):
+        assert (got.dtype, got.shape) == (eager.dtype, eager.shape)
+        rounding = max(torch.finfo(got.dtype).eps, 1e-6) * wanted.norm()
+        assert (got - wanted).norm() <= 2 * (eager - wanted).norm() + rounding

@@ -222,6 +222,19 @@ LOOK_ALIKES = {
     ),
     "by value": (lambda s, x: s.weight * s.normed(x) * (2 if x.sum() > 1e30 else 1), "`gt`"),
     "by device": (lambda s, x: s.weight * s.normed(x) * (2 if x.is_cuda else 1), "is_cuda"),
+    "by device type": (
+        lambda s, x: s.weight * s.normed(x) * (1 + (x.device.type == "cuda")),
+        "device",
+    ),
+    "by device name": (
+        lambda s, x: s.weight * s.normed(x) * (1 + ("cuda" in f"{x.device}")),
+        "device",
+    ),
+    "clamps at another length": (
+        lambda s, x: s.weight * F.normalize(x / 3, dim=-1),
+        "no supported formula",
+    ),
+    "L1": (lambda s, x: s.weight * F.normalize(x, 1, -1), "no supported formula"),
     "moves to a device": (lambda s, x: s.weight * s.normed(x.to("cpu")), "device"),
     "truncates": (lambda s, x: s.weight * s.normed(x[:4096]), "part of a tensor"),
     "float64": (lambda s, x: (s.weight * rms(x.to(torch.float64), 1e-6)).to(x.dtype), "float64"),

@@ -25,7 +25,7 @@ def census(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("library", "share"), [("transformers", 0.88), ("diffusers", 0.5), ("timm", 0.5)]
+    ("library", "share"), [("transformers", 0.88), ("diffusers", 0.9), ("timm", 0.5)]
 )
 @pytest.mark.filterwarnings("ignore")
 def test_a_librarys_norms_are_recognised_and_none_wrongly(census, device, library, share):

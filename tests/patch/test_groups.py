@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusednorm
-from tests.patch.checks import assert_runs_original, patched_and_original
+from tests.patch.checks import assert_fused_and_no_worse, assert_runs_original, patched_and_original
 from tests.support.launches import kernels_must_run
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -21,6 +21,12 @@ def around(body):
             return body(super().forward, x)
 
     return Norm(4, 24)
+
+
+def by_frame(norm, x, order=(0, 2, 1, 3, 4)):
+    batch, channels, frames, height, width = x.shape
+    x = x.permute(order).contiguous().view(batch * frames, channels, 1, height, width)
+    return norm(x).view(batch, frames, channels, height, width).transpose(1, 2).contiguous()
 
 
 class Widened(nn.GroupNorm):
@@ -39,26 +45,6 @@ MODULES = {
     "leaky": lambda: around(lambda norm, x: F.leaky_relu(norm(x), 0.2, inplace=True)),
     "gelu": lambda: around(lambda norm, x: F.gelu(norm(x), approximate="tanh")),
 }
-
-
-def results(module, x, grad):
-    x = x.detach().requires_grad_()
-    out = module(x)
-    return out, *torch.autograd.grad(out, [x, *module.parameters()], grad.to(out.dtype))
-
-
-def assert_fused_and_no_worse(patched, original, x):
-    """Torch may round its statistics, so the bits are not compared."""
-    grad = torch.randn_like(x)
-    with kernels_must_run():
-        ours = results(patched, x, grad)
-    theirs = results(original, x, grad)
-    exact = results(copy.deepcopy(original).float(), x.float().contiguous(), grad.contiguous())
-    assert ours[0].stride() == theirs[0].stride()
-    for got, eager, wanted in zip(ours, theirs, exact, strict=True):
-        assert (got.dtype, got.shape) == (eager.dtype, eager.shape)
-        rounding = max(torch.finfo(got.dtype).eps, 1e-6) * wanted.norm()
-        assert (got - wanted).norm() <= 2 * (eager - wanted).norm() + rounding
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -83,6 +69,9 @@ def test_every_rank_and_autocast(device, shape):
     "body",
     [
         lambda norm, x: norm(x) * 2,
+        lambda norm, x: by_frame(norm, x, (2, 0, 1, 3, 4)),
+        lambda norm, x: norm(x).transpose(0, -1).reshape(x.shape),
+        lambda norm, x: norm(x.movedim(0, -1).unsqueeze(0)).movedim(-1, 1).flatten(0, 1),
         lambda norm, x: norm(F.relu(x)),
         lambda norm, x: norm(norm(x)),
         lambda norm, x: F.relu(F.silu(norm(x))),
@@ -98,6 +87,17 @@ def test_every_rank_and_autocast(device, shape):
 def test_a_look_alike_is_skipped(body):
     report = fusednorm.patch(around(body))
     assert not report.patched and report.skipped
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "body", [by_frame, lambda norm, x: norm(x.flatten(2)).view_as(x)], ids=["by frame", "flat"]
+)
+def test_a_rearranged_group_norm(device, body, dtype):
+    patched, original = patched_and_original(around(body), device, dtype)
+    x = torch.randn(2, 24, 3, 4, 5, device=device, dtype=dtype) + 0.5
+    assert_fused_and_no_worse(patched, original, x)
+    assert_runs_original(patched, original, x.contiguous(memory_format=torch.channels_last_3d))
 
 
 def test_running_statistics_are_left_alone():

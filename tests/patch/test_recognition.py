@@ -13,6 +13,7 @@ from fusednorm._patch import trace
 from fusednorm._torch import modes
 from tests.patch import norms
 from tests.patch.checks import (
+    assert_fused_and_no_worse,
     assert_fused_and_same,
     assert_runs_original,
     patched_and_original,
@@ -178,9 +179,29 @@ def test_only_a_module_is_accepted(function):
         function([nn.LayerNorm(WIDTH)])
 
 
-@pytest.mark.parametrize("cls", [norms.AllInInputDtype, norms.EpsByDtype])
-def test_an_unconfirmed_dtype_runs_the_original(device, cls):
-    patched, original = patched_and_original(cls(), device)
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_norm_that_rounds_its_statistics_is_fused_and_no_less_exact(device, dtype):
+    patched, original = patched_and_original(norms.AllInInputDtype(), device, dtype)
+    assert "more exact" in fusednorm.patch(patched).patched[""]
+    assert_fused_and_no_worse(patched, original, torch.randn(ROWS, device=device, dtype=dtype))
+    assert "more exact" not in fusednorm.patch(norms.Llama()).patched[""]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        norms.EpsByDtype,
+        lambda: norms.look_alike(lambda s, x: s.weight * s.normed(x if x.dtype == FP32 else x * 3)),
+        lambda: norms.look_alike(
+            lambda s, x: (
+                s.weight * s.normed(x).to(x.dtype if x.dtype != BF16 else torch.int8).float()
+            )
+        ),
+    ],
+    ids=["eps", "another operation", "a coarse cast"],
+)
+def test_an_unconfirmed_dtype_runs_the_original(device, build):
+    patched, original = patched_and_original(build(), device)
     assert "NOT fused in float16 or bfloat16" in fusednorm.patch(patched).patched[""]
     x = torch.randn(ROWS, device=device)
     assert_fused_and_same(patched, original, x)

@@ -33,6 +33,13 @@ def test_both_runs_learn_alike_on_the_kernels(device, name, monkeypatch, capsys)
         assert max(map(float, differences)) < (2e-2 if device == "cuda" else 1e-5)
 
 
+def test_the_patched_decoder_is_no_further_from_float32(device, monkeypatch, capsys):
+    with large_memory(12), kernels_must_run():
+        output = run_example("decode_images", monkeypatch, capsys)
+    stock, patched = map(float, re.findall(r"(\S+) from float32", output))
+    assert patched <= 1.1 * stock + 1e-5
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_without_a_gpu_the_demo_says_that_it_fell_back(monkeypatch, capsys):
     output = run_example("train_transformer", monkeypatch, capsys)
