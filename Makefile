@@ -9,7 +9,7 @@ SANITIZERS ?= memcheck racecheck initcheck synccheck
 python = python="$$($(PYTHON) scripts/environment.py $(1) $(EXTRAS))" && "$$python"
 NATIVE_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: help demo build test bench lint format sanitize installation portability clean
+.PHONY: help demo build wheel test oldest bench lint format sanitize installation portability clean
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z]+:.*## / { printf "%-13s %s\n", $$1, $$2 }' Makefile
@@ -21,11 +21,25 @@ demo: ## Train a transformer and decode an image, with PyTorch's norms and with 
 # pip's ninja goes first: another version would not reuse the objects of `pip install .`.
 build: ## Compile the extension into fusednorm/
 	@echo "Building the extension: a few minutes the first time"
-	@python="$$($(PYTHON) scripts/environment.py $(EXTRAS))" \
-	  && PATH="$$(dirname "$$python"):$$PATH" "$$python" setup.py --quiet build_ext --inplace
+	@mkdir -p build && python="$$($(PYTHON) scripts/environment.py $(EXTRAS))" \
+	  && if PATH="$$(dirname "$$python"):$$PATH" "$$python" setup.py build_ext --inplace >build/build.log 2>&1; \
+	  then grep '^fusednorm:' build/build.log; else cat build/build.log; exit 1; fi
+
+wheel: ## Build a wheel in dist/, for this torch and TORCH_CUDA_ARCH_LIST
+	@rm -rf build/wheel && mkdir -p build/wheel dist
+	@echo "Building the wheel: a few minutes for each architecture"
+	@$(call python) -m pip wheel --verbose --no-deps --wheel-dir build/wheel . >build/wheel.log 2>&1 \
+	  || { cat build/wheel.log; exit 1; }
+	@grep 'fusednorm: ' build/wheel.log | tail -n 1
+	@mv -v build/wheel/*linux*.whl dist/ 2>/dev/null || { echo "The wheel has no kernels"; exit 1; }
 
 test: build ## Run the tests, on the GPU or else on the CPU emulator
 	@export OMP_NUM_THREADS=1; $(call python,test) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
+
+# It has an environment of its own, and runs on the emulator even beside a GPU.
+oldest: ## Run the integration tests on the oldest torch that is supported
+	@python="$$($(PYTHON) scripts/environment.py --oldest test)" && CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 \
+	  "$$python" -m pytest -n auto --maxprocesses 12 --dist worksteal tests/integration tests/compat tests/stored $(ARGS)
 
 bench: ## Race the kernels against their peers, and plot the results (needs a GPU)
 	@$(call python,bench) -m benchmarks.compare $(ARGS)
@@ -58,7 +72,7 @@ installation: ## Run `pip install .` into build/site, and load the extension fro
 	  status = extension.prebuilt_status(); print(status); assert status.startswith(os.getcwd())'
 
 portability: ## Compile one dtype's kernels for sm_75, sm_80 and sm_120
-	@$(call python) -m scripts.compile_kernels csrc/families/bfloat16.cu 75 80 120
+	@$(call python) -m scripts.compile_kernels bfloat16 75 80 120
 
 clean: ## Remove everything built, virtual environments included
 	rm -rf build dist fusednorm.egg-info fusednorm/_C.*

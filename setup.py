@@ -15,7 +15,7 @@ from setuptools.command.build_py import build_py
 ROOT = Path(__file__).resolve().parent
 EXTENSION = "fusednorm._C"
 # With no GPU to ask. No PTX, so another GPU gets a native build at first use and not a slow one.
-DEFAULT_ARCHITECTURE = "9.0"
+DEFAULT_ARCHITECTURE = 90
 
 
 def load_toolchain() -> ModuleType:
@@ -70,6 +70,21 @@ class ShipSources(build_py):
             shutil.copyfile(source, copy)
 
 
+def gencode_flags() -> list[str]:
+    """For as much of TORCH_CUDA_ARCH_LIST as nvcc can build, else for the visible GPUs."""
+    flags = toolchain.listed_flags() or toolchain.gencode_flags(toolchain.visible_gpus())
+    if not flags:
+        say("no GPU is visible that nvcc can build for, and TORCH_CUDA_ARCH_LIST names none")
+        flags = toolchain.gencode_flags([DEFAULT_ARCHITECTURE])
+    codes = ", ".join(flag.rpartition("=")[2] for flag in flags)
+    say(f"compiling for {codes}. Other GPUs will compile at first use")
+    return flags
+
+
+def say(message: str) -> None:
+    print(f"fusednorm: {message}.", file=sys.stderr)
+
+
 def setup_with_extension(builder: ModuleType) -> None:
     import torch
 
@@ -83,30 +98,26 @@ def setup_with_extension(builder: ModuleType) -> None:
             super().run()
             toolchain.stamp_path(Path(self.get_ext_fullpath(EXTENSION))).write_text(stamp)
 
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "") not in ("", "native")
-    if not listed and not torch.cuda.is_available():
-        os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURE
-        print(
-            "fusednorm: no GPU is visible and TORCH_CUDA_ARCH_LIST names none, so compiling for "
-            f"compute capability {DEFAULT_ARCHITECTURE}. Other GPUs will compile at first use.",
-            file=sys.stderr,
-        )
+    nvcc_flags = [*toolchain.NVCC_FLAGS, *gencode_flags()]
     extension = builder.CUDAExtension(
         EXTENSION,
         sources=[str(path.relative_to(ROOT)) for path in toolchain.sources()],
         include_dirs=toolchain.include_dirs(),
-        extra_compile_args={"cxx": list(toolchain.CXX_FLAGS), "nvcc": list(toolchain.NVCC_FLAGS)},
+        extra_compile_args={"cxx": list(toolchain.CXX_FLAGS), "nvcc": nvcc_flags},
     )
     setup(ext_modules=[extension], cmdclass={"build_py": ShipSources, "build_ext": BuildAndStamp})
 
 
 if reason := reason_not_to_compile():
-    print(
-        f"fusednorm: not compiling the CUDA kernels now: {reason}. The first CUDA call will try to "
-        "compile them; if it cannot, it warns and uses plain PyTorch.",
-        file=sys.stderr,
+    say(
+        f"not compiling the CUDA kernels now: {reason}. The first CUDA call will try to "
+        "compile them; if it cannot, it warns and uses plain PyTorch"
     )
-    setup(cmdclass={"build_py": ShipSources})
+    # An installer first runs egg_info to learn the build's requirements. It then runs this file
+    # again, with the compiler in place.
+    fetches = "egg_info" in sys.argv and sys.modules.get("torch") and sys.platform == "linux"
+    wheels = toolchain.compiler_wheels() if fetches else []
+    setup(cmdclass={"build_py": ShipSources}, setup_requires=wheels)
 else:
     with toolchain.torch_builder() as torch_builder:
         setup_with_extension(torch_builder)

@@ -4,7 +4,9 @@ That is this Python if it has them all. Otherwise it is a virtual environment un
 borrows this Python's packages if a recent torch is among them, and gets the rest from pip. This
 Python's own packages are never changed, and pip runs only when something is missing.
 
-Usage: python scripts/environment.py [EXTRA ...]
+With --oldest, torch is the oldest release that pyproject.toml allows.
+
+Usage: python scripts/environment.py [--oldest] [EXTRA ...]
 """
 
 import ast
@@ -34,12 +36,13 @@ def requirements(extras: list[str]) -> list[str]:
 
 
 def installed(requirement: str, folders: list[str]) -> str | None:
-    """The version in `folders` that meets "name" or "name>=version", if there is one."""
-    name, _, oldest = requirement.partition(">=")
+    """The version in `folders` that meets "name", "name>=version" or "name==version", if any."""
+    name, relation, oldest = (re.split("([>=]=)", requirement) + ["", ""])[:3]
     package = next(iter(metadata.distributions(name=name, path=folders)), None)
     if package is None or release(package.version) < release(oldest):
         return None
-    return package.version
+    is_newer = release(package.version)[: len(release(oldest))] != release(oldest)
+    return None if relation == "==" and is_newer else package.version
 
 
 def release(version: str) -> list[int]:
@@ -50,8 +53,11 @@ def prepare(wanted: list[str]) -> str:
     if all(installed(requirement, sys.path) for requirement in wanted):
         return sys.executable
 
-    torch = installed(next(name for name in wanted if name.startswith("torch")), sys.path)
-    key = hashlib.sha256(repr((sys.prefix, sys.version, torch)).encode()).hexdigest()[:8]
+    wanted_torch = next(name for name in wanted if name.startswith("torch"))
+    torch = installed(wanted_torch, sys.path)
+    key = hashlib.sha256(
+        repr((sys.prefix, sys.version, torch or wanted_torch)).encode()
+    ).hexdigest()[:8]
     home = ROOT / "build" / f"venv-{key}"
     python = str(home / "bin" / "python")
     own = sysconfig.get_path("purelib", "posix_prefix", {"base": str(home)})
@@ -80,4 +86,7 @@ def prepare(wanted: list[str]) -> str:
 
 
 if __name__ == "__main__":
-    print(prepare(requirements(sys.argv[1:])))
+    names = requirements([extra for extra in sys.argv[1:] if extra != "--oldest"])
+    if "--oldest" in sys.argv:
+        names = [name.replace("torch>=", "torch==") for name in names]
+    print(prepare(names))

@@ -60,9 +60,13 @@ std::string probe(int device) {
   const c10::cuda::CUDAGuard guard(static_cast<c10::DeviceIndex>(device));
   cudaFuncAttributes attributes;
   const cudaError_t error = cudaFuncGetAttributes(&attributes, finalize_kernel());
-  if (error == cudaSuccess) return "";
-  (void)cudaGetLastError();
-  return cudaGetErrorString(error);
+  for (const cudaError_t unfit : {cudaErrorNoKernelImageForDevice, cudaErrorInvalidDeviceFunction,
+                                  cudaErrorUnsupportedPtxVersion, cudaErrorJitCompilerNotFound,
+                                  cudaErrorJitCompilationDisabled}) {
+    if (error == unfit) return (void)cudaGetLastError(), cudaGetErrorString(error);
+  }
+  C10_CUDA_CHECK(error);  // Such as a lack of memory, which may pass.
+  return "";
 }
 
 DeviceFacts query_device(int device) {

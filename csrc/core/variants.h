@@ -183,8 +183,9 @@ constexpr Prefetch last_prefetch(Family family, unsigned stages) {
   return stages & kModulate ? kShiftPrefetch : stages & kAdd ? kBranchScalePrefetch : kBiasPrefetch;
 }
 
-// Each format's kernels are compiled in a translation unit of their own.
-template <Format kFormat>
+// Each format's variants are dealt out to this many translation units, which compile side by side.
+constexpr int kUnits = 4;
+template <Format kFormat, int kUnit>
 const void* find_kernel(int variant, int vectors);
 const void* finalize_kernel();
 const void* clear_kernel();

@@ -24,6 +24,11 @@ struct Probes {
   }
 } probe_state;
 
+template <Format kFormat>
+constexpr const void* (*kFinders[kUnits])(int, int) = {
+    find_kernel<kFormat, 0>, find_kernel<kFormat, 1>, find_kernel<kFormat, 2>,
+    find_kernel<kFormat, 3>};
+
 DeviceFacts device_facts(int device) {
   thread_local std::vector<DeviceFacts> known;
   const size_t index = std::max(device, 0);
@@ -180,10 +185,10 @@ void launch_and_finalize(const BackwardParams& p, Launch launch, int device) {
 }  // namespace
 
 void launch(const Plan& plan, const void* params, int device) {
-  const auto find = plan.format == DType::kBFloat16  ? find_kernel<DType::kBFloat16>
-                    : plan.format == DType::kFloat16 ? find_kernel<DType::kFloat16>
-                                                     : find_kernel<kMixed>;
-  Launch launch{find(plan.variant, plan.tile.vectors),
+  const auto find = plan.format == DType::kBFloat16  ? kFinders<DType::kBFloat16>
+                    : plan.format == DType::kFloat16 ? kFinders<DType::kFloat16>
+                                                     : kFinders<kMixed>;
+  Launch launch{find[plan.variant % kUnits](plan.variant, plan.tile.vectors),
                 {plan.blocks, static_cast<unsigned>(plan.tile.cluster)},
                 {static_cast<unsigned>(plan.tile.threads), static_cast<unsigned>(plan.tile.rows)},
                 plan.shared.bytes,

@@ -1,4 +1,4 @@
-// Compiles every variant of variants.h for one format.
+// Compiles one unit's share of the variants of variants.h.
 #pragma once
 
 #include <array>
@@ -40,16 +40,17 @@ const void* entry_point(int vectors) {
   }
 }
 
-template <Format kFormat, size_t... kIndices>
-constexpr std::array<const void* (*)(int), kVariantCount> entry_points(
-    std::index_sequence<kIndices...>) {
-  return {entry_point<kFormat, kIndices>...};
+template <Format kFormat, int kUnit, size_t... kTurns>
+constexpr std::array<const void* (*)(int), sizeof...(kTurns)> entry_points(
+    std::index_sequence<kTurns...>) {
+  return {entry_point<kFormat, kTurns * kUnits + kUnit>...};
 }
 
-template <Format kFormat>
+template <Format kFormat, int kUnit>
 const void* find_kernel(int variant, int vectors) {
-  static constexpr auto kAll = entry_points<kFormat>(std::make_index_sequence<kVariantCount>());
-  return kAll.at(variant)(vectors);
+  constexpr int kTurns = (kVariantCount - kUnit + kUnits - 1) / kUnits;
+  static constexpr auto kOwn = entry_points<kFormat, kUnit>(std::make_index_sequence<kTurns>());
+  return kOwn.at(variant / kUnits)(vectors);
 }
 
 }  // namespace fusednorm

@@ -54,7 +54,10 @@ def get(device: torch.device) -> ModuleType | None:
 
 def why_not(device: torch.device) -> str | None:
     """Why the kernels cannot serve `device`; None if they can. Never warns or raises."""
-    verdict = _verdict(device)
+    try:
+        verdict = _verdict(device)
+    except RuntimeError as error:  # It is not remembered, so the next call tries again.
+        return f"CUDA failed just now: {error}"
     return verdict if isinstance(verdict, str) else None
 
 
@@ -121,7 +124,7 @@ def _verdict(device: torch.device) -> ModuleType | str:
             verdict = _choose(index)
             if not isinstance(verdict, str):
                 verdict.set_backward_fallback(backward_fallback)
-                if loaded is None and len(_capabilities()) == 1:
+                if loaded is None and len(toolchain.visible_gpus()) == 1:
                     loaded = verdict
             _verdicts[index] = verdict
         return _verdicts[index]
@@ -140,11 +143,6 @@ def _choose(index: int) -> ModuleType | str:
     compiled = _compiled(reason)
     problem = compiled if isinstance(compiled, str) else compiled.probe(index)
     return f"{reason}, and building one now did not work: {problem}" if problem else compiled
-
-
-def _capabilities() -> list[int]:
-    pairs = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-    return sorted({10 * major + minor for major, minor in pairs})
 
 
 @functools.cache
@@ -183,6 +181,6 @@ def _mismatch(built: dict[str, str]) -> str | None:
 @functools.cache
 def _compiled(reason: str) -> ModuleType | str:
     try:
-        return jit.load(_capabilities(), reason)
+        return jit.load(toolchain.visible_gpus(), reason)
     except Exception as error:  # Whatever stopped the build, PyTorch can still do the work.
         return str(error) or repr(error)

@@ -41,27 +41,6 @@ def import_binary(name: str, path: Path) -> ModuleType:
     return module
 
 
-def _gencode_flags(targets: Sequence[int]) -> list[str]:
-    known = toolchain.nvcc_architectures()
-    flags = set()
-    for wanted in targets:
-        # A GPU newer than nvcc runs the newest PTX; one that nvcc has dropped is left out.
-        if arch := max((arch for arch in known if arch <= wanted), default=None):
-            flags.add(f"-gencode=arch=compute_{arch},code=sm_{arch}")
-            if arch != wanted:
-                flags.add(f"-gencode=arch=compute_{arch},code=compute_{arch}")
-    if not flags:
-        raise RuntimeError(
-            f"nvcc {toolchain.nvcc_version()} cannot compile for {_names(targets)}; "
-            "install an older CUDA toolkit and a torch built with it"
-        )
-    return sorted(flags)
-
-
-def _names(targets: Sequence[int]) -> str:
-    return ", ".join(f"sm_{arch}" for arch in targets)
-
-
 def _cache_folder(targets: Sequence[int]) -> Path:
     """Named after everything the binary depends on, so a cached one is never out of date."""
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -103,9 +82,14 @@ def _build_lock(folder: Path) -> Iterator[None]:
 
 def _build(folder: Path, targets: Sequence[int], reason: str) -> ModuleType:
     """Builds in a private folder, so neither a killed build nor its orphans can spoil another."""
-    gencode = _gencode_flags(targets)
+    gencode, names = toolchain.gencode_flags(targets), ", ".join(f"sm_{arch}" for arch in targets)
+    if not gencode:
+        raise RuntimeError(
+            f"nvcc {toolchain.nvcc_version()} cannot compile for {names}; "
+            "install an older CUDA toolkit and a torch built with it"
+        )
     _say(
-        f"compiling the CUDA kernels for {_names(targets)}, because {reason}. "
+        f"compiling the CUDA kernels for {names}, because {reason}. "
         f"This can take a few minutes, once; the result is kept in {folder}"
     )
     scratch = tempfile.TemporaryDirectory("", _SCRATCH_PREFIX, folder, ignore_cleanup_errors=True)

@@ -6,6 +6,7 @@ import torch only inside functions.
 
 import contextlib
 import hashlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -13,7 +14,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -25,6 +27,16 @@ CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / 
 # (a prebuilt one for another GPU, then its replacement) from sharing their static variables.
 CXX_FLAGS = ("-O3", "-g0", "-fvisibility=hidden")
 NVCC_FLAGS = ("-O3", "--expt-relaxed-constexpr", "-Xcompiler=-g0,-fvisibility=hidden")
+_DRY_RUN = ("--dryrun", "-E", "-x", "cu", os.devnull)  # nvcc then prints where its parts are.
+
+# As torch reads them in TORCH_CUDA_ARCH_LIST.
+_ARCHITECTURE_NAMES = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
 
 
 def flag(name: str) -> bool:
@@ -43,11 +55,14 @@ def sources() -> list[Path]:
 
 
 def include_dirs() -> list[str]:
-    if _torch_has_pybind11():
-        return [str(CSRC)]
-    import pybind11
+    """Torch looks for CUDA's headers in one place, and conda's toolkit has them in another."""
+    steps = _ask_nvcc(*_DRY_RUN)
+    folders = [str(CSRC), *re.findall(r'^#\$ INCLUDES="-I([^"]+)"', steps, re.MULTILINE)]
+    if not _torch_has_pybind11():
+        import pybind11
 
-    return [str(CSRC), pybind11.get_include()]
+        folders.append(pybind11.get_include())
+    return folders
 
 
 def stamp() -> dict[str, str]:
@@ -70,18 +85,21 @@ def stamp_path(binary: Path) -> Path:
 
 
 def cuda_home() -> Path | None:
-    """The CUDA toolkit's root, or None if no nvcc runs.
-
-    The nvcc on PATH may be a wrapper script far from its toolkit, so nvcc is asked where it lives.
-    """
+    """The root of the first toolkit that fits torch, else of the first that runs, else None."""
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
-    candidates = [f"{root}/bin/nvcc" for root in roots if root]
-    for candidate in (*candidates, "nvcc", "/usr/local/cuda/bin/nvcc"):
-        if nvcc := shutil.which(candidate):
-            steps = _output(os.path.realpath(nvcc), "--dryrun", "-E", "-x", "cu", os.devnull)
-            if here := re.search(r"^#\$ _HERE_=(.+)$", steps, re.MULTILINE):
-                return Path(here[1]).parent
-    return None
+    candidates = [*(f"{root}/bin/nvcc" for root in roots if root), "nvcc"]
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        wheel = importlib.metadata.distribution("nvidia-cuda-nvcc")
+        candidates.append(str(wheel.locate_file(f"nvidia/cu{_torchs_major()}/bin/nvcc")))
+    homes = []
+    for nvcc in filter(None, map(shutil.which, [*candidates, "/usr/local/cuda/bin/nvcc"])):
+        # It may be a link or a wrapper script, far from its toolkit.
+        steps = _output(os.path.realpath(nvcc), *_DRY_RUN)
+        if here := re.search(r"^#\$ _HERE_=(.+)$", steps, re.MULTILINE):
+            homes.append(Path(here[1]).parent)
+            if f"__CUDACC_VER_MAJOR__={_torchs_major()} " in steps:
+                return homes[-1]
+    return next(iter(homes), None)
 
 
 def nvcc_version() -> str | None:
@@ -90,9 +108,48 @@ def nvcc_version() -> str | None:
     return release[1] if release else None
 
 
+def compiler_wheels() -> list[str]:
+    """What pip must fetch if no nvcc fits torch. NVIDIA's wheels hold one from CUDA 13 on."""
+    import torch
+
+    if _torchs_major() < 13 or not _nvcc_problem():
+        return []
+    return [f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={torch.version.cuda}.*"]
+
+
 def nvcc_architectures() -> list[int]:
-    """The compute capabilities nvcc can target, such as [75, 80, ...]."""
-    return sorted({int(n) for n in re.findall(r"compute_(\d+)", _ask_nvcc("--list-gpu-arch"))})
+    """The compute capabilities nvcc can build our kernels for, such as [75, 80, ...]."""
+    known = sorted({int(n) for n in re.findall(r"compute_(\d+)", _ask_nvcc("--list-gpu-arch"))})
+    # 12.0 lacks an instruction that the kernels use from sm_90 on.
+    return [arch for arch in known if arch < 90] if nvcc_version() == "12.0" else known
+
+
+def visible_gpus() -> list[int]:
+    """Their compute capabilities, such as 90 for sm_90."""
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    pairs = map(torch.cuda.get_device_capability, range(count))
+    return sorted({10 * major + minor for major, minor in pairs})
+
+
+def listed_flags() -> list[str]:
+    """`gencode_flags` for TORCH_CUDA_ARCH_LIST. What cannot be read there is left out."""
+    text = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    text = re.sub(r"[A-Z][a-z]+", lambda name: _ARCHITECTURE_NAMES.get(name[0], ""), text)
+    entries = [(int(a + b), ptx) for a, b, ptx in re.findall(r"(\d+)\.(\d)[a-z]?(\+PTX)?", text)]
+    return gencode_flags(dict(entries), [arch for arch, ptx in entries if ptx])
+
+
+def gencode_flags(targets: Iterable[int], with_ptx: Iterable[int] = ()) -> list[str]:
+    """A GPU that nvcc does not know yet runs the newest PTX. One that it has dropped is left out."""
+    known, flags = nvcc_architectures(), set()
+    for wanted in targets:
+        if arch := max((arch for arch in known if arch <= wanted), default=None):
+            flags.add(f"-gencode=arch=compute_{arch},code=sm_{arch}")
+            if arch != wanted or wanted in with_ptx:
+                flags.add(f"-gencode=arch=compute_{arch},code=compute_{arch}")
+    return sorted(flags)
 
 
 def obstacle() -> str | None:
@@ -101,16 +158,12 @@ def obstacle() -> str | None:
 
     if sys.platform != "linux":
         return "the kernels build only on Linux"
-    cuda = torch.version.cuda
-    if cuda is None:
+    if torch.version.cuda is None:
         return f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch"
-    major = cuda.split(".")[0]
-    cure = f"install the CUDA {major} toolkit, and put its nvcc on PATH or set CUDA_HOME"
-    nvcc = nvcc_version()
-    if nvcc is None:
-        return f"no working nvcc was found; {cure}"
-    if nvcc.split(".")[0] != major:
-        return f"nvcc is from CUDA {nvcc}, but torch was built with CUDA {cuda}; {cure}"
+    if problem := _nvcc_problem():
+        cure = f"install the CUDA {_torchs_major()} toolkit, and put its nvcc on PATH or set CUDA_HOME"
+        wheels = "".join(f'run `pip install "{name}"`, or ' for name in compiler_wheels())
+        return f"{problem}; {wheels}{cure}"
     compiler = os.environ.get("CXX") or "c++"
     if not shutil.which(compiler.split()[0]):
         return f"the C++ compiler {compiler!r} was not found; install g++, or set CXX"
@@ -127,7 +180,12 @@ def obstacle() -> str | None:
 @contextlib.contextmanager
 def torch_builder() -> Iterator[ModuleType]:
     """torch.utils.cpp_extension, pointed at the real toolkit and at ninja while the block runs."""
-    wanted = {"CUDA_HOME": str(cuda_home() or ""), "PATH": _path_with_ninja()}
+    home, links = cuda_home(), tempfile.TemporaryDirectory()
+    # Torch links with -lcudart, and NVIDIA's wheels have the library only under its full name.
+    if home and (runtime := min(home.glob("lib/libcudart.so.*"), default=None)):
+        Path(links.name, "libcudart.so").symlink_to(runtime)
+    libraries = os.pathsep.join(filter(None, [links.name, os.environ.get("LIBRARY_PATH")]))
+    wanted = {"CUDA_HOME": str(home or ""), "PATH": _path_with_ninja(), "LIBRARY_PATH": libraries}
     before = {name: os.environ.get(name) for name in wanted}
     os.environ.update(wanted)
     try:
@@ -137,11 +195,30 @@ def torch_builder() -> Iterator[ModuleType]:
         cpp_extension.CUDA_HOME = wanted["CUDA_HOME"] or None
         yield cpp_extension
     finally:
+        links.cleanup()
         for name, value in before.items():
             if value is None:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def _torchs_major() -> int:
+    """Of its CUDA version; 0 if it has none."""
+    import torch
+
+    return int((torch.version.cuda or "0").split(".")[0])
+
+
+def _nvcc_problem() -> str | None:
+    import torch
+
+    nvcc = nvcc_version()
+    if nvcc is None:
+        return "no working nvcc was found"
+    if int(nvcc.split(".")[0]) != _torchs_major():
+        return f"nvcc is from CUDA {nvcc}, but torch was built with CUDA {torch.version.cuda}"
+    return None
 
 
 def _path_with_ninja() -> str:
@@ -160,9 +237,9 @@ def _torch_has_pybind11() -> bool:
     return (Path(torch.__file__).parent / "include" / "pybind11").is_dir()
 
 
-def _ask_nvcc(option: str) -> str:
+def _ask_nvcc(*options: str) -> str:
     home = cuda_home()
-    return _output(str(home / "bin" / "nvcc"), option) if home else ""
+    return _output(str(home / "bin" / "nvcc"), *options) if home else ""
 
 
 def _output(*command: str) -> str:

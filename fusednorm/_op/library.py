@@ -4,7 +4,7 @@
 gradients that were given a dtype, in order.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -43,9 +43,9 @@ def decompositions() -> dict[Any, Callable[..., list[Tensor]]]:
     return {norm: _by_formula, norm_backward: _backward_by_formula, stored: stored.decompose}
 
 
-def save(ctx: Any, names: Iterable[str], call: Call, outputs: Any) -> None:
+def save(ctx: Any, names: Sequence[str], call: Call, outputs: Any) -> None:
     """For an autograd Function, with arguments of these names, that made this call of `norm`."""
-    needs = dict(zip(names, ctx.needs_input_grad, strict=False))
+    needs = {names[index]: need for index, need in enumerate(ctx.needs_input_grad)}
     ctx.wanted = {name: t.dtype for name, t in operands(call).items() if needs[name]}
     ctx.options = {name: getattr(call, name) for name in Call._fields if name not in OPERANDS}
     saved = call.x if call.residual is None else outputs[2]
@@ -70,14 +70,14 @@ def gradients_of(ctx: Any, grad_out: Any, grad_summed: Any = None) -> Gradients:
 
 def gradients(b: Backward) -> Gradients:
     """From the kernels, unless the call needs the formula."""
-    is_eager = not torch.compiler.is_dynamo_compiling()
+    is_eager, incoming = not torch.compiler.is_dynamo_compiling(), (b.grad_out, b.grad_summed)
     if (
         b.grad_out is None
         or torch.is_grad_enabled()
         or private.are_transforms_active()
         or private.has_tangents()
         # As under is_grads_batched=True.
-        or any(is_eager and g is not None and private.is_legacy_batched(g) for g in b[1:3])
+        or any(is_eager and g is not None and private.is_legacy_batched(g) for g in incoming)
     ):
         return reference.backward(b)
     # An operator's outputs may not alias, so a gradient that serves twice is asked for once.
@@ -91,7 +91,8 @@ def gradients(b: Backward) -> Gradients:
     if is_last and like(call, "shift").shape == call.x.shape:
         grads["shift"] = b.grad_out
         del wanted["shift"]
-    computed = norm_backward(*signature.backward_arguments(Backward(*b[:-1], wanted)))
+    asked = Backward(call, b.grad_out, b.grad_summed, b.stats, b.branch, wanted)
+    computed = norm_backward(*signature.backward_arguments(asked))
     grads |= dict(zip([name for name in OPERANDS if name in wanted], computed, strict=True))
     return grads | ({"residual": grads["x"]} if shares else {})
 

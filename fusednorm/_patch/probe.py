@@ -220,10 +220,9 @@ class _Probe:
     ) -> Formula:
         examples = [contiguous]
         formula = formula._replace(reorders=frozenset(contiguous.trace.reorders))
-        with suppress(Unconfirmed):  # A forward that fails on such an input has no layout to keep.
-            examples.append(
-                self._call(placement, [*map(samples.reversed_in_memory, contiguous.inputs)])
-            )
+        for permuted in (samples.reversed_in_memory, lambda t: t.mT.contiguous().mT):
+            with suppress(Unconfirmed):  # A forward that fails on it has no layout to keep.
+                examples.append(self._call(placement, [*map(permuted, contiguous.inputs)]))
         for layout in get_args(Layout):
             candidate = formula._replace(layout=layout)
             pairs = [(e.expected(candidate, roles), e.output) for e in examples]

@@ -33,7 +33,8 @@ below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", _FORMULA)
 _UNFUSED = "patched modules run their original forward"
 is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled", _UNFUSED, _yes)
 is_function_mode_enabled = _find("torch._C:_is_torch_function_mode_enabled", _UNFUSED, _yes)
-is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing", _UNFUSED, _yes)
+_FX_FLAG = "is_fx_tracing" if torch.__version__ < "2.9" else "is_fx_symbolic_tracing"
+is_fx_tracing = _find(f"torch.fx._symbolic_trace:{_FX_FLAG}", _UNFUSED, _yes)
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", _UNFUSED, lambda: [0])
 tree_map_only = _find("torch.utils._pytree:tree_map_only", _UNFUSED)
 

@@ -37,8 +37,8 @@ def operand(caller: str, name: str, tensor: Any, first: Tensor) -> None:
         )
 
 
-def parameters(caller: str, x: Tensor, shape: Sequence[int], *tensors: Any) -> None:
-    for name, tensor in zip(("weight", "bias", "pre_bias"), tensors, strict=False):
+def parameters(caller: str, x: Tensor, shape: Sequence[int], **tensors: Any) -> None:
+    for name, tensor in tensors.items():
         if tensor is None:
             continue
         operand(caller, name, tensor, x)

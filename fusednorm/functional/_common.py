@@ -32,12 +32,11 @@ def checked_call(
     Stepwise, the output's dtype is promoted by `promotes`, which by default are the parameters.
     """
     if subclasses.is_expanded(weight) or subclasses.is_expanded(bias):
-        _checks.parameters(
-            caller, x, shape, *[getattr(p, "orig_weight", p) for p in (weight, bias)]
-        )
+        own = [getattr(p, "orig_weight", p) for p in (weight, bias)]
+        _checks.parameters(caller, x, shape, weight=own[0], bias=own[1])
         weight, bias = subclasses.per_sample(weight, x), subclasses.per_sample(bias, x)
     else:
-        _checks.parameters(caller, x, shape, weight, bias)
+        _checks.parameters(caller, x, shape, weight=weight, bias=bias)
     step_dtype = x.dtype if _checks.is_stepwise(caller, rounding) else None
     _checks.dtype_option(caller, "out_dtype", out_dtype)
     if out_dtype is None and step_dtype:

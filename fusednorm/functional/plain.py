@@ -125,7 +125,9 @@ def run_plain(
     **options: Any,
 ) -> Tensor:
     centre, shape = caller == "layer_norm", _checks.as_shape(caller, shape)
-    is_torchs = options["pre_bias"] is None and options == _TORCHS
+    is_torchs = options["pre_bias"] is None and all(
+        name in _TORCHS and value == _TORCHS[name] for name, value in options.items()
+    )
     if isinstance(x, Tensor) and x.is_nested:
         if options["dim"] is None and not subclasses.is_ragged(shape):
             rest = (shape, weight, bias, eps, in_place)
@@ -161,7 +163,7 @@ def plain_call(
     if options.get("pre_bias") is not None:
         if len(shape) == 1:
             options["pre_bias"] = _checks.without_ones(options["pre_bias"], x, options["dim"])
-        _checks.parameters(caller, x, shape, None, None, options["pre_bias"])
+        _checks.parameters(caller, x, shape, pre_bias=options["pre_bias"])
     call = checked_call(caller, x, shape, weight, bias, eps, centre=centre, **options)
     follows_autocast = options["out_dtype"] is None and private.is_any_autocast_enabled()
     if follows_autocast and uses_only(call, "weight", "bias", "dim"):

@@ -27,10 +27,9 @@ _SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all --param=asan
 
 
 def _cuda_headers():
-    """From the toolkit, or else from the wheels that a CUDA build of torch depends on."""
-    home = toolchain.cuda_home()
-    wheels = Path(torch.__file__).parent.parent / "nvidia"
-    for folder in [*([home / "include"] if home else []), *wheels.glob("*/include")]:
+    """include_dirs has the toolkit's. Without one, torch's own wheels may do."""
+    wheels = (Path(torch.__file__).parent.parent / "nvidia").glob("*/include")
+    for folder in [*map(Path, toolchain.include_dirs()), *wheels]:
         if (folder / "cuda_bf16.h").exists() and (folder / "crt").is_dir():
             return folder
     raise RuntimeError("the emulator needs the CUDA toolkit's headers: put nvcc on PATH")

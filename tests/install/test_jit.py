@@ -74,6 +74,24 @@ def test_mixed_gpus_are_served_one_by_one(project):
     assert "not built for sm_30" in output
 
 
+def test_a_passing_cuda_error_is_not_taken_for_a_wrong_gpu(project):
+    output = use(
+        project,
+        """
+        os.environ["PRETEND_ERROR"] = "out of memory"
+        assert not build.is_available() and "out of memory" in build.why_not(cuda)
+        try:
+            build.get(cuda)
+        except RuntimeError as error:
+            print("raised:", error)
+        del os.environ["PRETEND_ERROR"]
+        assert build.is_available()
+        """,
+    )
+    assert "raised: out of memory" in output
+    assert output.count(COMPILING) == 1 and "plain PyTorch" not in output
+
+
 def test_a_compiler_error_is_summarised_logged_and_not_retried(project):
     (project / "csrc" / "module.cpp").write_text("#error planted\n")
     output = use(project, FIRST_USE, FIRST_USE)
@@ -129,14 +147,14 @@ def test_disabled_means_no_build_no_warning_and_no_error(project):
 def test_the_build_targets_the_gpu_in_use(monkeypatch, listed, gpu, codes):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     monkeypatch.setattr(toolchain, "nvcc_architectures", lambda: [75, 80, 86, 90])
-    flags = jit._gencode_flags([gpu])
+    flags = toolchain.gencode_flags([gpu])
     assert [flag.rpartition("=")[2] for flag in flags] == codes
 
 
-def test_a_gpu_older_than_nvcc_is_explained(monkeypatch):
+def test_a_gpu_older_than_nvcc_is_explained(monkeypatch, tmp_path):
     monkeypatch.setattr(toolchain, "nvcc_architectures", lambda: [75, 80])
     with pytest.raises(RuntimeError, match="cannot compile for sm_70; install an older"):
-        jit._gencode_flags([70])
+        jit._build(tmp_path, [70], "")
 
 
 def test_the_cache_tells_torches_sources_and_gpus_apart(monkeypatch, tmp_path):

@@ -39,7 +39,7 @@ def installed(tmp_path_factory):
     require_toolchain()
     folder = tmp_path_factory.mktemp("installed")
     sdist = build_sdist(make_project(folder / "project"), folder)
-    pip_install(sdist, folder / "site", OFFLINE, TORCH_CUDA_ARCH_LIST="8.0")
+    pip_install(sdist, folder / "site", OFFLINE, TORCH_CUDA_ARCH_LIST="3.5 8.0;")
     return folder / "site"
 
 

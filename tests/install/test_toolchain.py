@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from fusednorm._build import toolchain
 from tests.install.project import require_toolchain
@@ -48,7 +49,7 @@ def test_a_build_leaves_the_environment_as_it_was(monkeypatch):
     ("target", "value", "message"),
     [
         ("torch.version.cuda", None, "install a CUDA build of torch"),
-        ("torch.version.cuda", "99.1", "torch was built with CUDA 99.1; install the CUDA 99"),
+        ("torch.version.cuda", "99.1", "or install the CUDA 99 toolkit"),
         ("fusednorm._build.toolchain.cuda_home", lambda: None, "no working nvcc"),
         ("fusednorm._build.toolchain._path_with_ninja", lambda: os.devnull, "pip install ninja"),
     ],
@@ -61,3 +62,62 @@ def test_a_missing_tool_is_named_with_its_cure(monkeypatch, target, value, messa
 def test_a_missing_cxx_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "'no-such-compiler' was not found" in toolchain.obstacle()
+
+
+def fake_toolkit(folder, version):
+    nvcc = folder / "bin" / "nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(
+        f"#!/bin/sh\necho '#$ _HERE_={nvcc.parent}'\n"
+        f"echo '#$ INCLUDES=\"-I{folder}/targets/x86_64-linux/include\"'\n"
+        f"echo '-D__CUDACC_VER_MAJOR__={version.split('.')[0]} , release {version}, '\n"
+        "echo compute_75 compute_80 compute_86 compute_89 compute_90\n"
+    )
+    nvcc.chmod(0o755)
+    return folder
+
+
+def test_cuda_home_is_honoured_with_its_own_headers(monkeypatch, tmp_path):
+    home = fake_toolkit(tmp_path, torch.version.cuda)
+    (home / "linked" / "bin").mkdir(parents=True)
+    (home / "linked" / "bin" / "nvcc").symlink_to(home / "bin" / "nvcc")
+    for given in (home, home / "linked"):
+        monkeypatch.setenv("CUDA_HOME", str(given))
+        assert toolchain.cuda_home() == home
+        assert f"{home}/targets/x86_64-linux/include" in toolchain.include_dirs()
+
+
+def test_a_toolkit_of_another_major_version_is_passed_over(monkeypatch, tmp_path):
+    real = toolchain.cuda_home()
+    monkeypatch.setenv("CUDA_PATH", str(real))
+    monkeypatch.setenv("CUDA_HOME", str(fake_toolkit(tmp_path, "11.8")))
+    assert toolchain.cuda_home() == real
+
+
+@pytest.mark.parametrize(("cuda", "wheels"), [("13.1", 1), ("12.8", 0)])
+def test_wheels_stand_in_for_a_missing_nvcc_from_cuda_13_on(monkeypatch, cuda, wheels):
+    assert toolchain.compiler_wheels() == []
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setattr(toolchain, "cuda_home", lambda: None)
+    assert [name.endswith("==13.1.*") for name in toolchain.compiler_wheels()] == [True] * wheels
+    assert toolchain.obstacle().count("pip install") == wheels
+
+
+@pytest.mark.parametrize(
+    ("version", "listed", "codes"),
+    [
+        ("12.4", "7.0 8.6", "sm_86"),
+        ("12.4", "8.0;9.0;", "sm_80 sm_90"),
+        ("12.4", "12.0f", "compute_90 sm_90"),
+        ("12.4", "9.0a,8.0+PTX 8.0", "compute_80 sm_80 sm_90"),
+        ("12.4", "Volta;Ada", "compute_89 sm_89"),
+        ("12.4", "native", ""),
+        ("12.0", "9.0", "compute_89 sm_89"),
+    ],
+)
+def test_a_list_builds_what_nvcc_can(monkeypatch, tmp_path, version, listed, codes):
+    home = fake_toolkit(tmp_path, version)
+    monkeypatch.setattr(toolchain, "cuda_home", lambda: home)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    flags = toolchain.listed_flags()
+    assert " ".join(flag.rpartition("=")[2] for flag in flags) == codes

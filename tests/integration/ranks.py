@@ -80,6 +80,7 @@ def check_fsdp2_from_meta(mesh):
         model = Model()
     for module in (*model.children(), model):
         fully_shard(module, mesh=mesh)
+        module.set_force_sum_reduction_for_comms(True)  # In torch 2.8, gloo sums for an average.
     model.to_empty(device=mesh.device_type)
     for module in model.children():
         module.reset_parameters()

@@ -64,6 +64,7 @@ def test_another_rank_width_and_layout_recompile_rightly(device):
         assert torch.equal(got, norm(x, weight))
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_rows_may_depend_on_data(device):
     def norm_of_some(x, keep):
         return fusednorm.add_rms_norm(x[keep], x[keep] * 2, 16)

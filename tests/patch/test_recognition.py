@@ -194,7 +194,7 @@ def test_a_norm_that_rounds_its_statistics_is_fused_and_no_less_exact(device, dt
         lambda: norms.look_alike(lambda s, x: s.weight * s.normed(x if x.dtype == FP32 else x * 3)),
         lambda: norms.look_alike(
             lambda s, x: (
-                s.weight * s.normed(x).to(x.dtype if x.dtype != BF16 else torch.int8).float()
+                s.weight * s.normed(x).to(x.dtype if x.dtype.itemsize > 2 else torch.int8).float()
             )
         ),
     ],

@@ -38,6 +38,9 @@ def test_state_dicts_load(device, folder):
 
 
 @every_format
+@pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="this torch cannot read a later one's archive"
+)
 def test_an_exported_program_runs_and_trains(device, folder):
     from torch.export.passes import move_to_device_pass
 

@@ -11,11 +11,11 @@ environment = pytest.importorskip("scripts.environment", reason="copied away fro
 
 
 def test_a_python_that_has_everything_is_used_as_it_is():
-    assert environment.prepare(["torch>=2.11", "pytest"]) == sys.executable
+    assert environment.prepare(["torch>=2.8", "pytest"]) == sys.executable
 
 
 def test_the_requirements_are_those_of_pyproject():
-    assert {"torch>=2.11", "ninja", "pytest"} <= set(environment.requirements(["test"]))
+    assert {"torch>=2.8", "ninja", "pytest"} <= set(environment.requirements(["test"]))
     assert not environment.installed("torch>=99.0", sys.path)
 
 
@@ -30,7 +30,7 @@ def test_what_is_missing_goes_into_a_venv_that_borrows_this_torch(monkeypatch, t
     monkeypatch.setattr(environment, "ROOT", tmp_path)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-    wanted = ["torch>=2.11", "only-here"]
+    wanted = ["torch>=2.8", "only-here"]
 
     python = environment.prepare(wanted)
     code = "import importlib.util, only_here; print(importlib.util.find_spec('torch').origin)"

@@ -13,6 +13,9 @@ namespace {
 
 // PRETEND_GPUS lists the compute capability of each GPU, such as "90,80".
 PyObject* probe(PyObject*, PyObject* index) {
+  if (const char* error = std::getenv("PRETEND_ERROR")) {
+    return PyErr_SetString(PyExc_RuntimeError, error), nullptr;
+  }
   char* rest = std::getenv("PRETEND_GPUS");
   long gpu = std::strtol(rest, &rest, 10);
   for (long i = 0; i < PyLong_AsLong(index); ++i) gpu = std::strtol(rest + 1, &rest, 10);

@@ -1,3 +1,0 @@
-#include "families/instantiate.cuh"
-
-template const void* fusednorm::find_kernel<fusednorm::DType::kBFloat16>(int, int);

@@ -1,3 +1,0 @@
-#include "families/instantiate.cuh"
-
-template const void* fusednorm::find_kernel<fusednorm::DType::kFloat16>(int, int);

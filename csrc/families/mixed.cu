@@ -1,3 +1,0 @@
-#include "families/instantiate.cuh"
-
-template const void* fusednorm::find_kernel<fusednorm::kMixed>(int, int);
