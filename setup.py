@@ -109,14 +109,16 @@ def setup_with_extension(builder: ModuleType) -> None:
 
 
 if reason := reason_not_to_compile():
-    say(
-        f"not compiling the CUDA kernels now: {reason}. The first CUDA call will try to "
-        "compile them; if it cannot, it warns and uses plain PyTorch"
-    )
     # An installer first runs egg_info to learn the build's requirements. It then runs this file
     # again, with the compiler in place.
     fetches = "egg_info" in sys.argv and sys.modules.get("torch") and sys.platform == "linux"
     wheels = toolchain.compiler_wheels() if fetches else []
+    say(
+        f"asking the installer for {wheels[0]}"
+        if wheels
+        else f"not compiling the CUDA kernels now: {reason}. The first CUDA call will try to "
+        "compile them; if it cannot, it warns and uses plain PyTorch"
+    )
     setup(cmdclass={"build_py": ShipSources}, setup_requires=wheels)
 else:
     with toolchain.torch_builder() as torch_builder:

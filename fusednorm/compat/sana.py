@@ -40,7 +40,7 @@ class RMSNorm(_SanaNorm):
 
 
 class TorchRMSNorm(_SanaNorm):
-    """`RMSNorm`'s twin in plain PyTorch, which never runs a fused kernel of ours."""
+    """`RMSNorm` in plain PyTorch, which never runs a fused kernel of ours."""
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.movedim(self.norm_dim, -1).to(torch.promote_types(x.dtype, torch.float32))

@@ -172,7 +172,7 @@ def test_ligers_optional_parameters(device):
 
 
 @pytest.mark.parametrize("norm_dim", [-1, -2, 0, 1, 3])
-def test_sana_and_its_twin_round_once_over_any_dimension(device, norm_dim):
+def test_sana_and_its_torch_version_round_once_over_any_dimension(device, norm_dim):
     x = torch.randn(5, 6, 7, WIDTH).movedim(-1, norm_dim).contiguous().to(device, BF16)
     weight = torch.randn(WIDTH, device=device)
     exact = (normalised(x.movedim(norm_dim, -1), 1e-6) * weight).movedim(-1, norm_dim)

@@ -94,8 +94,8 @@ def test_copies_and_pickles_behave_alike(device, kind):
     pickled = pickle.dumps(module)
     assert b"fusednorm.modules" in pickled
     assert b"fusednorm._" not in pickled
-    for twin in (copy.deepcopy(module), pickle.loads(pickled)):
-        torch.testing.assert_close(twin(x, other), module(x, other), rtol=0, atol=0)
+    for clone in (copy.deepcopy(module), pickle.loads(pickled)):
+        torch.testing.assert_close(clone(x, other), module(x, other), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

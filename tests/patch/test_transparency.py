@@ -134,11 +134,11 @@ def saved_and_loaded(model):
 )
 def test_a_duplicate_is_patched_and_has_its_own_weights(models, x, duplicate):
     patched, original = models
-    twin = duplicate(patched)
+    clone = duplicate(patched)
     randomised(patched)
-    assert_fused_and_same(twin, original, x)
-    fusednorm.unpatch(twin)
-    assert type(twin[0]) is norms.Llama and type(patched[0]) is not norms.Llama
+    assert_fused_and_same(clone, original, x)
+    fusednorm.unpatch(clone)
+    assert type(clone[0]) is norms.Llama and type(patched[0]) is not norms.Llama
 
 
 def test_a_pickle_names_one_frozen_function_of_ours():
