@@ -30,7 +30,7 @@ wheel: ## Build a wheel in dist/, for this torch and TORCH_CUDA_ARCH_LIST
 	@echo "Building the wheel: a few minutes for each architecture"
 	@$(call python) -m pip wheel --verbose --no-deps --wheel-dir build/wheel . >build/wheel.log 2>&1 \
 	  || { cat build/wheel.log; exit 1; }
-	@grep 'fusednorm: ' build/wheel.log | tail -n 1
+	@grep '^ *fusednorm: ' build/wheel.log | tail -n 1
 	@mv -v build/wheel/*linux*.whl dist/ 2>/dev/null || { echo "The wheel has no kernels"; exit 1; }
 
 test: build ## Run the tests, on the GPU or else on the CPU emulator

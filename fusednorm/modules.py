@@ -36,11 +36,14 @@ class _Scriptable(_Options):
         _forward_pre_hooks: Any
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        defaults = {"activation": None, "negative_slope": 0.01}  # Which format 1 did not store.
+        # Format 1 did not store these.
+        defaults = {"activation": None, "negative_slope": 0.01, "residual_dtype": None}
         cast(Any, super()).__setstate__(defaults | state)
 
-    def _set_activation(self, activation: Activation | None, negative_slope: float) -> None:
+    def _set_fusions(self, activation: Any, negative_slope: float, residual_dtype: Any) -> None:
         activation_fields(type(self).__name__, activation, negative_slope)
+        _checks.dtype_option(type(self).__name__, "residual_dtype", residual_dtype)
+        self.residual_dtype = residual_dtype
         self.activation, self.negative_slope = activation, float(negative_slope)
 
     def __prepare_scriptable__(self: Any) -> Any:
@@ -82,13 +85,14 @@ class LayerNorm(_Scriptable, nn.LayerNorm):
         dim: int | None = None,
         activation: Activation | None = None,
         negative_slope: float = 0.01,
+        residual_dtype: torch.dtype | None = None,
         weight_offset: float = 0.0,
         rounding: Rounding = "once",
         out_dtype: torch.dtype | None = None,
         in_place: bool = False,
     ) -> None:
         super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, bias, device, dtype)
-        self._set_activation(activation, negative_slope)
+        self._set_fusions(activation, negative_slope, residual_dtype)
         _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
         if weight_offset or out_dtype or rounding != "once" or dim is not None or activation:
             self.register_forward_pre_hook(_must_be_called)
@@ -116,6 +120,7 @@ class LayerNorm(_Scriptable, nn.LayerNorm):
                 input, residual, self.normalized_shape, self.weight, self.bias, eps,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
+                residual_dtype=self.residual_dtype,
             )  # fmt: skip
 
     def extra_repr(self) -> str:
@@ -142,6 +147,7 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
         dim: int | None = None,
         activation: Activation | None = None,
         negative_slope: float = 0.01,
+        residual_dtype: torch.dtype | None = None,
         weight_offset: float = 0.0,
         rounding: Rounding = "once",
         out_dtype: torch.dtype | None = None,
@@ -149,7 +155,7 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
     ) -> None:
         super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, device, dtype)
         self.bias = _parameter(bias and elementwise_affine, self.normalized_shape, device, dtype)
-        self._set_activation(activation, negative_slope)
+        self._set_fusions(activation, negative_slope, residual_dtype)
         _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
         if weight_offset or bias or activation:
             self.register_forward_pre_hook(_must_be_called)
@@ -177,6 +183,7 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
                 x, residual, self.normalized_shape, self.weight, eps, bias=self.bias,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
+                residual_dtype=self.residual_dtype,
             )  # fmt: skip
 
     def extra_repr(self) -> str:

@@ -1,26 +1,36 @@
-"""In place of `apex.normalization`, and of the LayerNorm in `apex.contrib.openfold_triton`.
+"""In place of `apex.normalization`, and of the norms in `apex.contrib`.
 
 `memory_efficient` is accepted and has no effect. In Apex it recovers the input by dividing the
 output by the weight, which loses the gradient of a zero weight.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._op.signature import ArgumentError
 from .._torch.private import is_any_autocast_enabled
-from ..functional import layer_norm
+from ..functional import _checks, group_norm, layer_norm, rms_norm
 from ._base import ShapedNorm
 
 __all__ = [
+    "FastLayerNorm",
     "FusedLayerNorm",
     "FusedRMSNorm",
+    "GroupNorm",
     "LayerNormSmallShapeOptImpl",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
+    "fused_layer_norm",
+    "fused_layer_norm_affine",
+    "fused_rms_norm",
+    "fused_rms_norm_affine",
+    "mixed_dtype_fused_layer_norm_affine",
+    "mixed_dtype_fused_rms_norm_affine",
 ]
+_Shape = int | Sequence[int]
 
 
 def _under_autocast(dtype: torch.dtype, input: Tensor) -> torch.dtype:
@@ -29,6 +39,72 @@ def _under_autocast(dtype: torch.dtype, input: Tensor) -> torch.dtype:
     if applies and torch.is_autocast_enabled(input.device.type):
         return torch.get_autocast_dtype(input.device.type)
     return dtype
+
+
+def fused_layer_norm_affine(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    normalized_shape: _Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """`FusedLayerNorm` as a function."""
+    dtype = _under_autocast(input.dtype, input)
+    return layer_norm(input, normalized_shape, weight, bias, eps, out_dtype=dtype)
+
+
+def fused_layer_norm(
+    input: Tensor, normalized_shape: _Shape, eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
+    """The same, with no parameters."""
+    dtype = _under_autocast(input.dtype, input)
+    return layer_norm(input, normalized_shape, None, None, eps, out_dtype=dtype)
+
+
+def mixed_dtype_fused_layer_norm_affine(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    normalized_shape: _Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """`MixedFusedLayerNorm` as a function."""
+    dtype = _under_autocast(weight.dtype, input)
+    return layer_norm(input, normalized_shape, weight, bias, eps, out_dtype=dtype)
+
+
+def fused_rms_norm_affine(
+    input: Tensor,
+    weight: Tensor,
+    normalized_shape: _Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """`FusedRMSNorm` as a function."""
+    dtype = _under_autocast(input.dtype, input)
+    return rms_norm(input, normalized_shape, weight, eps, out_dtype=dtype)
+
+
+def fused_rms_norm(
+    input: Tensor, normalized_shape: _Shape, eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
+    """The same, with no weight."""
+    dtype = _under_autocast(input.dtype, input)
+    return rms_norm(input, normalized_shape, None, eps, out_dtype=dtype)
+
+
+def mixed_dtype_fused_rms_norm_affine(
+    input: Tensor,
+    weight: Tensor,
+    normalized_shape: _Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """`MixedFusedRMSNorm` as a function."""
+    dtype = _under_autocast(weight.dtype, input)
+    return rms_norm(input, normalized_shape, weight, eps, out_dtype=dtype)
 
 
 class _ApexNorm(ShapedNorm):
@@ -81,6 +157,47 @@ class MixedFusedRMSNorm(FusedRMSNorm):
     """`FusedRMSNorm` with its output in the weight's dtype, or autocast's."""
 
     _mixed = True
+
+
+class FastLayerNorm(nn.Module):
+    """`MixedFusedLayerNorm` over the last dimension, as in `apex.contrib.layer_norm`."""
+
+    def __init__(self, hidden_size: int, eps: float = 1e-5, memory_efficient: bool = False) -> None:
+        super().__init__()
+        self.epsilon, self.memory_efficient = eps, memory_efficient
+        self.weight = nn.Parameter(torch.ones(hidden_size))
+        self.bias = nn.Parameter(torch.zeros(hidden_size))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype = self.weight.dtype
+        if not torch.jit.is_scripting():
+            dtype = _under_autocast(dtype, x)
+        return layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon, out_dtype=dtype)
+
+
+class GroupNorm(nn.GroupNorm):
+    """`apex.contrib.group_norm`'s, in the input's dtype. `act` is "", "silu" or "swish"."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True,
+        device: Any = None, dtype: torch.dtype | None = None, act: str | None = "",
+    ) -> None:  # fmt: skip
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype)
+        self.act = (act or "").lower()
+        _checks.choice("GroupNorm", "act", self.act, ("", "silu", "swish"))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps,
+            activation="silu" if self.act != "" else None, out_dtype=input.dtype,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + f", act={self.act}" * bool(self.act)
 
 
 class LayerNormSmallShapeOptImpl:

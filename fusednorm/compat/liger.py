@@ -1,7 +1,7 @@
 """In place of the norms in `liger_kernel.transformers`. Outputs have the input's dtype.
 
-One default differs: `LigerRMSNorm`'s `in_place` is False here. Liger's True writes the input's
-gradient over the output's, which corrupts that gradient if another branch shares it.
+One default differs: `in_place` is always False here. Liger's True writes the input's gradient over
+the output's, which corrupts that gradient if another branch shares it.
 """
 
 from typing import Any
@@ -9,12 +9,49 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..functional import _checks, add_rms_norm, layer_norm, rms_norm
+from ..functional import _checks, add_rms_norm, group_norm, layer_norm, rms_norm
+from ._liger_functions import (
+    LigerFusedAddRMSNormFunction,
+    LigerGroupNormFunction,
+    LigerLayerNormFunction,
+    LigerModulatedRMSNormFunction,
+    LigerRMSNormFunction,
+    liger_fused_add_rms_norm,
+    liger_group_norm,
+    liger_layer_norm,
+    liger_modulated_rms_norm,
+    liger_rms_norm,
+    modulated,
+    needs_gathering,
+    rounding_of,
+)
 
-__all__ = ["LigerFusedAddRMSNorm", "LigerLayerNorm", "LigerRMSNorm"]
-
-# Liger takes each mode by name or by number.
-_CASTING_MODES = ("llama", "gemma", "none", 0, 1, -1)
+__all__ = [
+    "LigerFusedAddRMSNorm",
+    "LigerFusedAddRMSNormFunction",
+    "LigerGroupNorm",
+    "LigerGroupNormFunction",
+    "LigerLayerNorm",
+    "LigerLayerNormFunction",
+    "LigerModulatedRMSNorm",
+    "LigerModulatedRMSNormFunction",
+    "LigerRMSNorm",
+    "LigerRMSNormForGemma",
+    "LigerRMSNormForGemma2",
+    "LigerRMSNormForGemma3",
+    "LigerRMSNormForGemma4",
+    "LigerRMSNormForGlm4",
+    "LigerRMSNormForMuseGlimmer",
+    "LigerRMSNormForMuseGlimmerTextCentered",
+    "LigerRMSNormForOlmo2",
+    "LigerRMSNormForQwen3Next",
+    "LigerRMSNormFunction",
+    "liger_fused_add_rms_norm",
+    "liger_group_norm",
+    "liger_layer_norm",
+    "liger_modulated_rms_norm",
+    "liger_rms_norm",
+]
 
 
 class _Liger(nn.Module):
@@ -39,15 +76,14 @@ class _Liger(nn.Module):
 class _RMSOptions(_Liger):
     def __init__(self, eps: float, offset: float, casting_mode: str, in_place: bool) -> None:
         super().__init__()
-        if casting_mode not in _CASTING_MODES:
-            _checks.choice(type(self).__name__, "casting_mode", casting_mode, _CASTING_MODES[:3])
+        rounding_of(type(self).__name__, casting_mode)
         self.variance_epsilon = eps
         self.offset = offset
         self.casting_mode = casting_mode
         self.in_place = in_place
 
     def _is_stepwise(self) -> bool:
-        """Liger's "none" computes in the input's dtype; the nearest here is fp32 rounded once."""
+        """`rounding_of`, as TorchScript can compile it."""
         return str(self.casting_mode) in ["llama", "0"]
 
     def extra_repr(self) -> str:
@@ -84,6 +120,10 @@ class LigerRMSNorm(_RMSOptions):
         self.reset_parameters()
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if needs_gathering(hidden_states, self.weight):
+                options = (self.variance_epsilon, self.offset, self.casting_mode, self.in_place)
+                return liger_rms_norm(hidden_states, self.weight, *options)
         return rms_norm(
             hidden_states, hidden_states.shape[-1:], self.weight, self.variance_epsilon,
             weight_offset=float(self.offset),
@@ -118,7 +158,69 @@ class LigerFusedAddRMSNorm(_RMSOptions):
         )  # fmt: skip
 
 
-class LigerLayerNorm(_Liger):
+class LigerModulatedRMSNorm(_RMSOptions):
+    """`LigerRMSNorm(x) * (1 + scale) + shift`. Every `casting_mode` rounds as "gemma" does."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        offset: float = 0.0,
+        casting_mode: str = "llama",
+        init_fn: str = "ones",
+        in_place: bool = False,
+        elementwise_affine: bool = True,
+    ) -> None:
+        super().__init__(eps, offset, casting_mode, in_place)
+        self.elementwise_affine = elementwise_affine
+        self._set_weight(hidden_size, init_fn, elementwise_affine)
+        self.reset_parameters()
+
+    def forward(self, hidden_states: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
+        eps, offset = self.variance_epsilon, float(self.offset)
+        if torch.jit.is_scripting():
+            return modulated(hidden_states, self.weight, scale, shift, eps, offset)
+        else:
+            return liger_modulated_rms_norm(hidden_states, self.weight, scale, shift, eps, offset)
+
+
+class _WithBias(_Liger):
+    def _set_parameters(self, size: int, init_fn: str, random_bias: bool) -> None:
+        self._set_weight(size, init_fn)
+        self.random_bias = random_bias
+        self.bias = nn.Parameter(torch.empty(size))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        (nn.init.normal_ if self.random_bias else nn.init.zeros_)(self.bias)
+
+
+class LigerGroupNorm(_WithBias):
+    """`group_norm`. The channels come before the groups, and the bias is `LigerLayerNorm`'s."""
+
+    def __init__(
+        self,
+        num_channels: int,
+        num_groups: int,
+        eps: float = 1e-6,
+        bias: bool = False,
+        init_fn: str = "ones",
+    ) -> None:
+        super().__init__()
+        self.num_channels, self.num_groups = num_channels, num_groups
+        self.eps = self.variance_epsilon = eps
+        self._set_parameters(num_channels, init_fn, bias)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x, eps = hidden_states, self.variance_epsilon
+        return group_norm(x, self.num_groups, self.weight, self.bias, eps, out_dtype=x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"num_channels={self.num_channels}, num_groups={self.num_groups}, eps={self.eps}"
+
+
+class LigerLayerNorm(_WithBias):
     """`(x - mean) / sqrt(var + eps) * weight + bias`.
 
     As in Liger there is always a bias: `bias=True` starts it at random values, and False at zero.
@@ -139,14 +241,7 @@ class LigerLayerNorm(_Liger):
         self.hidden_size = hidden_size
         self.eps = self.variance_epsilon = eps
         self.impl, self.mode = impl or backend, mode
-        self._set_weight(hidden_size, init_fn)
-        self.random_bias = bias
-        self.bias = nn.Parameter(torch.empty(hidden_size))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        (nn.init.normal_ if self.random_bias else nn.init.zeros_)(self.bias)
+        self._set_parameters(hidden_size, init_fn, bias)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return layer_norm(
@@ -156,3 +251,52 @@ class LigerLayerNorm(_Liger):
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
+
+
+class LigerRMSNormForOlmo2(LigerRMSNorm):
+    pass
+
+
+class LigerRMSNormForGlm4(LigerRMSNorm):
+    pass
+
+
+class LigerRMSNormForGemma(LigerRMSNorm):
+    def __init__(
+        self, hidden_size: int, eps: float = 1e-6, offset: float = 1.0, casting_mode: str = "gemma",
+        init_fn: str = "zeros", in_place: bool = False, row_mode: bool | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(hidden_size, eps, offset, casting_mode, init_fn, in_place, row_mode)
+
+
+class LigerRMSNormForGemma2(LigerRMSNormForGemma):
+    pass
+
+
+class LigerRMSNormForQwen3Next(LigerRMSNormForGemma):
+    pass
+
+
+class LigerRMSNormForMuseGlimmerTextCentered(LigerRMSNormForGemma):
+    pass
+
+
+class LigerRMSNormForGemma3(LigerRMSNorm):
+    def __init__(
+        self, dim: int, eps: float = 1e-6, offset: float = 1.0, casting_mode: str = "gemma",
+        init_fn: str = "zeros", in_place: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(dim, eps, offset, casting_mode, init_fn, in_place)
+
+
+class LigerRMSNormForMuseGlimmer(LigerRMSNorm):
+    def __init__(
+        self, dim: Any = None, eps: float = 1e-6, offset: float = 0.0, casting_mode: str = "gemma",
+        init_fn: str = "ones", in_place: bool = False, with_scale: bool = True,
+    ) -> None:  # fmt: skip
+        super().__init__(dim, eps, offset, casting_mode, init_fn, in_place, None, with_scale)
+        self.with_scale = with_scale
+
+
+class LigerRMSNormForGemma4(LigerRMSNormForMuseGlimmer):
+    pass

@@ -7,7 +7,7 @@ RMSNorm:   n(x) = x / sqrt(mean(x * x) + eps)
 from .adaln import adaln_modulate, add_adaln_modulate
 from .add import add_layer_norm, add_rms_norm
 from .fp8 import layer_norm_fp8, rms_norm_fp8
-from .gated import gated_rms_norm
+from .gated import gated_layer_norm, gated_rms_norm
 from .group import group_norm, instance_norm
 from .l2 import l2_norm
 from .plain import layer_norm, rms_norm
@@ -18,6 +18,7 @@ __all__ = [
     "add_adaln_modulate",
     "add_layer_norm",
     "add_rms_norm",
+    "gated_layer_norm",
     "gated_rms_norm",
     "group_norm",
     "instance_norm",

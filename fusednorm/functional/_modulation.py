@@ -1,4 +1,4 @@
-"""Lines up per-sample, per-frame and per-token operands with an input of [B, L, C]."""
+"""Lines up per-sample, per-frame and per-token operands with an input of [B, ..., C]."""
 
 from numbers import Real
 from typing import Any
@@ -47,9 +47,14 @@ def line_up(
 ) -> Tensor:
     """A view of `tensor` that broadcasts against x, or against x's frames if there are any."""
     _checks.operand(caller, name, tensor, x)
-    shape, (batch, length, width) = tensor.shape, x.shape
-    rank = len(shape)
-    if rank == 4:
+    shape, rank = tensor.shape, tensor.dim()
+    batch, length, width = x.shape[0], x.shape[-2], x.shape[-1]
+    if x.dim() != 3 and rank > 2 and rank != x.dim():
+        raise ArgumentError(
+            f"{caller}: {name} has shape {list(shape)}, but must be [B, C] or have the rank of the "
+            f"input's shape {list(x.shape)}"
+        )
+    if rank == 4 and x.dim() == 3:
         target = (batch, *(frames or (1, length)), width)
         if not _checks.broadcasts(shape, target):
             raise ArgumentError(
@@ -61,9 +66,11 @@ def line_up(
         if not _checks.broadcasts(shape, (batch, width)):
             raise ArgumentError(
                 f"{caller}: {name} has shape {list(shape)}, and with two dimensions it is per "
-                f"sample, but the input has shape {list(x.shape)}. Per token it is [1, L, C]"
+                f"sample, but the input has shape {list(x.shape)}. Per token it is "
+                f"{'[1, L, C]' if x.dim() == 3 else 'of that rank'}"
             )
-        tensor = tensor.unsqueeze(1)
+        for _ in range(x.dim() - 2):
+            tensor = tensor.unsqueeze(1)
     if not _checks.broadcasts(tensor.shape, x.shape):
         raise _checks.not_broadcast(caller, name, shape, x)
     if frames is None or tensor.dim() < 2:
@@ -88,7 +95,10 @@ def in_frames(call: Call, frames: tuple[int, int] | None) -> Call:
 def with_branch_scale(call: Call, scale: Any) -> Call:
     """A scale that the kernels cannot address is multiplied here."""
     if isinstance(scale, Tensor) and is_addressable(scale.shape):
-        return replaced(call, branch_scale=scale)
+        # Two patterns over four dimensions of rows may need more than three strides.
+        is_alone = call.scale is None or scale.dim() < 2 or call.scale.shape == scale.shape
+        if is_alone or call.x.dim() <= 4:
+            return replaced(call, branch_scale=scale)
     x = call.x if call.step_dtype else call.x.to(torch.promote_types(call.x.dtype, torch.float32))
     return replaced(call, x=x * scale)
 

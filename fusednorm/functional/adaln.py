@@ -8,10 +8,7 @@ from torch import Tensor
 
 from .._op import route
 from .._op.reference import Stage, stepped
-from .._op.signature import (
-    ArgumentError,
-    Call,
-)
+from .._op.signature import ArgumentError, Call
 from . import _checks, _modulation
 from ._common import Rounding, checked_call, reshaped
 from ._tracers import one_node
@@ -36,9 +33,10 @@ def adaln_modulate(
     """`(n(x) * weight + bias) * (1 + scale) + shift`, the adaLN of diffusion transformers.
 
     Args:
-        x: [B, L, C].
+        x: [B, L, C], or any other rank from 2.
         scale, shift: Per sample ([B, C] or [B, 1, C]), per token ([B, L, C]), or per frame
             ([B, F, 1, C] with `L = F * frame_seqlen`). B may be 1. Views are read in place.
+            Beside another rank, a 2-D one is per sample, and one of x's rank broadcasts.
         add_one_to_scale: If false, the factor is `scale` itself.
         norm: "layer" or "rms".
         rounding: "stepwise" rounds as the eager chain does: the norm's output, `1 + scale`, the
@@ -55,7 +53,7 @@ def adaln_modulate(
 @one_node
 def add_adaln_modulate(
     x: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     scale: Tensor,
     shift: Tensor | None = None,
     frame_seqlen: int | None = None,
@@ -87,17 +85,18 @@ def _modulate(
     caller: str, x: Tensor, factors: tuple, frame_seqlen: Any, norm: str, **fields: Any
 ) -> tuple[Tensor, Any]:
     scale, shift, branch_scale = factors
-    if x.dim() != 3:
-        raise ArgumentError(f"{caller}: x has shape {list(x.shape)}, but must be [B, L, C]")
+    if x.dim() < 2 or (x.dim() != 3 and frame_seqlen is not None):
+        wanted = "[B, ..., C]" if frame_seqlen is None else "[B, L, C] to have frames"
+        raise ArgumentError(f"{caller}: x has shape {list(x.shape)}, but must be {wanted}")
     _checks.choice(caller, "norm", norm, ("layer", "rms"))
     named = {"scale": scale, "shift": shift, "branch_scale": branch_scale}
-    frames = _modulation.frame_shape(caller, x, frame_seqlen, named)
+    frames = _modulation.frame_shape(caller, x, frame_seqlen, named) if x.dim() == 3 else None
     scale = _modulation.line_up(caller, "scale", scale, x, frames)
     if shift is not None:
         shift = _modulation.line_up(caller, "shift", shift, x, frames)
     full = (x.shape[0], *frames, x.shape[2]) if frames else x.shape
     fields["scale"], fields["shift"] = _scale_and_shift(scale, shift, full)
-    call = checked_call(caller, x, (x.shape[2],), promotes=(), centre=norm == "layer", **fields)
+    call = checked_call(caller, x, (x.shape[-1],), promotes=(), centre=norm == "layer", **fields)
     call = _modulation.in_frames(call, frames)
     if branch_scale is not None:
         route.check_limits(caller, x, x.shape[-1:])

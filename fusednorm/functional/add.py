@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._op import route
+from .._op import route, subclasses
 from .._op.reference import Stage, cast, wide_dtype
-from .._op.signature import (
-    Call,
-)
+from .._op.signature import Call
 from . import _checks, _modulation
 from ._common import Rounding, checked_call, merged, promoted, reshaped
 from ._tracers import one_node
@@ -19,7 +17,7 @@ from ._tracers import one_node
 @one_node
 def add_layer_norm(
     input: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
@@ -39,6 +37,7 @@ def add_layer_norm(
     branch on a float32 residual stream is ready for the next matrix product.
 
     Args:
+        residual: None in a model's first block, where `summed` is the branch.
         branch_scale: Fused as [C] (LayerScale), [B, 1, 1] (DropPath) and in `adaln_modulate`'s
             shapes: beside a 3-D input, a 2-D one is per sample. The product is rounded before the
             sum only under "stepwise" rounding.
@@ -57,7 +56,7 @@ def add_layer_norm(
 @one_node
 def add_rms_norm(
     input: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
@@ -90,7 +89,7 @@ def _add(
     if isinstance(input, Tensor):
         _checks.no_dim(caller, input, dim)
     shape, _ = _checks.normalised(caller, input, sizes, dim)
-    options |= residual_fields(caller, input, residual, residual_dtype)
+    options |= residual_fields(caller, input, residual, residual_dtype, len(shape))
     call = checked_call(caller, input, shape, centre="layer" in caller, **options)
     if branch_scale is not None:
         route.check_limits(caller, input, shape)
@@ -104,8 +103,13 @@ def _add(
 
 
 def residual_fields(
-    caller: str, x: Tensor, residual: Any, dtype: torch.dtype | None
+    caller: str, x: Tensor, residual: Any, dtype: torch.dtype | None, count: int = 1
 ) -> dict[str, Any]:
+    """`count` dimensions are normalised."""
+    if residual is None:  # One row of what changes no bit of a sum.
+        route.check_limits(caller, x, x.shape[-count:])
+        is_sharded = subclasses.is_distributed(x)
+        residual = torch.full_like(x, -0.0) if is_sharded else x.new_full(x.shape[-count:], -0.0)
     residual = _checks.full_size(caller, "residual", residual, x)
     _checks.dtype_option(caller, "residual_dtype", dtype)
     return {"residual": residual, "summed_dtype": dtype or promoted(x.dtype, residual)}

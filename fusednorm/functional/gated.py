@@ -1,4 +1,4 @@
-"""RMSNorm with a gate before or after it."""
+"""A norm with a gate before or after it."""
 
 from typing import Any, Literal
 
@@ -8,9 +8,7 @@ from torch import Tensor
 
 from .._op import route
 from .._op.reference import Stage, stepped, wide_dtype
-from .._op.signature import (
-    Call,
-)
+from .._op.signature import Call
 from . import _checks
 from ._common import Rounding, checked_call, grouped, reshaped
 from ._tracers import one_node
@@ -19,7 +17,7 @@ from ._tracers import one_node
 @one_node
 def gated_rms_norm(
     x: Tensor,
-    gate: Tensor,
+    gate: Tensor | None,
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
@@ -36,6 +34,7 @@ def gated_rms_norm(
     """`rms_norm(x) * act(gate)` (Qwen3-Next), or with `gate_first`, `rms_norm(x * act(gate))`.
 
     Args:
+        gate: None leaves the norm alone, in its groups.
         activation: "silu" or "sigmoid", taken in float32.
         group_size: Gives each group of this many channels its own statistics (Mamba2).
         rounding: "stepwise" is `((weight * n.to(x.dtype)) * act(gate.float())).to(x.dtype)`, or
@@ -44,17 +43,53 @@ def gated_rms_norm(
     The other options are `rms_norm`'s, except that `dim` can only be the last dimension.
     Hazard: `in_place=True` corrupts an output gradient that anything else reads.
     """
-    caller = "gated_rms_norm"
+    return _gated(
+        "gated_rms_norm", x, (gate, activation, gate_first), group_size, dim, in_place,
+        weight=weight, bias=bias, eps=eps,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+@one_node
+def gated_layer_norm(
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: Literal["silu", "sigmoid"] = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
+    weight_offset: float = 0.0,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+    in_place: bool = False,
+) -> Tensor:
+    """`layer_norm(x) * act(gate)`, or with `gate_first`, `layer_norm(x * act(gate))`.
+
+    The options are `gated_rms_norm`'s.
+    """
+    return _gated(
+        "gated_layer_norm", x, (gate, activation, gate_first), group_size, None, in_place,
+        weight=weight, bias=bias, eps=eps, centre=True,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+def _gated(
+    caller: str, x: Tensor, gating: tuple, group_size: Any, dim: Any, in_place: bool, **fields: Any
+) -> Tensor:
+    gate, activation, gate_first = gating
     _checks.has_rows(caller, x)
-    gate = _checks.full_size(caller, "gate", gate, x)
     _checks.no_dim(caller, x, dim)
     _checks.choice(caller, "activation", activation, ("silu", "sigmoid"))
     _checks.group_size(caller, group_size, x.shape[-1])
-    call = checked_call(
-        caller, x, (x.shape[-1],), weight, bias, eps, rounding=rounding, out_dtype=out_dtype,
-        weight_offset=weight_offset, promotes=None if gate_first else (),
-        gate=gate, activation=activation, gate_first=bool(gate_first),
-    )  # fmt: skip
+    if gate is not None:
+        fields["gate"] = _checks.full_size(caller, "gate", gate, x)
+        fields |= {"activation": activation, "gate_first": bool(gate_first)}
+    promotes = None if gate_first or gate is None else ()
+    call = checked_call(caller, x, (x.shape[-1],), promotes=promotes, **fields)
     if group_size is not None and group_size != x.shape[-1]:
         call = grouped(call, group_size)
     return reshaped(route.run(call, in_place)[0], x.shape)

@@ -9,6 +9,7 @@ from torch import nn
 
 from fusednorm.compat import apex, liger, sana, unicore
 from tests.patch.checks import randomised
+from tests.support.formulas import assert_near, normalised
 from tests.support.launches import kernels_must_run, recorded_launches
 
 WIDTH = 48
@@ -41,18 +42,6 @@ CLASSES = {
 }
 ONE_INPUT = [cls for cls in CLASSES if cls is not liger.LigerFusedAddRMSNorm]
 MIXED = (apex.MixedFusedLayerNorm, apex.MixedFusedRMSNorm)
-
-
-def normalised(x, eps, centre=False, dim=-1):
-    x = x.double()
-    x = x - x.mean(dim, keepdim=True) if centre else x
-    return x / (x.square().mean(dim, keepdim=True) + eps).sqrt()
-
-
-def assert_near(actual, exact, roundings=1):
-    """Within a few roundings to its dtype, or fp32's own noise."""
-    allowed = max(roundings * torch.finfo(actual.dtype).eps / 2, 1e-6)
-    assert (actual - exact).norm() <= allowed * exact.norm()
 
 
 def assert_same_bits_almost_everywhere(actual, expected):

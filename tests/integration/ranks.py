@@ -26,6 +26,7 @@ from torch.testing import assert_close
 
 import fusednorm
 from fusednorm._build import extension as build
+from fusednorm.compat.liger import LigerRMSNorm
 from tests.integration.calls import as_function, differentiate, small_call
 from tests.patch.norms import Llama
 from tests.support import compare
@@ -132,6 +133,28 @@ def check_sequence_parallel(mesh):
         expected.backward(upstream)
         assert_close((whole(out), whole(sharded.grad)), (expected, x.grad))
         assert_same_gradients(parallel, single)
+
+
+def check_a_first_block_stays_sharded(mesh):
+    x = torch.randn(3, 8, 16, device=mesh.device_type)
+    with kernels_must_run():
+        outputs = fusednorm.add_rms_norm(distribute_tensor(x, mesh, [Shard(1)]), None, 16)
+    assert [out.placements for out in outputs] == [(Shard(1),)] * 2
+    assert_close(list(map(whole, outputs)), [fusednorm.rms_norm(x, 16), x])
+
+
+def check_ligers_norm_gathers_beside_a_plain_weight(mesh):
+    single = randomised(LigerRMSNorm(16), mesh.device_type)
+    parallel = copy.deepcopy(single)
+    x, upstream = torch.randn(2, 3, 8, 16, device=mesh.device_type)
+    sharded = distribute_tensor(x, mesh, [Shard(2)]).requires_grad_()
+    with kernels_must_run():
+        out = parallel(sharded)
+    out.backward(distribute_tensor(upstream, mesh, [Shard(2)]))
+    expected = single(x.requires_grad_())
+    expected.backward(upstream)
+    assert_close((out, whole(sharded.grad)), (expected, x.grad))
+    assert_same_gradients(parallel, single)
 
 
 def check_parameter_gradients_stay_partial(mesh):

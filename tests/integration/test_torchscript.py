@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import fusednorm
-from fusednorm.compat import apex, liger
+from fusednorm.compat import apex, liger, mamba
 from tests.stored import write
 from tests.support.launches import recorded_launches
 
@@ -21,6 +21,13 @@ def catalogue():
         "bare ada": (fusednorm.AdaLayerNorm(16), 2),
         "bare apex": (apex.FusedLayerNorm(16, elementwise_affine=False), 1),
         "numbered liger": (liger.LigerRMSNorm(16, offset=1, casting_mode=0), 1),
+        "modulated liger": (liger.LigerModulatedRMSNorm(16, offset=1.0), 3),
+        "group liger": (liger.LigerGroupNorm(6, 2), 1),
+        "gemma liger": (liger.LigerRMSNormForGemma4(16), 1),
+        "fast apex": (apex.FastLayerNorm(16), 1),
+        "group apex": (apex.GroupNorm(2, 6, act="silu"), 1),
+        "mamba rms": (mamba.RMSNorm(16, group_size=8), 2),
+        "mamba layer": (mamba.LayerNorm(16), 2),
     }
     del modules["patched"]
     return modules

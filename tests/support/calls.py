@@ -24,6 +24,8 @@ class Call:
         if "cos" in arguments:
             arguments.setdefault("weight", None)
         takes_shape = self.function not in ("group_norm", "instance_norm", "l2_norm")
+        if "gated" in self.function:
+            arguments.setdefault("gate", None)
         if takes_shape and not arguments.keys() & {"normalized_shape", "scale", "gate", "cos"}:
             arguments["normalized_shape"] = (self.x.shape[arguments.get("dim", -1)],)
         result = getattr(fusednorm, self.function)(arguments.pop("x"), **arguments)
@@ -98,6 +100,7 @@ FUSIONS = {
     ),
     "gate_after": ("gated_rms_norm", {"gate": "BLC", "weight": "C"}, {}),
     "gate_first": ("gated_rms_norm", {"gate": "BLC", "weight": "C"}, {"gate_first": True}),
+    "gate_layer": ("gated_layer_norm", {"gate": "BLC", "weight": "C", "bias": "C"}, {}),
     "rope": ("rms_norm_rope", {"weight": "C", "cos": "B1R", "sin": "B1R"}, {}),
     "rope_interleaved": (
         "rms_norm_rope",

@@ -1,0 +1,138 @@
+"""Liger's functions, with its argument names. `fusednorm.compat.liger` exports them."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._op.signature import ArgumentError
+from .._op.subclasses import is_distributed
+from ..functional import _checks, adaln_modulate, add_rms_norm, group_norm, layer_norm, rms_norm
+from ..functional._common import Rounding
+
+_MODES = ("llama", "gemma", "none", 0, 1, -1)  # Liger takes each by name or by number.
+
+
+def rounding_of(caller: str, casting_mode: Any) -> Rounding:
+    """Liger's "none" computes in the input's dtype; the nearest here is fp32 rounded once."""
+    if casting_mode not in _MODES:
+        _checks.choice(caller, "casting_mode", casting_mode, _MODES[:3])
+    return "stepwise" if casting_mode in ("llama", 0) else "once"
+
+
+def needs_gathering(x: Tensor, weight: Tensor | None) -> bool:
+    return is_distributed(x) and not is_distributed(weight)
+
+
+def gathered(norm: Any, x: Any, *others: Any) -> Tensor:
+    """As in Liger, the output is a plain tensor, whose gradient may be a DTensor all the same."""
+    out = norm(x.full_tensor(), *others)
+    if out.requires_grad:
+        out.register_hook(lambda grad: grad.full_tensor() if is_distributed(grad) else grad)
+    return out
+
+
+def liger_rms_norm(
+    X: Tensor,
+    W: Tensor | None,
+    eps: float,
+    offset: float = 0.0,
+    casting_mode: str = "llama",
+    in_place: bool = False,
+) -> Tensor:
+    """`X / sqrt(mean(X * X) + eps) * (W + offset)`."""
+    if needs_gathering(X, W):
+        return gathered(liger_rms_norm, X, W, eps, offset, casting_mode, in_place)
+    return rms_norm(
+        X, X.shape[-1:], W, eps, weight_offset=offset, out_dtype=X.dtype, in_place=in_place,
+        rounding=rounding_of("liger_rms_norm", casting_mode),
+    )  # fmt: skip
+
+
+def liger_fused_add_rms_norm(
+    X: Tensor,
+    R: Tensor,
+    W: Tensor,
+    eps: float,
+    offset: float = 0.0,
+    casting_mode: str = "llama",
+    in_place: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`(liger_rms_norm(X + R), X + R)`."""
+    return add_rms_norm(
+        X, R, X.shape[-1:], W, eps, weight_offset=offset, residual_dtype=X.dtype, out_dtype=X.dtype,
+        rounding=rounding_of("liger_fused_add_rms_norm", casting_mode), in_place=in_place,
+    )  # fmt: skip
+
+
+def liger_layer_norm(X: Tensor, W: Tensor, B: Tensor, eps: float) -> Tensor:
+    """`(X - mean) / sqrt(var + eps) * W + B`."""
+    return layer_norm(X, X.shape[-1:], W, B, eps, out_dtype=X.dtype)
+
+
+def liger_group_norm(
+    X: Tensor,
+    affine_scaling_weight: Tensor,
+    affine_shifting_bias: Tensor,
+    num_channels: int,
+    num_groups: int,
+    eps: float,
+) -> Tensor:
+    """`group_norm`. The channels are X's own."""
+    weight, bias = affine_scaling_weight, affine_shifting_bias
+    return group_norm(X, num_groups, weight, bias, eps, out_dtype=X.dtype)
+
+
+def liger_modulated_rms_norm(
+    X: Tensor,
+    W: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    casting_mode: str = "llama",
+    in_place: bool = False,
+) -> Tensor:
+    """`liger_rms_norm(X) * (1 + scale) + shift`. The rows of `scale` share out X's, in order."""
+    if needs_gathering(X, W):
+        return gathered(liger_modulated_rms_norm, X, W, scale, shift, eps, offset, casting_mode)
+    rounding_of("liger_modulated_rms_norm", casting_mode)
+    return modulated(X, W, scale, shift, eps, offset)
+
+
+def modulated(
+    x: Tensor, weight: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float, offset: float
+) -> Tensor:
+    """The part that TorchScript can compile."""
+    width = x.shape[-1]
+    rows = scale.numel() // width
+    if rows == 0 or scale.numel() % width != 0 or x.numel() % scale.numel() != 0:
+        raise ArgumentError("liger_modulated_rms_norm: the rows of scale must divide those of X")
+    if shift is not None:
+        shift = shift.reshape(rows, width)
+    if weight is not None and offset != 0:
+        weight = weight.float() + offset
+    samples, scale = x.reshape(rows, -1, width), scale.reshape(rows, width)
+    return adaln_modulate(samples, scale, shift, None, eps, norm="rms", weight=weight).view(x.shape)
+
+
+class LigerRMSNormFunction:
+    @staticmethod
+    def apply(*arguments: Any) -> Tensor:
+        """`liger_rms_norm`'s arguments, and then `row_mode`, which has no effect."""
+        return liger_rms_norm(*arguments[:6])
+
+
+class LigerFusedAddRMSNormFunction:
+    apply = staticmethod(liger_fused_add_rms_norm)
+
+
+class LigerLayerNormFunction:
+    apply = staticmethod(liger_layer_norm)
+
+
+class LigerGroupNormFunction:
+    apply = staticmethod(liger_group_norm)
+
+
+class LigerModulatedRMSNormFunction:
+    apply = staticmethod(liger_modulated_rms_norm)
