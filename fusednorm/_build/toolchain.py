@@ -119,9 +119,7 @@ def compiler_wheels() -> list[str]:
 
 def nvcc_architectures() -> list[int]:
     """The compute capabilities nvcc can build our kernels for, such as [75, 80, ...]."""
-    known = sorted({int(n) for n in re.findall(r"compute_(\d+)", _ask_nvcc("--list-gpu-arch"))})
-    # 12.0 lacks an instruction that the kernels use from sm_90 on.
-    return [arch for arch in known if arch < 90] if nvcc_version() == "12.0" else known
+    return sorted({int(n) for n in re.findall(r"compute_(\d+)", _ask_nvcc("--list-gpu-arch"))})
 
 
 def visible_gpus() -> list[int]:
@@ -161,7 +159,7 @@ def obstacle() -> str | None:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch"
     if problem := _nvcc_problem():
-        cure = f"install the CUDA {_torchs_major()} toolkit, and put its nvcc on PATH or set CUDA_HOME"
+        cure = f"install the CUDA {torch.version.cuda} toolkit, and put its nvcc on PATH or set CUDA_HOME"
         wheels = "".join(f'run `pip install "{name}"`, or ' for name in compiler_wheels())
         return f"{problem}; {wheels}{cure}"
     compiler = os.environ.get("CXX") or "c++"
@@ -218,6 +216,8 @@ def _nvcc_problem() -> str | None:
         return "no working nvcc was found"
     if int(nvcc.split(".")[0]) != _torchs_major():
         return f"nvcc is from CUDA {nvcc}, but torch was built with CUDA {torch.version.cuda}"
+    if nvcc == "12.0":  # It lacks st.async, and its front end crashes on the kernels.
+        return "nvcc 12.0 cannot compile the kernels, which need 12.1 or newer"
     return None
 
 

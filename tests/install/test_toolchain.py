@@ -49,7 +49,7 @@ def test_a_build_leaves_the_environment_as_it_was(monkeypatch):
     ("target", "value", "message"),
     [
         ("torch.version.cuda", None, "install a CUDA build of torch"),
-        ("torch.version.cuda", "99.1", "or install the CUDA 99 toolkit"),
+        ("torch.version.cuda", "99.1", "or install the CUDA 99.1 toolkit"),
         ("fusednorm._build.toolchain.cuda_home", lambda: None, "no working nvcc"),
         ("fusednorm._build.toolchain._path_with_ninja", lambda: os.devnull, "pip install ninja"),
     ],
@@ -104,20 +104,26 @@ def test_wheels_stand_in_for_a_missing_nvcc_from_cuda_13_on(monkeypatch, cuda, w
 
 
 @pytest.mark.parametrize(
-    ("version", "listed", "codes"),
+    ("listed", "codes"),
     [
-        ("12.4", "7.0 8.6", "sm_86"),
-        ("12.4", "8.0;9.0;", "sm_80 sm_90"),
-        ("12.4", "12.0f", "compute_90 sm_90"),
-        ("12.4", "9.0a,8.0+PTX 8.0", "compute_80 sm_80 sm_90"),
-        ("12.4", "Volta;Ada", "compute_89 sm_89"),
-        ("12.4", "native", ""),
-        ("12.0", "9.0", "compute_89 sm_89"),
+        ("7.0 8.6", "sm_86"),
+        ("8.0;9.0;", "sm_80 sm_90"),
+        ("12.0f", "compute_90 sm_90"),
+        ("9.0a,8.0+PTX 8.0", "compute_80 sm_80 sm_90"),
+        ("Volta;Ada", "compute_89 sm_89"),
+        ("native", ""),
     ],
 )
-def test_a_list_builds_what_nvcc_can(monkeypatch, tmp_path, version, listed, codes):
-    home = fake_toolkit(tmp_path, version)
+def test_a_list_builds_what_nvcc_can(monkeypatch, tmp_path, listed, codes):
+    home = fake_toolkit(tmp_path, "12.4")
     monkeypatch.setattr(toolchain, "cuda_home", lambda: home)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     flags = toolchain.listed_flags()
     assert " ".join(flag.rpartition("=")[2] for flag in flags) == codes
+
+
+def test_nvcc_12_0_is_refused_with_the_cure(monkeypatch, tmp_path):
+    home = fake_toolkit(tmp_path, "12.0")
+    monkeypatch.setattr(toolchain, "cuda_home", lambda: home)
+    monkeypatch.setattr("torch.version.cuda", "12.8")
+    assert "need 12.1 or newer; install the CUDA 12.8 toolkit" in toolchain.obstacle()
