@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal, cast, overload
 import torch
 from torch import Tensor, nn
 
-from .functional import _checks, adaln_modulate, add_layer_norm, add_rms_norm, gated_rms_norm
+from .functional import (
+    _checks,
+    _dropout,
+    adaln_modulate,
+    add_layer_norm,
+    add_rms_norm,
+    gated_rms_norm,
+)
 from .functional._common import Rounding
 from .functional.group import group_norm
 from .functional.plain import Activation, activation_fields, layer_norm, rms_norm
@@ -38,12 +45,15 @@ class _Scriptable(_Options):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Format 1 did not store these.
         defaults = {"activation": None, "negative_slope": 0.01, "residual_dtype": None}
-        cast(Any, super()).__setstate__(defaults | state)
+        cast(Any, super()).__setstate__(defaults | {"dropout_p": 0.0} | state)
 
-    def _set_fusions(self, activation: Any, negative_slope: float, residual_dtype: Any) -> None:
+    def _set_fusions(
+        self, activation: Any, negative_slope: float, residual_dtype: Any, dropout_p: Any
+    ) -> None:
         activation_fields(type(self).__name__, activation, negative_slope)
         _checks.dtype_option(type(self).__name__, "residual_dtype", residual_dtype)
         self.residual_dtype = residual_dtype
+        self.dropout_p = _dropout.probability(type(self).__name__, dropout_p)
         self.activation, self.negative_slope = activation, float(negative_slope)
 
     def __prepare_scriptable__(self: Any) -> Any:
@@ -70,7 +80,7 @@ class LayerNorm(_Scriptable, nn.LayerNorm):
 
     `y = (x - mean) / sqrt(var + eps) * (weight + weight_offset) + bias`. A fresh module's
     effective scale is 1, whatever its offset. Given a residual, `forward` returns
-    `add_layer_norm`'s `(normed, summed)`.
+    `add_layer_norm`'s `(normed, summed)`, with dropout in training mode.
     """
 
     def __init__(
@@ -86,13 +96,14 @@ class LayerNorm(_Scriptable, nn.LayerNorm):
         activation: Activation | None = None,
         negative_slope: float = 0.01,
         residual_dtype: torch.dtype | None = None,
+        dropout_p: float = 0.0,
         weight_offset: float = 0.0,
         rounding: Rounding = "once",
         out_dtype: torch.dtype | None = None,
         in_place: bool = False,
     ) -> None:
         super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, bias, device, dtype)
-        self._set_fusions(activation, negative_slope, residual_dtype)
+        self._set_fusions(activation, negative_slope, residual_dtype, dropout_p)
         _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
         if weight_offset or out_dtype or rounding != "once" or dim is not None or activation:
             self.register_forward_pre_hook(_must_be_called)
@@ -120,7 +131,7 @@ class LayerNorm(_Scriptable, nn.LayerNorm):
                 input, residual, self.normalized_shape, self.weight, self.bias, eps,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
-                residual_dtype=self.residual_dtype,
+                residual_dtype=self.residual_dtype, dropout_p=self.dropout_p * self.training,
             )  # fmt: skip
 
     def extra_repr(self) -> str:
@@ -132,7 +143,7 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
 
     `y = x / sqrt(mean(x * x) + eps) * (weight + weight_offset) + bias`. A fresh module's
     effective scale is 1, whatever its offset. Given a residual, `forward` returns
-    `add_rms_norm`'s `(normed, summed)`.
+    `add_rms_norm`'s `(normed, summed)`, with dropout in training mode.
     """
 
     def __init__(
@@ -148,6 +159,7 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
         activation: Activation | None = None,
         negative_slope: float = 0.01,
         residual_dtype: torch.dtype | None = None,
+        dropout_p: float = 0.0,
         weight_offset: float = 0.0,
         rounding: Rounding = "once",
         out_dtype: torch.dtype | None = None,
@@ -155,7 +167,7 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
     ) -> None:
         super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, device, dtype)
         self.bias = _parameter(bias and elementwise_affine, self.normalized_shape, device, dtype)
-        self._set_fusions(activation, negative_slope, residual_dtype)
+        self._set_fusions(activation, negative_slope, residual_dtype, dropout_p)
         _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
         if weight_offset or bias or activation:
             self.register_forward_pre_hook(_must_be_called)
@@ -183,7 +195,7 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
                 x, residual, self.normalized_shape, self.weight, eps, bias=self.bias,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
-                residual_dtype=self.residual_dtype,
+                residual_dtype=self.residual_dtype, dropout_p=self.dropout_p * self.training,
             )  # fmt: skip
 
     def extra_repr(self) -> str:

@@ -25,17 +25,17 @@ class AlignedRow : public Row<A> {
     return staged ? *this->slot(from.operand, at) : this->load_packed(from, at);
   }
 
-  // Any vector of the row: from the slot of the lane that owns it, if the row lies within one warp.
+  // Any vector of the row: from the slot of the lane that owns it, if that is one of this warp.
   // The warp must synchronise once the copies have landed, and before it refills them.
   FUSEDNORM_DEVICE Values<N> read_across(const Operand& operand, int column) const {
-    if (blockDim.x > kWarpSize) {
+    const unsigned offset = column - (this->first_column_ - lane_in_run() * N);
+    if (offset >= static_cast<unsigned>(this->stretch_columns())) {
       return P::unpack(this->load_packed({operand, this->address(operand)}, {0, column, N}),
                        operand.dtype);
     }
-    const int position = static_cast<unsigned>(column) / N;
-    const int thread = position & (blockDim.x - 1);
-    const Bits* own = this->slot(operand, {position >> (__ffs(blockDim.x) - 1), column, N});
-    return P::unpack(own[thread - static_cast<int>(threadIdx.x)], operand.dtype);
+    const int position = offset / N, lane = position & (run_lanes() - 1);
+    const Bits* own = this->slot(operand, {position >> (__ffs(run_lanes()) - 1), column, N});
+    return P::unpack(own[lane - lane_in_run()], operand.dtype);
   }
 
   // Whether the thread's two vectors are `columns` apart, and the whole row twice that.

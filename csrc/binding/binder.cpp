@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/util/strides.h>
 
 #include "core/runtime.h"
 
@@ -136,6 +137,15 @@ void Binder::table(Operand& operand, const Tensor& tensor) {
   layout_.bind(operand, view_of(copies_.back(), -1));
 }
 
+void Binder::seed(Operand& operand, const Tensor& tensor) {
+  at::DimVector sizes(output_.sizes());
+  sizes.back() = 1;
+  const at::DimVector strides = c10::contiguous_strides(sizes);
+  const int rank = static_cast<int>(sizes.size());
+  char* data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+  layout_.bind(operand, {data, DType::kFloat32, rank, sizes.data(), strides.data(), rank - 1});
+}
+
 void Binder::operands(KernelParams& p, const Call& call, const Tensors* grads) {
   for (int id = 0; id < Id::kCount; ++id) {
     const Tensor& tensor = call.in[id];
@@ -145,7 +155,9 @@ void Binder::operands(KernelParams& p, const Call& call, const Tensors* grads) {
     // take the mixed format, and that token's bits would differ from those in a sequence.
     const bool foreign = !grads && tensor.scalar_type() != call.in.x.scalar_type() &&
                          (tensor.dim() < 2 || tensor.size(-2) == 1);
-    if (role == Role::kTable) {
+    if (role == Role::kSeed) {
+      seed(p[id], tensor);
+    } else if (role == Role::kTable) {
       table(p[id], tensor);
     } else if (role == Role::kFullSize ||
                (role != Role::kParameter && !foreign && tensor.sizes() == output_.sizes())) {

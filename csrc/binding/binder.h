@@ -39,6 +39,7 @@ class Binder {
   bool copied() const { return !copies_.empty(); }
 
  private:
+  void seed(Operand& operand, const at::Tensor& tensor);
   void table(Operand& operand, const at::Tensor& tensor);
   bool runs_across_output(const at::Tensor& tensor) const;
 

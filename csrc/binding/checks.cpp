@@ -11,8 +11,9 @@ void check_operand(const char* name, Role role, const Tensor& tensor, const Call
   const Tensor& x = call.in.x;
   TORCH_CHECK(tensor.device() == x.device(), "fusednorm: ", name, " is on ", tensor.device(),
               ", but the input is on ", x.device());
-  TORCH_CHECK(is_supported(tensor.scalar_type()), "fusednorm: ", name, " has dtype ",
-              tensor.scalar_type(), ", but the kernels take float16, bfloat16 and float32");
+  TORCH_CHECK(role == Role::kSeed || is_supported(tensor.scalar_type()), "fusednorm: ", name,
+              " has dtype ", tensor.scalar_type(),
+              ", but the kernels take float16, bfloat16 and float32");
   // Sharded training frees a parameter's storage and keeps its shape.
   TORCH_CHECK(tensor.numel() == 0 || (tensor.has_storage() && tensor.storage().nbytes() > 0),
               "fusednorm: ", name, " has no storage");
@@ -20,8 +21,9 @@ void check_operand(const char* name, Role role, const Tensor& tensor, const Call
               tensor.dim() <= (call.options.dim == -1 || call.options.groups ? x.dim() : 1);
   if (role == Role::kFullSize) {
     fits = tensor.sizes() == x.sizes();
-  } else if (role == Role::kScalar) {
-    fits = tensor.numel() == 1 && tensor.scalar_type() == at::kFloat;
+  } else if (role >= Role::kScalar) {
+    fits = tensor.numel() == 1 &&
+           tensor.scalar_type() == (role == Role::kSeed ? at::kLong : at::kFloat);
   } else if (fits) {
     for (int64_t d = -2; d >= -tensor.dim(); --d) {
       const bool may_vary = !call.options.groups || d == -x.dim();
@@ -55,6 +57,9 @@ void check_call(const Call& call, bool adds) {
   TORCH_CHECK(!rounds_biased(options) ||
                   (in.pre_bias.defined() && options.biased_dtype == torch_dtype(x.scalar_type())),
               "fusednorm: only x + pre_bias can be rounded, and only to x's dtype");
+  TORCH_CHECK(
+      in.seed.defined() ? options.dropout_p >= 0 && options.dropout_p <= 1 : options.dropout_p == 0,
+      "fusednorm: dropout needs a seed, and a probability from 0 to 1");
   TORCH_CHECK(!options.l2 || !options.centre, "fusednorm: an L2 norm is not centred");
   if (options.groups) {
     TORCH_CHECK(options.groups > 0 && options.dim == 1 - x.dim() && width % options.groups == 0,
@@ -76,31 +81,42 @@ void check_call(const Call& call, bool adds) {
   if (!in.cos.defined() && !in.sin.defined()) return;
   TORCH_CHECK(in.cos.defined() && in.sin.defined() && in.cos.size(-1) == in.sin.size(-1),
               "fusednorm: a rotation needs both cos and sin, of one width");
-  TORCH_CHECK(!options.centre && call.has_only({Id::x, Id::weight, Id::cos, Id::sin}) &&
-                  (!in.weight.defined() || in.weight.dim() == 1),
-              "fusednorm: a rotation can follow only an RMSNorm and its weight");
+  TORCH_CHECK(call.has_only({Id::x, Id::weight, Id::bias, Id::cos, Id::sin}),
+              "fusednorm: a rotation can follow only a norm, its weight and its bias");
+  TORCH_CHECK(!options.head_size ||
+                  (options.head_size >= in.cos.size(-1) && width % options.head_size == 0),
+              "fusednorm: heads must divide the row, and be as wide as the tables");
 }
 
 }  // namespace
 
-void check_forward(const Call& call) {
+void check_forward(const Call& call, const Outputs& given) {
   const Tensors& in = call.in;
   const Options& options = call.options;
   check_call(call, in.residual.defined());
-  TORCH_CHECK(in.residual.defined() ? options.summed_dtype != TorchDType::kNone
-                                    : !in.branch_scale.defined(),
-              "fusednorm: branch_scale needs a residual, and that a dtype for the sum");
+  TORCH_CHECK(
+      in.residual.defined() ? options.summed_dtype != TorchDType::kNone : !call.scales_branch(),
+      "fusednorm: branch_scale and dropout need a residual, and that a dtype for the sum");
   TORCH_CHECK(!in.shift.defined() || (in.scale.defined() && in.shift.sizes() == in.scale.sizes()),
               "fusednorm: shift needs a scale of the same shape");
   TORCH_CHECK(!options.fp8_group || (!in.fp8_scale.defined() && options.fp8_group == kScaleGroup &&
                                      in.x.size(-1) % kScaleGroup == 0),
               "fusednorm: scales per group need no given scale, and rows made of groups of ",
               kScaleGroup);
+  TORCH_CHECK(options.fp8_column_multiple >= 0 && options.fp8_column_multiple <= 4,
+              "fusednorm: scales are padded to at most 4 rows");
+  for (const auto& [tensor, dtype] :
+       {std::pair{&given.out, options.out_dtype}, {&given.summed, options.summed_dtype}}) {
+    check_operand("an output", Role::kFullSize, *tensor, call);
+    TORCH_CHECK(
+        !tensor->defined() || (torch_dtype(tensor->scalar_type()) == dtype && !options.groups),
+        "fusednorm: this call cannot write to the output that it was given");
+  }
 }
 
 void check_backward(const Backward& b) {
   const Tensors& in = b.call.in;
-  check_call(b.call, b.grad_summed.defined() || in.branch_scale.defined() || b.wanted.residual);
+  check_call(b.call, b.grad_summed.defined() || b.call.scales_branch() || b.wanted.residual);
   TORCH_CHECK(b.grad_out.defined(), "fusednorm: backward needs the output's gradient");
   check_operand("the output's gradient", Role::kFullSize, b.grad_out, b.call);
   check_operand("the sum's gradient", Role::kFullSize, b.grad_summed, b.call);

@@ -38,12 +38,12 @@ Tensor to_readable(Object object) {
 }
 
 // Fills `tensor` and returns true if `object` is None or a tensor that the kernels can simply read.
-bool take_plain(Object object, Tensor& tensor) {
+bool take_plain(Object object, Tensor& tensor, bool is_seed = false) {
   if (object.is_none()) return true;
   if (!THPVariable_CheckExact(object.ptr())) return false;
   tensor = THPVariable_Unpack(object.ptr());
-  return tensor.device().type() == kernel_device_type() && is_supported(tensor.scalar_type()) &&
-         is_plain(tensor);
+  return tensor.device().type() == kernel_device_type() &&
+         (is_seed || is_supported(tensor.scalar_type())) && is_plain(tensor);
 }
 
 bool take_number(Object object, float& number) {
@@ -110,7 +110,8 @@ py::object plain(Object input, Object shape, Object weight, Object bias, Object 
     return py::none();
   }
 
-  options.centre = centre, options.dim = -1, options.activation = Activation::kSilu;
+  options.centre = centre, options.dim = -1, options.branch_gain = 1,
+  options.activation = Activation::kSilu;
   options.out_dtype = torch_dtype(dtype),
   options.summed_dtype = options.biased_dtype = TorchDType::kNone;
   options.eps = std::numeric_limits<float>::epsilon();
@@ -150,11 +151,12 @@ py::object to_python(TorchDType value) {
 std::optional<Call> to_call(const py::tuple& fields, bool only_plain) {
   Call call;
   size_t next = 0;
-  const auto take = [&](Object object, Tensor& tensor) {
-    return only_plain ? take_plain(object, tensor) : (tensor = to_readable(object), true);
+  const auto take = [&](Object object, Tensor& tensor, Role role) {
+    return only_plain ? take_plain(object, tensor, role == Role::kSeed)
+                      : (tensor = to_readable(object), true);
   };
-#define FUSEDNORM_TAKE(name, ...) \
-  if (!take(fields[next++], call.in.name)) return {};
+#define FUSEDNORM_TAKE(name, role, kept) \
+  if (!take(fields[next++], call.in.name, Role::role)) return {};
 #define FUSEDNORM_PARSE(type, name) parse(fields[next++], call.options.name);
   FUSEDNORM_CALL(FUSEDNORM_TAKE, FUSEDNORM_PARSE)
   TORCH_CHECK(next == fields.size(), "fusednorm: Python's Call has fields that C++'s lacks");
@@ -182,6 +184,21 @@ py::object run_forward(const py::tuple& fields, bool explains) {
   const Outputs outputs =
       unlocked([&] { return forward(call, !explains, explains ? &text : nullptr); });
   return explains ? py::str(text) : to_python(outputs);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+void run_into(const py::tuple& fields, Object out, Object summed) {
+  HANDLE_TH_ERRORS
+  const at::NoGradGuard no_grad;
+  const Call call = *to_call(fields, false);
+  const Outputs given{to_tensor(out), {}, to_tensor(summed)};
+  unlocked([&] {
+    // This gives a copy-on-write tensor its own memory.
+    for (const Tensor& output : {given.out, given.summed}) {
+      if (output.defined()) output.mutable_data_ptr();
+    }
+    return forward(call, false, nullptr, given);
+  });
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -232,6 +249,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("plain", plain);
   module.def("apply", run_eagerly);
   module.def("forward", run_forward);
+  module.def("forward_into", run_into);
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);
   module.def("probe", runtime::probe);

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/strides.h>
 
 #include "binding/binder.h"
 #include "families/dispatch.h"
@@ -27,18 +28,30 @@ void with_addressable_rows(const Tensor& out, int64_t dim, bool written, Attempt
 Quantisation quantisation(const Call& call, Outputs& outputs) {
   const Tensor &x = call.in.x, &given = call.in.fp8_scale;
   const int group = call.options.fp8_group;
-  if (!given.defined()) {
-    at::DimVector sizes(x.sizes());
-    sizes.back() = group ? sizes.back() / group : 1;
+  Quantisation q{static_cast<char*>(outputs.out.mutable_data_ptr())};
+  q.e5m2 = outputs.out.scalar_type() == at::kFloat8_e5m2;
+  if (given.defined()) return q.scales = const_cast<float*>(given.const_data_ptr<float>()), q;
+
+  at::DimVector sizes(x.sizes());
+  const int64_t groups = sizes.back() = group ? sizes.back() / group : 1;
+  if (const int multiple = call.options.fp8_column_multiple) {
+    const int64_t rows = c10::multiply_integers(sizes.begin(), sizes.end() - 1);
+    const int64_t padded = ceil_div(rows, multiple) * multiple;
+    sizes.back() = 1;
+    at::DimVector strides = c10::contiguous_strides(sizes);
+    sizes.back() = groups, strides.back() = padded;
+    outputs.stats = allocate({groups * padded}, at::kFloat, x);
+    outputs.stats.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+    q.row_stride = 1, q.group_stride = padded;
+  } else {
     outputs.stats = allocate(sizes, at::kFloat, x);
-    if (x.numel() == 0) outputs.stats.fill_(kLeastScale);
+    q.row_stride = groups, q.group_stride = 1;
   }
-  const float* scales = (given.defined() ? given : outputs.stats).const_data_ptr<float>();
-  return {static_cast<char*>(outputs.out.mutable_data_ptr()), const_cast<float*>(scales),
-          given.defined() ? Scaling::kGiven
-          : group         ? Scaling::kPerGroup
-                          : Scaling::kPerRow,
-          outputs.out.scalar_type() == at::kFloat8_e5m2};
+  if (x.numel() == 0) outputs.stats.fill_(kLeastScale);
+  q.scales = outputs.stats.mutable_data_ptr<float>();
+  q.scaling = group ? Scaling::kPerGroup : Scaling::kPerRow;
+  q.rounded_up = call.options.fp8_power_of_two ? 0x7fffff : 0;
+  return q;
 }
 
 Tensors empty_gradients(const Backward& b, bool in_place) {
@@ -56,7 +69,7 @@ Tensors empty_gradients(const Backward& b, bool in_place) {
     grads.x = reuse ? grad_out : empty_output(x, dim, *b.wanted.x);
   }
   // None of these acts on the branch alone.
-  if (b.wanted.residual == b.wanted.x &&
+  if (b.wanted.residual == b.wanted.x && !b.call.scales_branch() &&
       b.call.has_only({Id::x, Id::weight, Id::bias, Id::scale})) {
     grads.residual = grads.x;
   }
@@ -90,8 +103,8 @@ bool Call::has_only(std::initializer_list<int> ids) const {
   return true;
 }
 
-Outputs forward(const Call& call, bool keep_stats, std::string* explanation) {
-  check_forward(call);
+Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Outputs outputs) {
+  check_forward(call, outputs);
   const Tensor& x = call.in.x;
   const Options& options = call.options;
   const at::ScalarType dtype = scalar_type(options.out_dtype);
@@ -99,8 +112,8 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation) {
   TORCH_CHECK(!quantises || (options.dim == -1 && !options.groups),
               "fusednorm: FP8 output is for rows alone");
   const c10::DeviceGuard guard(x.device());
-  Outputs outputs{empty_output(x, options.dim, dtype), {}, {}};
-  if (call.in.residual.defined()) {
+  if (!outputs.out.defined()) outputs.out = empty_output(x, options.dim, dtype);
+  if (call.in.residual.defined() && !outputs.summed.defined()) {
     outputs.summed = empty_output(x, options.dim, scalar_type(options.summed_dtype));
   }
   const Quantisation fp8 = quantises ? quantisation(call, outputs) : Quantisation{};
@@ -124,7 +137,7 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation) {
     if (options.step_dtype != TorchDType::kNone) {
       p.rounding = stepwise_rounding(p, kernel_dtype(scalar_type(options.step_dtype)));
     }
-    const auto plan = plan_forward(p, binder.has_contiguous_rows(), x.get_device());
+    const auto plan = plan_forward(p, binder.has_contiguous_rows() || p.residual, x.get_device());
     if (explanation) {
       *explanation = describe(plan) + (binder.copied() ? ", after a copy of the input" : "");
     } else {

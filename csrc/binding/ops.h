@@ -17,6 +17,9 @@ struct Call {
 
   // Whether there are no other operands than these.
   bool has_only(std::initializer_list<int> ids) const;
+  bool scales_branch() const {
+    return in.branch_scale.defined() || in.seed.defined() || options.branch_gain != 1;
+  }
 };
 
 // With FP8 output, `stats` holds the scales, unless one was given.
@@ -38,11 +41,13 @@ constexpr at::ScalarType scalar_type(TorchDType dtype) {
 constexpr TorchDType torch_dtype(at::ScalarType dtype) { return static_cast<TorchDType>(dtype); }
 
 // The operator can be called directly, so these refuse whatever the kernels could misread.
-void check_forward(const Call& call);
+void check_forward(const Call& call, const Outputs& given);
 void check_backward(const Backward& backward);
 
-// With an `explanation` to fill in, nothing is launched.
-Outputs forward(const Call& call, bool keep_stats, std::string* explanation = nullptr);
+// With an `explanation` to fill in, nothing is launched. The caller answers for how the outputs
+// that are `given` overlap: `out` may be x, and `summed` the residual.
+Outputs forward(const Call& call, bool keep_stats, std::string* explanation = nullptr,
+                Outputs given = {});
 
 // The gradients of x and the residual are one tensor when they are equal.
 Tensors backward(const Backward& backward, bool in_place);

@@ -36,7 +36,13 @@
   OPTION(int, groups)                          \
   OPTION(TorchDType, biased_dtype)             \
   OPTION(bool, l2)                             \
-  OPTION(float, gain)
+  OPTION(float, gain)                          \
+  OPERAND(seed, kSeed, seed)                   \
+  OPTION(double, dropout_p)                    \
+  OPTION(float, branch_gain)                   \
+  OPTION(int, head_size)                       \
+  OPTION(int, fp8_column_multiple)             \
+  OPTION(bool, fp8_power_of_two)
 
 namespace fusednorm {
 
@@ -48,6 +54,7 @@ enum class Role {
   kFactor,      // Likewise, but forms groups only if it needs a gradient.
   kTable,       // Has a width of its own, and no gradient from the kernels.
   kScalar,
+  kSeed,  // One int64. Its row strides count x's rows, whatever order they are visited in.
 };
 
 enum class Activation : int8_t { kNone, kSilu, kSigmoid, kRelu, kLeakyRelu, kGelu, kGeluTanh };

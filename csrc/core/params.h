@@ -114,6 +114,7 @@ struct Pace {
 
 // The dtype that each intermediate is rounded to; fp32 leaves it as it is.
 struct Rounding {
+  DType dropped = DType::kFloat32;    // dropout(x), and x * branch_gain
   DType branch = DType::kFloat32;     // x * branch_scale
   DType normed = DType::kFloat32;     // n
   DType weighted = DType::kFloat32;   // n * weight
@@ -137,6 +138,9 @@ struct KernelHeader {
   Pace pace;
   Options options;
   int rotary_width = 0;
+  Divisor head;             // The columns after which the rotation starts again.
+  uint32_t drop_below = 0;  // Dropout zeroes an element whose random word is less.
+  float kept_scale = 0.f;
   int piece_rows = 0;  // Unaligned columns: how many adjacent rows move in one access.
   float most_rstd = 0.f, inverse_gain = 0.f;  // L2 norm: 1 / eps, and 1 / gain or else 0.
   Operand stats;
@@ -150,10 +154,12 @@ constexpr float kLeastScale = 0x1p-126f;
 
 enum class Scaling : int32_t { kGiven, kPerRow, kPerGroup };
 
-// FP8 output, in place of `out`. Both tensors are contiguous, and rows are visited in their order.
+// FP8 output, in place of `out`. The values are contiguous, and rows are visited in their order.
 struct Quantisation {
   char* values = nullptr;  // Null when the call has no such output.
   float* scales = nullptr;
+  uint32_t row_stride = 0, group_stride = 0;  // Of the scales.
+  uint32_t rounded_up = 0;  // The bits of a dynamic scale that are rounded away, upwards.
   Scaling scaling = Scaling::kGiven;
   bool e5m2 = false;  // Else e4m3.
 };

@@ -28,17 +28,26 @@ enum Stage : unsigned {
   kActivate = 1 << 7,
   kPreBias = 1 << 8,
   kL2 = 1 << 9,
+  kDrop = 1 << 10,   // With kAdd: see stages/drop.cuh.
+  kHeads = 1 << 11,  // With kRotate: a mean, a bias, or several heads to a row.
 };
 inline constexpr const char* kStageNames[] = {"add",      "gate",   "modulate", "centre",
                                               "branch",   "rotate", "quantise", "activate",
-                                              "pre_bias", "l2"};
-constexpr unsigned kForwardStages = kAdd | kGate | kModulate;
+                                              "pre_bias", "l2",     "drop",     "heads"};
+constexpr unsigned kForwardStages = kAdd | kDrop | kGate | kModulate;
 constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
 constexpr unsigned kImageStages = kPreBias | kL2 | kActivate;
 
+// DropPath's, say.
+FUSEDNORM_INLINE bool is_one_to_a_row(const Operand& factor) {
+  return factor && !factor.staged() && factor.column_stride == 0;
+}
+
 inline unsigned shared_stages(const KernelParams& p) {
-  return (p.gate ? kGate : 0u) | (p.cos ? kRotate : 0u) | (p.pre_bias ? kPreBias : 0u) |
-         (p.options.l2 ? kL2 : 0u) |
+  const bool drops = p.seed || p.options.branch_gain != 1 || is_one_to_a_row(p.branch_scale);
+  const bool heads = p.cos && (p.options.centre || p.bias || p.options.head_size);
+  return (drops ? kAdd | kDrop : 0u) | (heads ? kHeads : 0u) | (p.gate ? kGate : 0u) |
+         (p.cos ? kRotate : 0u) | (p.pre_bias ? kPreBias : 0u) | (p.options.l2 ? kL2 : 0u) |
          (p.options.out_activation != Activation::kNone ? kActivate : 0u);
 }
 
@@ -107,9 +116,11 @@ constexpr int kMaxBackwardThreads = 512;
 inline constexpr Variant kVariants[] = {
     {Family::kRowForward, 0, 0},
     {Family::kRowForward, kAdd, 0},
+
     {Family::kRowForward, kGate, kRowParameters},
     {Family::kRowForward, kModulate, 0},
     {Family::kRowForward, kAdd | kModulate, 0},
+    {Family::kRowForward, kAdd | kDrop | kModulate, 0},
     {Family::kRowForward, 0, kUnaligned | kPlainParameters},
     {Family::kRowForward, kForwardStages, kGeneral},
     {Family::kRowForward, kForwardStages, kGeneral | kStreaming},
@@ -117,8 +128,9 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kImageStages, kGeneral},
     {Family::kRowForward, kImageStages, kGeneral | kStreaming},
     {Family::kRowForward, kRotate, 0},
-    {Family::kRowForward, kRotate, kUnaligned},
-    {Family::kRowForward, kRotate, kUnaligned | kStreaming},
+    {Family::kRowForward, kRotate | kHeads, kRowParameters},
+    {Family::kRowForward, kRotate | kHeads, kGeneral},
+    {Family::kRowForward, kRotate | kHeads, kGeneral | kStreaming},
     {Family::kRowForward, kQuantise, kPlainParameters},
     {Family::kRowForward, kAdd | kQuantise, 0},
     {Family::kRowForward, kAdd | kQuantise, kUnaligned},
@@ -131,17 +143,23 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, 0, 0, 2, 4},
     {Family::kRowBackward, kCentre, 0, 2, 4},
     {Family::kRowBackward, kAdd | kCentre, 0, 2, 3},
+    {Family::kRowBackward, kAdd | kDrop | kCentre, 0, 2, 2},
     {Family::kRowBackward, kGate, 0, 2, 3},
+    {Family::kRowBackward, kGate | kCentre, 0, 2, 2},
     {Family::kRowBackward, kAdd | kModulate | kCentre | kBranch, 0, 2, 2},
+    {Family::kRowBackward, kBackwardStages & ~kGate, 0, 2, 2},
     {Family::kRowBackward, kCentre, kUnaligned | kOffset, 2, 3},
-    {Family::kRowBackward, kBackwardStages, kUnaligned, 2, 2},
+    {Family::kRowBackward, kAdd | kCentre, kUnaligned, 2, 2},
+    {Family::kRowBackward, kGate | kCentre, kUnaligned, 2, 2},
+    {Family::kRowBackward, kBackwardStages & ~kGate, kUnaligned, 2, 2},
     {Family::kRowBackward, kBackwardStages, kUnaligned | kStreaming},
     {Family::kRowBackward, kCentre | kImageStages, 0, 2, 2},
     {Family::kRowBackward, kCentre | kImageStages, kUnaligned, 2, 2},
     {Family::kRowBackward, kCentre | kImageStages, kUnaligned | kStreaming},
     {Family::kRowBackward, kRotate, 0, 2, 2},
-    {Family::kRowBackward, kRotate, kUnaligned, 1, 1},
-    {Family::kRowBackward, kRotate, kUnaligned | kStreaming},
+    {Family::kRowBackward, kRotate | kHeads | kCentre, 0, 2, 2},
+    {Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned, 1, 1},
+    {Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned | kStreaming},
     {Family::kRowBackward, 0, kSmall, 2, 3},
     {Family::kRowBackward, kCentre, kSmall, 2, 3},
     {Family::kRowBackward, kCentre, kUnaligned | kOffset | kInPhase, 2, 3},

@@ -65,7 +65,7 @@ bool moves_in_vectors(const Operand& operand, const int64_t& step, int count) {
 template <class Visit>
 void for_each(PerOperand<Operand>& all, std::initializer_list<Operand*> more, Visit visit) {
   for (int id = 0; id < Id::kCount; ++id) {
-    if (all[id]) visit(all[id]);
+    if (all[id] && kOperands[id].role != Role::kSeed) visit(all[id]);
   }
   for (Operand* operand : more) {
     if (*operand) visit(*operand);
@@ -89,14 +89,19 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
                           r.modulated, r.cosine, r.sine,     r.result};
   const bool uniform =
       all([&](auto& o) { return o.staged() ? o.dtype == own : convertible(o.dtype); });
+  const int rotated_run = p.rotary_width / (p.options.interleaved ? 1 : 2) | p.options.head_size;
+  // The halves of a head of 72 are made of the mixed format's shorter vectors.
+  const bool needs_shorter = rotated_run % vector_size(own) == vector_size(kMixed);
   problem.format =
-      uniform && std::all_of(roundings.begin(), roundings.end(), convertible) ? own : kMixed;
+      uniform && !needs_shorter && std::all_of(roundings.begin(), roundings.end(), convertible)
+          ? own
+          : kMixed;
 
   const bool rows = problem.family == Family::kRowForward || problem.family == Family::kRowBackward;
   const auto aligns = [&](int count) {
-    const int rotated_run = p.rotary_width / (p.options.interleaved ? 1 : 2);
     return (rows ? p.shape.width | rotated_run : p.shape.inner.value) % count == 0 &&
            all([&](const Operand& o) {
+             if (&o == &p.branch_scale && is_one_to_a_row(o)) return true;
              if (rows) return moves_in_vectors(o, o.column_stride, count);
              return !o.staged() || moves_in_vectors(o, o.row_strides[kRowDims - 1], count);
            });
@@ -130,6 +135,11 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
     p.most_rstd = p.options.eps > 0 ? 1 / p.options.eps : INFINITY;
     p.options.eps = 0, p.shape.inverse_width = 1;
     p.inverse_gain = p.options.gain == 0 ? 0 : 1 / p.options.gain;
+  }
+  if (p.cos) p.head = Divisor(p.options.head_size ? p.options.head_size : p.shape.width);
+  if (const double share = p.options.dropout_p; p.seed) {
+    p.drop_below = static_cast<uint32_t>(std::min(share * 0x1p32, 0x1p32 - 1));
+    p.kept_scale = share < 1 ? static_cast<float>(1 / (1 - share)) : 0.f;
   }
   p.tile = plan->tile, p.shared = plan->shared, p.pace = plan->pace;
   int stream = 0;

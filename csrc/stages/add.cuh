@@ -1,13 +1,13 @@
-// summed = residual + x * branch_scale, which is stored, and normalised in x's place.
+// summed = residual + dropout(x) * branch_scale, which is stored, and normalised in x's place.
 #pragma once
 
-#include "stages/stage.cuh"
+#include "stages/drop.cuh"
 
 namespace fusednorm {
 
-// With `kTrains`, backward gives branch_scale its gradient.
-template <class Row, bool kTrains>
+template <class Row, unsigned kStages>
 struct Add : Hooks<Row> {
+  static constexpr bool kDrops = kStages & kDrop, kTrains = kStages & kBranch;
   using P = typename Row::Pack;
   using Vector = typename Row::Vector;
 
@@ -18,7 +18,8 @@ struct Add : Hooks<Row> {
 
   using Hooks<Row>::prefetch;
   static FUSEDNORM_DEVICE void prefetch(const ForwardParams& p, const Row& row) {
-    if (p.residual) row.prefetch(row.cursor(p.branch_scale), kBranchScalePrefetch);
+    if (!p.residual || (kDrops && is_one_to_a_row(p.branch_scale))) return;
+    row.prefetch(row.cursor(p.branch_scale), kBranchScalePrefetch);
   }
 
   static FUSEDNORM_DEVICE const Operand* prepare(const ForwardParams& p, const Row& row,
@@ -28,8 +29,9 @@ struct Add : Hooks<Row> {
     row.for_each_vector([&](const Coordinate& at) {
       Vector branch = row.read(*x, at);
       const Vector residual = row.read(p.residual, at);
+      if constexpr (kDrops) branch = dropped(branch, p, row, at, p.rounding.dropped);
       if (p.branch_scale) {
-        branch = P::round(branch * row.read_either(branch_scale, at), p.rounding.branch);
+        branch = P::round(branch * read_scale(row, branch_scale, at), p.rounding.branch);
       }
       row.keep(p.summed, at, row.write(summed, at, residual + branch));
     });
@@ -47,6 +49,7 @@ struct Add : Hooks<Row> {
   FUSEDNORM_DEVICE Vector through_before(const Site<Row>& s, Vector grad, Affine, Sum sum) const {
     if (s.p.grad_summed) grad = grad + s.read(s.p.grad_summed);
     s.write(s.p.grad.residual, grad);
+    if constexpr (kDrops) grad = dropped(grad, s.p, s.row, s.at, DType::kFloat32);
     if (kTrains && s.p.branch) {
       const Vector product = grad * s.read(s.p.branch);
       if (s.p.branch_scale.staged()) {
@@ -55,7 +58,14 @@ struct Add : Hooks<Row> {
         sum(kBranchSum, product);
       }
     }
-    return s.p.branch_scale ? grad * s.row.read_either(s.row.cursor(s.p.branch_scale), s.at) : grad;
+    return s.p.branch_scale ? grad * read_scale(s.row, s.row.cursor(s.p.branch_scale), s.at) : grad;
+  }
+
+ private:
+  static FUSEDNORM_DEVICE Vector read_scale(const Row& row, const Cursor& from,
+                                            const Coordinate& at) {
+    if (!kDrops || !is_one_to_a_row(from.operand)) return row.read_either(from, at);
+    return splat<Row::N>(load_element(from.operand, from.start, 0));
   }
 };
 

@@ -52,12 +52,13 @@ struct Pipeline {
   template <unsigned kStage, class S, class Otherwise = Hooks<Row>>
   using If = std::conditional_t<kStage != 0, S, Otherwise>;
 
-  using Stages = Chain<If<kStages & kAdd, Add<Row, (kStages & kBranch) != 0>>,
-                       If<kStages & kPreBias, PreBias<Row>>, If<kStages & kGate, Gate<Row>>,
-                       If<kStages & kL2, L2<Row>>, If<kStages & kModulate, Modulate<Row>>,
-                       If<!Row::kIsOffset, SharedModulation<Row>>,
-                       If<kStages & kActivate, Activate<Row>>, void>;
-  using End = If<kStages & kRotate, Rotate<Row>, If<kStages & kQuantise, Quantise<Row>, Ends<Row>>>;
+  using Stages =
+      Chain<If<kStages & kAdd, Add<Row, kStages>>, If<kStages & kPreBias, PreBias<Row>>,
+            If<kStages & kGate, Gate<Row>>, If<kStages & kL2, L2<Row>>,
+            If<kStages & kModulate, Modulate<Row>>, If<!Row::kIsOffset, SharedModulation<Row>>,
+            If<kStages & kActivate, Activate<Row>>, void>;
+  using End = If<kStages & kRotate, Rotate<Row, (kStages & kHeads) != 0>,
+                 If<kStages & kQuantise, Quantise<Row>, Ends<Row>>>;
 
   // The hooks that need no object, through every stage.
   template <class Params>

@@ -18,7 +18,9 @@ FUSEDNORM_DEVICE float largest_magnitude(const Values<N>& values, float largest 
 }
 
 FUSEDNORM_DEVICE float scale_for(float largest, const Quantisation& q) {
-  return fmaxf(arch::exact_product(largest, q.e5m2 ? 1.f / 57344.f : 1.f / 448.f), kLeastScale);
+  const float scale =
+      fmaxf(arch::exact_product(largest, q.e5m2 ? 1.f / 57344.f : 1.f / 448.f), kLeastScale);
+  return bit_cast<float>((bit_cast<uint32_t>(scale) + q.rounded_up) & ~q.rounded_up);
 }
 
 template <__nv_fp8_interpretation_t kEncoding, int N>
@@ -53,7 +55,7 @@ template <class Row>
 struct Quantise : Ends<Row> {
   // The values are first rounded to x's dtype, as the unfused norm's are.
   template <class Output>
-  static FUSEDNORM_DEVICE void store(const ForwardParams& p, const Row& row, float,
+  static FUSEDNORM_DEVICE void store(const ForwardParams& p, const Row& row, Moments,
                                      RowReducer& reducer, Output output) {
     using P = typename Row::Pack;
     const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
@@ -90,15 +92,15 @@ struct Quantise : Ends<Row> {
     // The planner gives a row at least this many threads, so a group lies in adjacent lanes.
     constexpr int kGroupLanes = kScaleGroup / N;
     const bool grouped = q.scaling == Scaling::kPerGroup;
-    float* scales =
-        q.scales + uint64_t{index} * (static_cast<unsigned>(p.shape.width) / kScaleGroup);
+    float* scales = q.scales + uint64_t{index} * q.row_stride;
     float inverse = grouped ? 0.f : 1.f / *arch::as_global(q.scales);
     row.for_each_vector_together([&](const Coordinate& at) {
       const Values<N> y = at.remaining > 0 ? rounded(at) : splat<N>(0.f);
       if (grouped) {
         const float scale = scale_for(reduce_lanes(largest_magnitude(y), kGroupLanes, Larger{}), q);
         if (at.remaining > 0 && threadIdx.x % kGroupLanes == 0) {
-          *arch::as_global(scales + static_cast<unsigned>(at.column) / kScaleGroup) = scale;
+          const uint64_t group = static_cast<unsigned>(at.column) / kScaleGroup;
+          *arch::as_global(scales + group * q.group_stride) = scale;
         }
         inverse = 1.f / scale;
       }

@@ -1,6 +1,6 @@
-// The rotary position embedding: y * cos + turn(y) * sin over a row's first `rotary_width` columns.
-// Each of those has a partner: its neighbour if interleaved, else the column half that width away.
-// turn(y) holds the partner's value, negated in the first column of each pair.
+// The rotary position embedding: y * cos + turn(y) * sin over a head's first `rotary_width`
+// columns. Each of those has a partner: its neighbour if interleaved, else the column half that
+// width away. turn(y) holds the partner's value, negated in the first column of each pair.
 #pragma once
 
 #include "device/moments.cuh"
@@ -8,9 +8,9 @@
 
 namespace fusednorm {
 
-// Unless the row is unaligned, a vector lies within one half of the rotated columns or outside
-// them.
-template <class Row>
+// Unless the row is unaligned, a vector lies within one half of a head's rotated columns or outside
+// them. Without `kAnyHeads`, a row is one head of an RMSNorm with no bias.
+template <class Row, bool kAnyHeads>
 class Rotary {
   using P = typename Row::Pack;
   static constexpr int N = P::kSize;
@@ -30,10 +30,15 @@ class Rotary {
   }
 
   // Normalises, weights, rotates and stores the row. Every lane of the warp must call this.
-  FUSEDNORM_DEVICE void forward(const ForwardParams& p, float rstd) const {
-    const Cursor out = row_.cursor(p.out), weight{p.weight, p.weight.data};
-    const auto weighted = [&](const Vector& x, auto read_weight) {
-      return apply_weight<P>(Moments{0.f, rstd}.normalise(x), p, read_weight);
+  FUSEDNORM_DEVICE void forward(const ForwardParams& p, Moments moments) const {
+    const Cursor out = row_.cursor(p.out), weight = parameter(p.weight), bias = parameter(p.bias);
+    const auto affine = [&](const Vector& x, auto read) {
+      const auto read_weight = [&] { return read(weight); };
+      if constexpr (!kAnyHeads)
+        return apply_weight<P>(Moments{0.f, moments.rstd}.normalise(x), p, read_weight);
+      const Vector y =
+          apply_affine<P>(moments.normalise(x), p, read_weight, [&] { return read(bias); });
+      return P::round(y, p.rounding.affine);
     };
     const auto rotate = [&](const Vector& y, const Vector& turned, const Coordinate& at) {
       const Vector sum = P::round(y * table(cos_, at), p.rounding.cosine) +
@@ -43,20 +48,21 @@ class Rotary {
     // One thread takes both vectors of a pair, so that neither is normalised twice.
     const bool in_pairs = !Row::kIsUnaligned && !p.options.interleaved;
     arch::sync_warp();
-    if constexpr (P::kStorage != kMixed && !Row::kIsUnaligned) {
-      if (stays_packed(p)) return forward_packed(p, rstd, weight, out);
+    if constexpr (P::kStorage != kMixed && !kAnyHeads) {
+      if (stays_packed(p)) return forward_packed(p, moments.rstd, weight, out);
     }
     row_.for_each_vector([&](const Coordinate& at) {
-      const bool rotated = at.column < width();
-      if (in_pairs && rotated && at.column >= half()) return;
-      Vector y = weighted(row_.read(p.x, at), [&] { return row_.load(weight, at); });
-      if (rotated && p.options.interleaved) {
+      const bool rotated = may_rotate(at);
+      if (in_pairs && rotated && in_head(at.column) >= half()) return;
+      Vector y =
+          affine(row_.read(p.x, at), [&](const Cursor& from) { return row_.load(from, at); });
+      if (rotated && holds_pairs()) {
         y = rotate(y, turn_neighbours(y), at);
       } else if (rotated) {
-        const Vector partner =
-            weighted(staged_partners(p.x, at), [&] { return partners(weight, at); });
+        const Vector partner = affine(staged_partners(p.x, at),
+                                      [&](const Cursor& from) { return partners(from, at); });
         if constexpr (Row::kIsUnaligned) {
-          y = rotate(y, turn_halves(partner, at), at);
+          y = rotate(y, turn(partner, at), at);
         } else {
           const Coordinate second{0, at.column + half(), N};
           const Vector other = rotate(partner, y, second);
@@ -72,10 +78,11 @@ class Rotary {
   // The gradient of y: grad * cos - turn(grad * sin). It reads other lanes' slots.
   FUSEDNORM_DEVICE Vector backward(const Operand& grad_out, const Coordinate& at) const {
     const Vector grad = row_.read(grad_out, at);
-    if (at.column >= width()) return grad;
-    const Vector turned = p_.options.interleaved
-                              ? turn_neighbours(grad * table(sin_, at))
-                              : turn_halves(staged_partners(grad_out, at) * partners(sin_, at), at);
+    if (!may_rotate(at)) return grad;
+    const auto partners_entry = [&](int column) { return in_head(column) + to_partner(column); };
+    const Vector turned =
+        holds_pairs() ? turn_neighbours(grad * table(sin_, at))
+                      : turn(staged_partners(grad_out, at) * pick(sin_, at, partners_entry), at);
     return where_rotated(unrotate(grad, turned, at), grad, at);
   }
 
@@ -140,43 +147,64 @@ class Rotary {
 
   FUSEDNORM_DEVICE int width() const { return p_.rotary_width; }
   FUSEDNORM_DEVICE int half() const { return p_.rotary_width >> 1; }
-  FUSEDNORM_DEVICE int partner_of(int column) const {
-    return column < half() ? column + half() : column - half();
+  FUSEDNORM_DEVICE int in_head(int column) const {
+    return kAnyHeads ? column - p_.head.quotient(column) * p_.head.value : column;
+  }
+  FUSEDNORM_DEVICE bool holds_pairs() const { return !Row::kIsUnaligned && p_.options.interleaved; }
+  FUSEDNORM_DEVICE bool may_rotate(const Coordinate& at) const {
+    return Row::kIsUnaligned || in_head(at.column) < width();
+  }
+  FUSEDNORM_DEVICE bool rotates(const Coordinate& at, int i) const {
+    return i < at.remaining && in_head(at.column + i) < width();
+  }
+  FUSEDNORM_DEVICE int to_partner(int column) const {
+    if (Row::kIsUnaligned && p_.options.interleaved) return in_head(column) % 2 ? -1 : 1;
+    return in_head(column) < half() ? half() : -half();
   }
 
-  FUSEDNORM_DEVICE Vector table(const Cursor& from, const Coordinate& at) const {
-    return row_.load(from, {at.vector, at.column, width() - at.column});
+  FUSEDNORM_DEVICE Cursor parameter(const Operand& operand) const {
+    return Row::kHasRowParameters ? row_.cursor(operand) : Cursor{operand, operand.data};
   }
 
-  FUSEDNORM_DEVICE Vector partners(const Cursor& from, const Coordinate& at) const {
-    if constexpr (!Row::kIsUnaligned) return row_.load(from, {0, partner_of(at.column), N});
+  // For each rotated column, the element at source(column).
+  template <class Source>
+  FUSEDNORM_DEVICE Vector pick(const Cursor& from, const Coordinate& at, Source source) const {
+    if constexpr (!Row::kIsUnaligned) return row_.load(from, {0, source(at.column), N});
     return tabulate<N>([&](int i) {
-      const int column = at.column + i;
-      return column < width() ? load_element(from.operand, from.start, partner_of(column)) : 0.f;
+      return rotates(at, i) ? load_element(from.operand, from.start, source(at.column + i)) : 0.f;
     });
   }
 
+  FUSEDNORM_DEVICE Vector table(const Cursor& from, const Coordinate& at) const {
+    return pick(from, at, [&](int column) { return in_head(column); });
+  }
+
+  FUSEDNORM_DEVICE Vector partners(const Cursor& from, const Coordinate& at) const {
+    return pick(from, at, [&](int column) { return column + to_partner(column); });
+  }
+
   FUSEDNORM_DEVICE Vector staged_partners(const Operand& operand, const Coordinate& at) const {
-    if constexpr (Row::kIsUnaligned)
+    if constexpr (Row::kIsUnaligned) {
       return partners({operand, row_.address(operand)}, at);
-    else
-      return row_.read_across(operand, partner_of(at.column));
+    } else {
+      return row_.read_across(operand, at.column + to_partner(at.column));
+    }
   }
 
   static FUSEDNORM_DEVICE Vector turn_neighbours(const Vector& values) {
     return tabulate<N>([&](int i) { return i % 2 ? values[i ^ 1] : -values[i ^ 1]; });
   }
 
-  FUSEDNORM_DEVICE Vector turn_halves(const Vector& partners, const Coordinate& at) const {
+  FUSEDNORM_DEVICE Vector turn(const Vector& partners, const Coordinate& at) const {
     return tabulate<N>([&](int i) {
-      return at.column + (Row::kIsUnaligned ? i : 0) < half() ? -partners[i] : partners[i];
+      return to_partner(at.column + (Row::kIsUnaligned ? i : 0)) > 0 ? -partners[i] : partners[i];
     });
   }
 
   FUSEDNORM_DEVICE Vector where_rotated(const Vector& rotated, const Vector& plain,
                                         const Coordinate& at) const {
     if constexpr (!Row::kIsUnaligned) return rotated;
-    return tabulate<N>([&](int i) { return at.column + i < width() ? rotated[i] : plain[i]; });
+    return tabulate<N>([&](int i) { return rotates(at, i) ? rotated[i] : plain[i]; });
   }
 
   const KernelParams& p_;
@@ -184,27 +212,29 @@ class Rotary {
   Cursor cos_, sin_;
 };
 
-template <class Row>
+template <class Row, bool kAnyHeads>
 struct Rotate {
   template <class Reducer, class Output>
-  static FUSEDNORM_DEVICE void store(const ForwardParams& p, const Row& row, float rstd, Reducer&,
-                                     Output) {
-    Rotary<Row>(p, row).forward(p, rstd);
+  static FUSEDNORM_DEVICE void store(const ForwardParams& p, const Row& row, Moments moments,
+                                     Reducer&, Output) {
+    Rotary<Row, kAnyHeads>(p, row).forward(p, moments);
   }
 
   // Undoing the rotation is too dear to repeat, so a row on chip keeps the result in registers.
   static FUSEDNORM_DEVICE auto upstream(const BackwardParams& p, const Row& row) {
     if constexpr (Row::kIsStreaming) {
-      return [&](const Coordinate& at) { return Rotary<Row>(p, row).backward(p.grad_out, at); };
+      return [&](const Coordinate& at) {
+        return Rotary<Row, kAnyHeads>(p, row).backward(p.grad_out, at);
+      };
     } else {
       typename Row::Vector unrotated[Row::kVectors];
-      Rotary<Row>(p, row).backward_all(p.grad_out, unrotated);
+      Rotary<Row, kAnyHeads>(p, row).backward_all(p.grad_out, unrotated);
       return [unrotated](const Coordinate& at) { return unrotated[at.vector]; };
     }
   }
 
   static FUSEDNORM_DEVICE void prefetch(const KernelParams& p, const Row& row, int stage) {
-    if constexpr (!Row::kIsUnaligned) Rotary<Row>(p, row).prefetch(stage);
+    if constexpr (!Row::kIsUnaligned) Rotary<Row, kAnyHeads>(p, row).prefetch(stage);
   }
 };
 

@@ -19,14 +19,16 @@ inline Rounding stepwise_rounding(const KernelParams& p, DType step) {
     return !operand || operand.dtype == dtype ? dtype : DType::kFloat32;
   };
   Rounding r = p.scale ? modulation_rounding(p.scale, p.options, step) : Rounding{};
+  r.dropped = p.x.dtype;
   r.branch = promote(p.x.dtype, p.branch_scale);
   if (p.scale) return r;
   const DType weighted = promote(step, p.weight), affine = promote(weighted, p.bias);
   r.normed = step;
   if (p.bias || p.cos) r.weighted = weighted;
   if (p.cos) {
-    r.cosine = promote(weighted, p.cos);
-    r.sine = promote(weighted, p.sin);
+    if (p.bias) r.affine = affine;
+    r.cosine = promote(affine, p.cos);
+    r.sine = promote(affine, p.sin);
     r.result = promote(r.cosine, p.sin);
   } else if (p.gate && !p.options.gate_first) {
     r.affine = affine, r.result = step;

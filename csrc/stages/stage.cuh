@@ -75,8 +75,8 @@ template <class Row>
 struct Ends {
   // `output(coordinate)` gives the values. Every thread of the cluster must call this.
   template <class Reducer, class Output>
-  static FUSEDNORM_DEVICE void store(const ForwardParams& p, const Row& row, float /*rstd*/,
-                                     Reducer&, Output output) {
+  static FUSEDNORM_DEVICE void store(const ForwardParams& p, const Row& row, Moments, Reducer&,
+                                     Output output) {
     const Cursor out = row.cursor(p.out);
     row.for_each_vector([&](const Coordinate& at) { row.write_result(out, at, output(at)); });
     row.finish_result(out);

@@ -26,7 +26,8 @@ from .signature import KERNEL_DTYPES, OPERANDS, Call, as_backward, uses_only
 _ADD = torch.ops.aten.add.Tensor
 _CAST = torch.ops.prims.convert_element_type.default
 _GRADS = [f"grad_{name}" for name in OPERANDS]
-_FOLDS_AN_ADD = ("weight", "bias", "scale", "shift", "scale_offset", "fp8_scale", "fp8_group")
+_FP8 = [name for name in Call._fields if name.startswith("fp8_")]
+_FOLDS_AN_ADD = ("weight", "bias", "scale", "shift", "scale_offset", *_FP8)
 # Ahead of Inductor's own patterns, which would move the adds into matrix products.
 _PASS: Any = pass_patterns[0]
 

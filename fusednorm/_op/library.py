@@ -125,7 +125,7 @@ class Norm(torch.autograd.Function):
         # Frames and a second pattern take all the row dimensions that the kernels address.
         shapes = {str([*t.shape[:-1]]) for n, t in operands(call).items() if n not in full} - {"[]"}
         has_room = not call.groups and (len(shapes) < 2 or call.x.dim() - ("x" in dims) < 4)
-        if has_room and dims.keys() <= full.keys():
+        if has_room and call.seed is None and dims.keys() <= full.keys():
             # The samples share their parameters, so the batch is just more rows.
             expanded = {name: t.expand(size, *t.shape) for name, t in full.items()}
             return tuple(norm(*replaced(call, **expanded | batched))), 0
@@ -133,11 +133,15 @@ class Norm(torch.autograd.Function):
         return tuple(map(torch.stack, zip(*[norm(*each) for each in calls], strict=True))), 0
 
 
+def needs_derivative(tensor: Tensor) -> bool:
+    has_tangent = private.has_tangents() and unpack_dual(tensor).tangent is not None
+    return has_tangent or (tensor.requires_grad and torch.is_grad_enabled())
+
+
 def refuse_derivatives(call: Call) -> None:
     """FP8 output has none."""
     for name, tensor in operands(call).items():
-        has_tangent = private.has_tangents() and unpack_dual(tensor).tangent is not None
-        if has_tangent or (tensor.requires_grad and torch.is_grad_enabled()):
+        if needs_derivative(tensor):
             raise signature.ArgumentError(
                 f"{'layer' if call.centre else 'rms'}_norm_fp8: {FP8_NAMES.get(name, name)} needs "
                 "a gradient, but FP8 output has none. Call this under torch.no_grad() or "
@@ -181,19 +185,23 @@ def _backward_by_formula(*arguments: Any) -> list[Tensor]:
     return [grad.contiguous() if b.call.dim == -1 else grad for grad in grads]
 
 
-def _extension_for(call: Call, *dtypes: Any) -> Any:
+def extension_for(call: Call, *dtypes: Any) -> Any:
     """An exported program may run where the kernels cannot."""
     dtypes += (call.out_dtype, call.summed_dtype, *(t.dtype for t in operands(call).values()))
-    served = all(dtype in (*signature.KERNEL_DTYPES, *FP8_DTYPES, None) for dtype in dtypes)
+    served = all(
+        dtype in (*signature.KERNEL_DTYPES, *FP8_DTYPES, torch.int64, None) for dtype in dtypes
+    )
     return build.get(call.x.device) if served else None
 
 
 def _real(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
-    if (extension := _extension_for(call)) is None:
+    if (extension := extension_for(call)) is None:
         return _copied(_empty_outputs(call), _by_formula(*call))
     out, stats, summed = extension.forward(call, False)
-    return _listed([out, _empty_outputs(call)[1] if stats is None else stats.contiguous(), summed])
+    if call.out_dtype not in FP8_DTYPES:
+        stats = stats.contiguous()
+    return _listed([out, _empty_outputs(call)[1] if stats is None else stats, summed])
 
 
 def _fake(*arguments: Any) -> list[Tensor]:
@@ -210,13 +218,13 @@ def _empty_outputs(call: Call) -> list[Tensor]:
     if call.out_dtype in FP8_DTYPES:
         count = width // call.fp8_group if call.fp8_group else int(call.fp8_scale is None)
     summed = None if call.residual is None else x.new_empty(x.shape, dtype=call.summed_dtype)
-    stats = x.new_empty((*rows, count), dtype=torch.float32)
+    stats = reference.empty_stats(call, (*rows, count))
     return _listed([_empty_like(x, call.dim, call.out_dtype), stats, summed])
 
 
 def _backward_real(*arguments: Any) -> list[Tensor]:
     b = signature.as_backward(*arguments)
-    extension = _extension_for(b.call, b.grad_out.dtype, *b.wanted.values())
+    extension = extension_for(b.call, b.grad_out.dtype, *b.wanted.values())
     if extension is None:
         return _copied(_backward_fake(*arguments), _backward_by_formula(*arguments))
     rare = {name: dtype for name, dtype in b.wanted.items() if OPERANDS[name].by_formula}

@@ -4,6 +4,7 @@ Each feature's file holds its own `Stage`.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ _stages: list["Stage"] = []
 
 
 class Stage:
-    """The hooks of csrc/stages/stage.cuh. But for `prepare`'s, their values are rows."""
+    """The hooks of csrc/stages/stage.cuh. But for the first two, their values are rows."""
 
     position: int  # In the formula.
     keeps_affine_wide = False  # Whether stepwise rounding waits until after the weight and bias.
@@ -32,6 +33,10 @@ class Stage:
 
     def prepare(self, call: Call, x: Tensor) -> Tensor:
         """What is normalised, and saved, in x's place."""
+        return x
+
+    def branch(self, call: Call, x: Tensor) -> Tensor:
+        """x's share of that, which is linear in x. Backward has no residual, and still asks."""
         return x
 
     def before(self, call: Call, x: Tensor) -> Tensor:
@@ -85,7 +90,8 @@ def forward(call: Call, with_stats: bool = False, native: bool = True) -> Output
 def backward(b: Backward) -> Gradients:
     """The wanted gradients of the unrounded formula. Differentiable to any order."""
     wide, names = wide_dtype(b.call), [name for name in b.wanted if name != "residual"]
-    call = replaced(mapped(b.call, lambda t: t.to(wide)), step_dtype=None, out_dtype=wide)
+    call = mapped(b.call, lambda t: t.to(wide) if t.is_floating_point() else t)
+    call = replaced(call, step_dtype=None, out_dtype=wide)
     # Backward starts from the sum, and has the statistics only as constants, so they are retaken.
     primals = {"x": call.x} | {name: like(call, name) for name in names if name != "branch_scale"}
     if "shift" in primals:  # It is kept only where its value matters.
@@ -102,11 +108,22 @@ def backward(b: Backward) -> Gradients:
         grads["x"] = grads["x"] + b.grad_summed if grads else b.grad_summed.to(wide)
     if grads:
         grads["residual"] = grad = grads["x"]
-        if call.branch_scale is not None:
-            grads["x"] = grad * call.branch_scale
-            if b.branch is not None:
-                grads["branch_scale"] = (grad * b.branch).sum_to_size(call.branch_scale.shape)
+        for stage in _stages:
+            grad = stage.branch(replaced(call, branch_scale=None), grad)
+        grads["x"] = grad if call.branch_scale is None else grad * call.branch_scale
+        if call.branch_scale is not None and b.branch is not None:
+            grads["branch_scale"] = (grad * b.branch).sum_to_size(call.branch_scale.shape)
     return {name: grads[name].to(dtype) for name, dtype in b.wanted.items() if name in grads}
+
+
+def empty_stats(call: Call, sizes: Sequence[int]) -> Tensor:
+    """In the layout that the call asks of its FP8 scales."""
+    if not (multiple := call.fp8_column_multiple):
+        return call.x.new_empty(sizes, dtype=torch.float32)
+    padded = (math.prod(sizes[:-1]) + multiple - 1) // multiple * multiple
+    strides = call.x.new_empty(sizes[:-1], device="meta").stride()
+    memory = call.x.new_empty(padded * sizes[-1], dtype=torch.float32)
+    return memory.as_strided(sizes, (*strides, padded))
 
 
 def wide_dtype(call: Call) -> torch.dtype:
@@ -190,7 +207,7 @@ def _affine(call: Call, value: Tensor) -> Tensor:
 def _native(call: Call, x: Tensor, weight: Tensor | None = None, bias: Any = None) -> Tensor:
     if call.centre:
         return F.layer_norm(x, x.shape[-1:], weight, bias, call.eps)
-    if x.is_cuda and torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+    if x.is_cuda and private.is_exporting() and torch.onnx.is_in_onnx_export():
         # Before opset 23 the exporter cannot translate CUDA's rms_norm. ONNX drops the moves.
         return _native(call, x.cpu(), None if weight is None else weight.cpu()).to(x.device)
     return F.rms_norm(x, x.shape[-1:], weight, call.eps)
@@ -215,7 +232,7 @@ def _is_torchs_own(call: Call) -> bool:
     if (narrow and call.out_dtype != x.dtype) or (call.bias is not None and not call.centre):
         return False
     # On the CPU, layer_norm sums a 16-bit input's parameter gradients in 16 bits.
-    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    is_recorded = private.is_exporting() or torch.jit.is_tracing()
     sums_narrowly = narrow and call.centre and x.is_cpu and torch.is_grad_enabled()
     return all(
         p.dtype == x.dtype

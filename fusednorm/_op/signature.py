@@ -1,6 +1,6 @@
 """The operands and options of the operation, declared once. csrc/core/call.h has the same table.
 
-    x -> (residual + x * branch_scale) -> (gate | pre_bias) -> normalise -> weight, bias
+    x -> (residual + dropout(x) * branch_scale) -> (gate | pre_bias) -> normalise -> weight, bias
       -> (modulate | gate | activate | rotate | quantise)
 
 The schemas, fakes, batching, sharding, saving and gradient slots all follow from `Call`. Exported
@@ -65,6 +65,13 @@ class Call(NamedTuple):
     biased_dtype: torch.dtype | None = None  # x's, if x + pre_bias is rounded to it
     l2: bool = False  # Normalise as x / max(length, eps) * gain. The statistic is 1 / length.
     gain: float = 1.0
+    seed: Annotated[Tensor | None, Operand(by_formula=True)] = None  # one int64, for dropout
+    dropout_p: float = 0.0
+    branch_gain: float = 1.0  # a branch_scale that is a number
+    head_size: int = 0  # The rotation starts again after this many columns; 0 if it does not.
+    # If set, the scales are column-major, with their count of rows padded to a multiple of this.
+    fp8_column_multiple: int = 0
+    fp8_power_of_two: bool = False
 
 
 OPERANDS: dict[str, Operand] = {

@@ -36,6 +36,7 @@ is_function_mode_enabled = _find("torch._C:_is_torch_function_mode_enabled", _UN
 _FX_FLAG = "is_fx_tracing" if torch.__version__ < "2.9" else "is_fx_symbolic_tracing"
 is_fx_tracing = _find(f"torch.fx._symbolic_trace:{_FX_FLAG}", _UNFUSED, _yes)
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", _UNFUSED, lambda: [0])
+dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", "calls take longer", _yes)
 tree_map_only = _find("torch.utils._pytree:tree_map_only", _UNFUSED)
 
 _tracing_context = _find("torch._guards:TracingContext.try_get", "tracing imports Inductor", _yes)
@@ -93,3 +94,9 @@ def vjp(function: Any, primals: list[torch.Tensor], cotangent: torch.Tensor) -> 
         # Aliases, so that a parameter gets no gradient by way of an input that depends on it.
         aliases = [t.view_as(t) if t.requires_grad else t.clone().requires_grad_() for t in primals]
         return torch.autograd.grad(function(*aliases), aliases, cotangent, create_graph=records)
+
+
+@assume_constant_result
+def is_exporting() -> bool:
+    """In some releases Dynamo takes torch's own to be always true."""
+    return torch.compiler.is_exporting()

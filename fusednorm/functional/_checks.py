@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._op.signature import KERNEL_DTYPES, ArgumentError
+from .._op.library import needs_derivative
+from .._op.signature import KERNEL_DTYPES, ArgumentError, Call, operands
 
 _DTYPES = (*KERNEL_DTYPES, torch.float64)
 _DTYPE_NAMES = "float16, bfloat16, float32 or float64"
@@ -37,12 +38,14 @@ def operand(caller: str, name: str, tensor: Any, first: Tensor) -> None:
         )
 
 
-def parameters(caller: str, x: Tensor, shape: Sequence[int], **tensors: Any) -> None:
+def parameters(
+    caller: str, x: Tensor, shape: Sequence[int], may_vary: bool = False, **tensors: Any
+) -> None:
     for name, tensor in tensors.items():
         if tensor is None:
             continue
         operand(caller, name, tensor, x)
-        if tensor.shape != shape:
+        if (tensor.shape[-1:] if may_vary else tensor.shape) != shape:
             # The second sentence is torch's, for callers that match on it.
             raise ArgumentError(
                 f"{caller}: {name} has shape {list(tensor.shape)}, but normalized_shape is "
@@ -178,3 +181,23 @@ def has_rows(caller: str, x: Any) -> None:
     first_tensor(caller, "x", x)
     if x.dim() == 0:
         raise ArgumentError(f"{caller}: x has shape [], but needs a dimension to normalise")
+
+
+def outputs(caller: str, call: Call, out: Any, residual_out: Any = None, also: Any = None) -> None:
+    """`also` is an argument that the call does not hold yet."""
+    given = {"out": (out, call.out_dtype), "residual_out": (residual_out, call.summed_dtype)}
+    for name, (tensor, dtype) in given.items():
+        if tensor is None:
+            continue
+        operand(caller, name, tensor, call.x)
+        if tensor.shape != call.x.shape or tensor.dtype != dtype:
+            raise ArgumentError(
+                f"{caller}: {name} has shape {list(tensor.shape)} and dtype {tensor.dtype}, but "
+                f"that result has shape {list(call.x.shape)} and dtype {dtype}"
+            )
+        read = (tensor, also, *operands(call).values())
+        if any(isinstance(t, Tensor) and needs_derivative(t) for t in read):
+            raise ArgumentError(
+                f"{caller}: {name}= records no gradient, but an argument needs one. Call this "
+                "under torch.no_grad() or torch.inference_mode(), or leave it out"
+            )

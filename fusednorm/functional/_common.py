@@ -25,18 +25,20 @@ def checked_call(
     out_dtype: torch.dtype | None,
     weight_offset: float = 0.0,
     promotes: Sequence[Tensor | None] | None = None,
+    may_vary: bool = False,
     **fields: Any,
 ) -> Call:
     """Checks the parameters, whose shape is `shape`, and the options that all functions have.
 
     Stepwise, the output's dtype is promoted by `promotes`, which by default are the parameters.
+    With `may_vary`, the caller answers for any dimensions that they have before those.
     """
     if subclasses.is_expanded(weight) or subclasses.is_expanded(bias):
         own = [getattr(p, "orig_weight", p) for p in (weight, bias)]
         _checks.parameters(caller, x, shape, weight=own[0], bias=own[1])
         weight, bias = subclasses.per_sample(weight, x), subclasses.per_sample(bias, x)
     else:
-        _checks.parameters(caller, x, shape, weight=weight, bias=bias)
+        _checks.parameters(caller, x, shape, may_vary, weight=weight, bias=bias)
     step_dtype = x.dtype if _checks.is_stepwise(caller, rounding) else None
     _checks.dtype_option(caller, "out_dtype", out_dtype)
     if out_dtype is None and step_dtype:

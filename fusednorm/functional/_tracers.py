@@ -20,6 +20,7 @@ from .._torch.private import is_fx_tracing, is_jit_tracing, register_builtin
 from . import _checks
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_WRITTEN = ("out", "residual_out")  # The operators are functional.
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor | float | None: "Tensor?",
     int | Sequence[int]: "int[]",
@@ -41,6 +42,8 @@ def one_node(function: _Function) -> _Function:
 
     signature, name, parts = inspect.signature(function), function.__name__, []
     for parameter in signature.parameters.values():
+        if parameter.name in _WRITTEN:
+            continue
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
             parts.append("*")
         spelt = isinstance(parameter.default, int | float | str | None)
@@ -69,6 +72,8 @@ def _record(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
             return value.tracer.create_proxy("call_function", function, (), arguments)
     x = next(iter(arguments.values()))
     if not (is_jit_tracing() and route.uses_kernels(x.device.type, x.device.index)):
+        return None
+    if any(arguments.pop(name, None) is not None for name in _WRITTEN):
         return None
     if (shape := arguments.get("normalized_shape")) is not None:
         arguments["normalized_shape"] = _checks.as_shape(function.__name__, shape)

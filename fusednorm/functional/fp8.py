@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._op import library, route, subclasses
-from .._op.reference import Stage, cast
+from .._op.reference import Stage, cast, empty_stats
 from .._op.signature import (
     FP8_DTYPES,
     SCALE_GROUP,
@@ -25,6 +25,9 @@ from .add import residual_fields
 
 # The least normal float32 number. Its reciprocal is finite, so a row of zeros stays zeros.
 _LEAST_SCALE = 2.0**-126
+_MANTISSA = 2**23 - 1
+ScaleLayout = Literal["row_major", "column_major", "column_major_aligned"]
+_COLUMN_MULTIPLES = {"row_major": 0, "column_major": 1, "column_major_aligned": 4}
 
 
 @one_node
@@ -42,6 +45,8 @@ def layer_norm_fp8(
     weight_offset: float = 0.0,
     rounding: Rounding = "once",
     out_dtype: torch.dtype = torch.float8_e4m3fn,
+    scale_layout: ScaleLayout = "row_major",
+    power_of_two: bool = False,
 ) -> tuple[Tensor, ...]:
     """`(values, scales)`, where `values` is `layer_norm(input, ...) * (1 / scales)` in FP8.
 
@@ -54,13 +59,16 @@ def layer_norm_fp8(
         scale: A static scale: one float32 element on the input's device, returned as `scales`.
         group_size: 128 gives each run of 128 columns a scale, and `scales` is [..., C / 128].
         out_dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        scale_layout: With the leading dimensions as M rows, "column_major" gives dynamic scales
+            the strides (1, M), and "column_major_aligned" rounds that M up to a multiple of 4.
+        power_of_two: Round each dynamic scale up to a power of two.
 
     The other options are `add_layer_norm`'s.
     """
     return _quantised(
         "layer_norm_fp8", input, normalized_shape, (residual, residual_dtype),
-        (scale, group_size, out_dtype), weight=weight, bias=bias, eps=eps,
-        weight_offset=weight_offset, rounding=rounding,
+        (scale, group_size, out_dtype, scale_layout, power_of_two),
+        weight=weight, bias=bias, eps=eps, weight_offset=weight_offset, rounding=rounding,
     )  # fmt: skip
 
 
@@ -79,6 +87,8 @@ def rms_norm_fp8(
     weight_offset: float = 0.0,
     rounding: Rounding = "once",
     out_dtype: torch.dtype = torch.float8_e4m3fn,
+    scale_layout: ScaleLayout = "row_major",
+    power_of_two: bool = False,
 ) -> tuple[Tensor, ...]:
     """`(values, scales)`, where `values` is `rms_norm(input, ...) * (1 / scales)` in FP8.
 
@@ -86,17 +96,18 @@ def rms_norm_fp8(
     """
     return _quantised(
         "rms_norm_fp8", input, normalized_shape, (residual, residual_dtype),
-        (scale, group_size, out_dtype), weight=weight, bias=bias, eps=eps,
-        weight_offset=weight_offset, rounding=rounding,
+        (scale, group_size, out_dtype, scale_layout, power_of_two),
+        weight=weight, bias=bias, eps=eps, weight_offset=weight_offset, rounding=rounding,
     )  # fmt: skip
 
 
 def _quantised(
     caller: str, x: Tensor, sizes: Any, added: tuple, scaling: tuple, **fields: Any
 ) -> tuple[Tensor, ...]:
-    (residual, residual_dtype), (scale, group_size, out_dtype) = added, scaling
+    (residual, residual_dtype), (scale, group_size, out_dtype, layout, power) = added, scaling
     shape, _ = _checks.normalised(caller, x, sizes)
     _check_options(caller, x, scale, group_size, out_dtype)
+    _checks.choice(caller, "scale_layout", layout, list(_COLUMN_MULTIPLES))
     if residual is not None:
         fields |= residual_fields(caller, x, residual, residual_dtype)
     elif residual_dtype is not None:
@@ -109,6 +120,8 @@ def _quantised(
         out_dtype=out_dtype,
         fp8_scale=scale,
         fp8_group=int(group_size or 0),
+        fp8_column_multiple=_COLUMN_MULTIPLES[layout],
+        fp8_power_of_two=bool(power),
     )
     library.refuse_derivatives(call)
     for name, tensor in operands(call).items():
@@ -164,6 +177,10 @@ class _Quantise(Stage):
             # The padding gives a row of no columns a maximum.
             largest = F.pad(groups.abs().nan_to_num(0.0, torch.inf), (0, 1)).amax(-1)
             scales = (largest * (1 / limit)).clamp(min=_LEAST_SCALE)
+            if call.fp8_power_of_two:
+                scales = ((scales.view(torch.int32) + _MANTISSA) & ~_MANTISSA).view(torch.float32)
+            if call.fp8_column_multiple:
+                scales = empty_stats(call, scales.shape).copy_(scales)
             inverse = scales.reciprocal().unsqueeze(-1)
         else:
             scales, inverse = (

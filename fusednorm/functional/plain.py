@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._build import extension as build
-from .._op import reference, route, subclasses
+from .._op import into, reference, route, subclasses
 from .._op.signature import ArgumentError, Call, replaced, uses_only
 from .._torch import private
 from . import _checks
@@ -42,6 +42,7 @@ def layer_norm(
     rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None,
     in_place: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`(input - mean) / sqrt(var + eps) * (weight + weight_offset) + bias`.
 
@@ -62,16 +63,18 @@ def layer_norm(
         in_place: Let backward write the input's gradient over the output's. Hazard: if anything
             else reads that gradient, as a residual connection around the norm or a tensor given
             to `backward()` does, it is silently corrupted.
+        out: For inference, where to write the result. It may be `input`; any other overlap is an
+            error. Autocast then has no effect.
     """
-    if dim is pre_bias is activation is None and not is_dynamo_compiling() and build.loaded:
-        out = build.loaded.plain(
+    if dim is pre_bias is activation is out is None and not is_dynamo_compiling() and build.loaded:
+        result = build.loaded.plain(
             input, normalized_shape, weight, bias, eps, True,
             weight_offset, rounding, out_dtype, in_place,
         )  # fmt: skip
-        if out is not None:
-            return out
+        if result is not None:
+            return result
     return run_plain(
-        "layer_norm", input, normalized_shape, weight, bias, eps, in_place,
+        "layer_norm", input, normalized_shape, weight, bias, eps, in_place, out,
         dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         pre_bias=pre_bias, **activation_fields("layer_norm", activation, negative_slope),
     )  # fmt: skip
@@ -93,6 +96,7 @@ def rms_norm(
     rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None,
     in_place: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`input / sqrt(mean(input * input) + eps) * (weight + weight_offset) + bias`.
 
@@ -100,15 +104,15 @@ def rms_norm(
     float32's epsilon (float64's for float64). The options are `layer_norm`'s. Hazard:
     `in_place=True` corrupts an output gradient that anything else reads.
     """
-    if dim is pre_bias is activation is None and not is_dynamo_compiling() and build.loaded:
-        out = build.loaded.plain(
+    if dim is pre_bias is activation is out is None and not is_dynamo_compiling() and build.loaded:
+        result = build.loaded.plain(
             input, normalized_shape, weight, bias, eps, False,
             weight_offset, rounding, out_dtype, in_place,
         )  # fmt: skip
-        if out is not None:
-            return out
+        if result is not None:
+            return result
     return run_plain(
-        "rms_norm", input, normalized_shape, weight, bias, eps, in_place,
+        "rms_norm", input, normalized_shape, weight, bias, eps, in_place, out,
         dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         pre_bias=pre_bias, **activation_fields("rms_norm", activation, negative_slope),
     )  # fmt: skip
@@ -122,9 +126,14 @@ def run_plain(
     bias: Any,
     eps: Any,
     in_place: bool,
+    out: Any = None,
     **options: Any,
 ) -> Tensor:
     centre, shape = caller == "layer_norm", _checks.as_shape(caller, shape)
+    if out is not None:
+        call = _unmerged(caller, x, shape, weight, bias, eps, centre, **options)
+        _checks.outputs(caller, call, out)
+        return into.run(caller, merged(caller, call, shape), x.shape, out)[0]
     is_torchs = options["pre_bias"] is None and all(
         name in _TORCHS and value == _TORCHS[name] for name, value in options.items()
     )
@@ -159,16 +168,22 @@ def run_plain(
 def plain_call(
     caller: str, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, centre: bool, **options: Any
 ) -> Call:
+    call = _unmerged(caller, x, shape, weight, bias, eps, centre, **options)
+    follows_autocast = options["out_dtype"] is None and private.is_any_autocast_enabled()
+    if follows_autocast and uses_only(call, "weight", "bias", "dim"):
+        call = replaced(call, out_dtype=_under_autocast(call.out_dtype, x, centre))
+    return merged(caller, call, _checks.as_shape(caller, shape))
+
+
+def _unmerged(
+    caller: str, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, centre: bool, **options: Any
+) -> Call:
     shape, options["dim"] = _checks.normalised(caller, x, shape, options.get("dim"))
     if options.get("pre_bias") is not None:
         if len(shape) == 1:
             options["pre_bias"] = _checks.without_ones(options["pre_bias"], x, options["dim"])
         _checks.parameters(caller, x, shape, pre_bias=options["pre_bias"])
-    call = checked_call(caller, x, shape, weight, bias, eps, centre=centre, **options)
-    follows_autocast = options["out_dtype"] is None and private.is_any_autocast_enabled()
-    if follows_autocast and uses_only(call, "weight", "bias", "dim"):
-        call = replaced(call, out_dtype=_under_autocast(call.out_dtype, x, centre))
-    return merged(caller, call, shape)
+    return checked_call(caller, x, shape, weight, bias, eps, centre=centre, **options)
 
 
 def _under_autocast(dtype: torch.dtype, input: Tensor, centre: bool) -> torch.dtype:

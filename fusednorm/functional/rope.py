@@ -5,14 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._op import route
+from .._op import route, subclasses
 from .._op.reference import Stage
-from .._op.signature import (
-    ArgumentError,
-    Call,
-)
+from .._op.signature import ArgumentError, Call, replaced
 from . import _checks
-from ._common import Rounding, checked_call
+from ._common import Rounding, checked_call, reshaped
 from ._tracers import one_node
 
 
@@ -29,38 +26,116 @@ def rms_norm_rope(
     weight_offset: float = 0.0,
     rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None,
+    across_heads: bool = False,
 ) -> Tensor:
     """`y * cos + turn(y) * sin`, where `y = rms_norm(x)` and `turn` takes a pair (a, b) to (-b, a).
 
     Args:
         x: Queries or keys, as [B, S, H, D], [B, H, S, D] or any other shape that ends in the head.
             Views of a packed projection are read in place.
+        weight: [D], or one for each head, broadcast as the tables are.
         cos, sin: They end in one entry for each rotated column, and otherwise broadcast to x. If
             `rotary_dim` is given, they may instead have one entry for each pair.
         interleaved: Pairs are adjacent columns (Flux), not `rotary_dim / 2` apart (Qwen3, Gemma3).
         rotary_dim: How many columns are rotated; by default all D. The rest are only normalised.
         rounding: "stepwise" rounds as the eager expression does, with `y = weight * n.to(x.dtype)`,
             and returns that expression's dtype.
+        across_heads: x is [..., H, D], the statistics span H * D, and `weight` is [H * D] (Wan,
+            OLMo 2). Every head is rotated by the same tables.
 
     The other options are `rms_norm`'s.
     """
-    caller = "rms_norm_rope"
+    return _rotated(
+        "rms_norm_rope", x, (weight, None, cos, sin), rotary_dim, across_heads, eps=eps,
+        interleaved=bool(interleaved), weight_offset=weight_offset, rounding=rounding,
+        out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+@one_node
+def layer_norm_rope(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-5,
+    *,
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
+    weight_offset: float = 0.0,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+    across_heads: bool = False,
+) -> Tensor:
+    """`y * cos + turn(y) * sin`, where `y = layer_norm(x)`.
+
+    `bias` has any shape that `weight` may. The other arguments are `rms_norm_rope`'s.
+    """
+    return _rotated(
+        "layer_norm_rope", x, (weight, bias, cos, sin), rotary_dim, across_heads, eps=eps,
+        interleaved=bool(interleaved), weight_offset=weight_offset, rounding=rounding,
+        out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+def _rotated(
+    caller: str, x: Tensor, tensors: tuple, rotary_dim: Any, across_heads: bool, **fields: Any
+) -> Tensor:
+    weight, bias, cos, sin = tensors
     _checks.has_rows(caller, x)
     width = _rotary_width(caller, x, cos, sin, rotary_dim)
-    if cos.shape[-1] != width:  # Both columns of a pair get its entry.
-        route.check_limits(caller, x, x.shape[-1:])
-        cos, sin = (torch.stack([t, t], -1 if interleaved else -2).flatten(-2) for t in (cos, sin))
-    # Heads transposed out of a projection go in memory order, where the tables stay in cache.
-    transposes = x.dim() == 4 and x.stride(1) < x.stride(2) and width > 0
-    if transposes:
-        x, cos, sin = _transposed(x), _transposed(cos), _transposed(sin)
+    if across_heads:
+        _check_shared(caller, x, cos, sin)
+    else:
+        _check_heads(caller, x, weight=weight, bias=bias)
+    shape = (x.shape[-2] * x.shape[-1],) if across_heads else (x.shape[-1],)
     call = checked_call(
-        caller, x, (x.shape[-1],), weight, None, eps, rounding=rounding, out_dtype=out_dtype,
-        weight_offset=weight_offset, promotes=(weight, cos, sin), interleaved=bool(interleaved),
-        cos=cos if width else None, sin=sin if width else None,
+        caller, x, shape, weight, bias, centre="layer" in caller, promotes=tensors,
+        may_vary=not across_heads, **fields,
     )  # fmt: skip
-    out = route.run(call)[0]
-    return _transposed(out) if transposes else out
+    route.check_limits(caller, x, shape)
+    if cos.shape[-1] != width:  # Both columns of a pair get its entry.
+        cos, sin = (
+            torch.stack([t, t], -1 if call.interleaved else -2).flatten(-2) for t in (cos, sin)
+        )
+    if across_heads:
+        cos, sin = (table.squeeze(-2) if table.dim() > 1 else table for table in (cos, sin))
+        call = replaced(call, x=subclasses.whole(x, -2).flatten(-2))
+    if width:
+        call = replaced(call, cos=cos, sin=sin, head_size=x.shape[-1] if across_heads else 0)
+    # Heads transposed out of a projection go in memory order, where the tables stay in cache.
+    if x.dim() == 4 and x.stride(1) < x.stride(2) and width > 0 and not across_heads:
+        call = replaced(
+            call, x=_transposed(x), cos=_transposed(cos), sin=_transposed(sin),
+            weight=_transposed(call.weight), bias=_transposed(call.bias),
+        )  # fmt: skip
+        return _transposed(route.run(call)[0])
+    return reshaped(route.run(call)[0], x.shape)
+
+
+def _check_shared(caller: str, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    if x.dim() < 2 or any(table.dim() > 1 and table.shape[-2] != 1 for table in (cos, sin)):
+        raise ArgumentError(
+            f"{caller}: across_heads needs x as [..., H, D] and tables as [..., 1, D], but x has "
+            f"shape {list(x.shape)}, cos {list(cos.shape)} and sin {list(sin.shape)}"
+        )
+
+
+def _check_heads(caller: str, x: Tensor, **parameters: Any) -> None:
+    """Between them, the parameters may vary along one dimension before the last."""
+    varying = set()
+    for name, tensor in parameters.items():
+        if not isinstance(tensor, Tensor) or tensor.dim() < 2:
+            continue
+        if not _checks.broadcasts(tensor.shape, x.shape):
+            raise _checks.not_broadcast(caller, name, tensor.shape, x)
+        varying |= {dim for dim in range(-tensor.dim(), -1) if tensor.shape[dim] != 1}
+        if len(varying) > 1:
+            raise ArgumentError(
+                f"{caller}: {name} has shape {list(tensor.shape)}, but the parameters may differ "
+                "only from head to head, as [H, D] or [H, 1, D]"
+            )
 
 
 def _rotary_width(caller: str, x: Tensor, cos: Any, sin: Any, rotary_dim: Any) -> int:
@@ -91,8 +166,10 @@ def _rotary_width(caller: str, x: Tensor, cos: Any, sin: Any, rotary_dim: Any) -
     return width
 
 
-def _transposed(tensor: Tensor) -> Tensor:
+def _transposed(tensor: Any) -> Any:
     """Swaps the two dimensions before the last, as they are once broadcast."""
+    if tensor is None or tensor.dim() == 1:
+        return tensor
     return tensor.transpose(-3, -2) if tensor.dim() > 2 else tensor.unsqueeze(-2)
 
 
@@ -103,10 +180,14 @@ class _Rotate(Stage):
         return call.cos is not None
 
     def after(self, call: Any, y: Tensor) -> Tensor:
-        width = call.cos.shape[-1]
+        width, cos, sin = call.cos.shape[-1], call.cos, call.sin
+        if size := call.head_size:
+            y = y.unflatten(-1, (y.shape[-1] // size, size))
+            cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
         head = y.narrow(-1, 0, width)
-        head = head * call.cos + _turn(head, call.interleaved) * call.sin
-        return head if width == y.shape[-1] else torch.cat([head, y[..., width:]], -1)
+        head = head * cos + _turn(head, call.interleaved) * sin
+        y = head if width == y.shape[-1] else torch.cat([head, y[..., width:]], -1)
+        return y.flatten(-2) if size else y
 
 
 def _turn(value: Tensor, interleaved: bool) -> Tensor:

@@ -208,3 +208,18 @@ def test_a_cuda_graph_replays_on_new_values_and_a_new_scale(device, scaling):
         tensor.copy_(fresh)
     graph.replay()
     assert_same_bits(dict(enumerate(captured)), dict(enumerate(function(*arguments))))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 256), (256,), (0, 256)], ids=str)
+def test_every_route_gives_one_scale_layout(device, shape, fresh_compiler):
+    def quantise(x):
+        options = {"scale_layout": "column_major_aligned", "power_of_two": True}
+        return fusednorm.rms_norm_fp8(x, 256, group_size=128, **options)[1]
+
+    x = torch.randn(shape, device=device)
+    expected = quantise(x)
+    for scales in (torch.compile(quantise, fullgraph=True)(x), quantise(x.double())):
+        assert torch.equal(scales, expected)
+        assert scales.stride() == expected.stride() or not x.numel()
+    with pytest.raises(ValueError, match="scale_layout must be"):
+        fusednorm.rms_norm_fp8(x, 256, scale_layout="transposed")

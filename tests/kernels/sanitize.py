@@ -11,8 +11,9 @@ import torch
 
 from fusednorm._build import extension as build
 from tests.support import families, fp8, oracle
-from tests.support.calls import DTYPES, ROPES, make_group_call
+from tests.support.calls import DTYPES, ROPES, make_call, make_group_call, with_heads
 from tests.support.compare import assert_matches_formula, random_upstream
+from tests.support.devices import plan_for
 from tests.support.launches import kernels_must_run
 
 EVERY_STAGE = (
@@ -25,6 +26,8 @@ EVERY_STAGE = (
     "channel_layer",
     "channel_l2",
     "layer_pre_bias",
+    "dropout",
+    "dropout_drop_path",
     *ROPES,
 )
 
@@ -37,6 +40,10 @@ def exercise(extension):
             case = families.Case(fusion, family, "cpu")
             case.plan(extension)
             launched.update(checked(case.call(DTYPES[(i + j) % len(DTYPES)]), device))
+    plan_for(extension)
+    for fusion, width, across in itertools.product(ROPES[1:], (1536, 75), (False, True)):
+        call = make_call(fusion, (2, 5, width), DTYPES[1], "cpu")
+        launched.update(checked(with_heads(call, 3, across), device))
     operands = ("weight", "bias", "pre_bias", "scale", "shift")
     shapes = [(2, 24, 40, 56), (2, 30, 19, 23)]
     for shape, dtype, last in itertools.product(shapes, DTYPES[1:], (False, True)):

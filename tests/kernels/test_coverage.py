@@ -13,6 +13,7 @@ from tests.support.families import ROW_FAMILIES, Case, in_every_family
 
 FORMATS = {"fp16": FP16, "bf16": BF16, "mixed": FP32}
 STAGES = ("layer", "rms", "add_layer", "ada_sample", "add_ada", "gate_first", "rope", "layer_silu")
+STAGES += ("rope_layer", "gate_layer", "dropout", "dropout_layer_scale")
 # The planner is free to choose any tile, so the kernels are found by trying widths.
 WIDTHS = (8, 16, 24, 32, 64, 96, 192, 384, 768, 1024, 1600, 2048, 3072, 4096, 8192, 16384, 32768)
 

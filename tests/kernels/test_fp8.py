@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fusednorm
 from tests.support import fp8
 from tests.support.calls import BF16, DTYPES, FP16, FP32, make_call
 from tests.support.compare import assert_same_bits
@@ -202,3 +203,51 @@ def test_the_results_feed_scaled_mm_as_they_are(device, scaling):
     # A bf16 result, from tensor cores that accumulate FP8 in fewer bits than fp32 has.
     assert (product - expected).norm() <= torch.finfo(BF16).eps * expected.norm()
     assert (product[5] == 0).all()
+
+
+@pytest.mark.parametrize("scaling", ["row", "group"])
+@pytest.mark.parametrize(("layout", "padded"), [("column_major", 1), ("column_major_aligned", 4)])
+@in_every_family("add_rms", combined=True)
+def test_a_scale_layout_changes_only_the_strides(case, layout, padded, scaling):
+    call, options = fp8.call_in_family(case, BF16, scaling), fp8.options_for(scaling, case.device)
+    results = fp8.run(call, scale_layout=layout, **options).results
+    assert_same_bits(results, fp8.run(call, **options).results)
+    rows = call.x[..., 0].numel()
+    assert results["scales"].stride() == (call.x.shape[1], 1, rows + -rows % padded)
+
+
+@every_format
+@pytest.mark.parametrize("scaling", ["row", "group"])
+def test_scales_may_be_rounded_up_to_powers_of_two(device, scaling, out_dtype):
+    call = make_call("rms", (2, 9, 384), BF16, device)
+    call.x[0, 0] = 0
+    options = fp8.options_for(scaling, device) | {"out_dtype": out_dtype}
+    results = fp8.run(call, power_of_two=True, **options).results
+    exact = fp8.check(call, **options).results["scales"].double()
+    assert torch.equal(results["scales"].double(), exact.log2().ceil().exp2())
+    groups = call()["out"].float().unflatten(-1, (exact.shape[-1], -1))
+    expected = (groups / results["scales"][..., None]).to(out_dtype).flatten(-2)
+    assert (results["values"].float() == expected.float()).double().mean() >= 0.999
+
+
+def test_a_scale_that_is_a_power_of_two_stays(device):
+    x, weight = torch.ones(1, 128, device=device), torch.full((128,), 448.0, device=device)
+    assert fusednorm.rms_norm_fp8(x, 128, weight, 0.0, power_of_two=True)[1].item() == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("power_of_two", [False, True])
+@pytest.mark.parametrize("layout", ["column_major", "column_major_aligned"])
+def test_group_scales_feed_torchs_matrix_product(device, layout, power_of_two):
+    if torch.cuda.get_device_capability() != (9, 0) or torch.version.cuda < "12.9":
+        pytest.skip("torch takes scales for groups of 128 only on sm_90, from CUDA 12.9 on")
+    x = torch.randn(256, 1024, device=device) * torch.rand(1024, device=device).mul(4).exp()
+    weight = torch.randn(512, 1024, device=device).to(fp8.E4M3)
+    weight_scales = torch.rand(4, 8, device=device) + 0.5
+    values, scales = fusednorm.rms_norm_fp8(
+        x.to(BF16), 1024, group_size=128, scale_layout=layout, power_of_two=power_of_two
+    )
+    product = torch._scaled_mm(values, weight.t(), scales, weight_scales.t(), out_dtype=FP32)
+    whole = weight.double() * weight_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    expected = fp8.recovered({"values": values, "scales": scales}) @ whole.t()
+    assert (product - expected).norm() < 1e-3 * expected.norm()

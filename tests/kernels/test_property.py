@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.support import fp8
-from tests.support.calls import CHANNEL, DTYPES, FUSIONS, TABLES, make_call
+from tests.support.calls import BRANCHES, CHANNEL, DTYPES, FUSIONS, TABLES, make_call, with_heads
 from tests.support.compare import check, random_upstream
 from tests.support.devices import KIB, plan_for
 from tests.support.layouts import laid_out
@@ -35,14 +35,15 @@ def sometimes(draw, one_in=3):
 
 
 def draw_operands(draw, fusion):
-    _, spellings, _ = FUSIONS[fusion]
+    _, spellings, _ = (FUSIONS | BRANCHES)[fusion]
     operands = {name: draw(st.sampled_from(["C", None])) for name in ("weight", "bias")}
     if "cos" in spellings:
-        return {name: draw(table_spellings) for name in TABLES} | {"weight": operands["weight"]}
+        parameters = {name: spelling for name, spelling in operands.items() if name in spellings}
+        return {name: draw(table_spellings) for name in TABLES} | parameters
     if "scale" in spellings:
         operands["scale"] = spelling = draw(modulation_spellings)
         operands["shift"] = draw(st.sampled_from([spelling, None]))
-        if "residual" in spellings:
+        if "branch_scale" in spellings:
             operands["branch_scale"] = draw(st.sampled_from([spelling, None, "C", "B11", "B1C"]))
     return operands
 
@@ -110,7 +111,7 @@ def draw_layout(draw, tensor):
 @st.composite
 def problems(draw, device):
     torch.manual_seed(draw(st.integers(0, 2**16)))
-    fusion, width = draw(st.sampled_from(list(FUSIONS))), draw(widths)
+    fusion, width = draw(st.sampled_from([*FUSIONS, *BRANCHES])), draw(widths)
     most_rows = max((2**19 if device == "cuda" else 2**15) // width, 2)
     batch = draw(st.integers(1, min(most_rows, 5)))
     length = draw(st.integers(1, min(most_rows // batch, 300)))
@@ -127,6 +128,9 @@ def problems(draw, device):
         rotary_width=pairs and 2 * pairs,
     )
     call = draw_rank(draw, call.with_options(**draw_options(draw, call)))
+    if "cos" in operands and draw(st.booleans()):
+        heads = draw(st.sampled_from([n for n in range(1, 33) if width % n == 0]))
+        call = with_heads(call, heads, across=draw(st.booleans()))
 
     if sometimes(draw):
         call = call.mapped(lambda t: t.to(draw(dtypes)) if draw(st.booleans()) else t)

@@ -1,4 +1,6 @@
-"""RMSNorm, then the rotary position embedding."""
+"""A norm, then the rotary position embedding."""
+
+from unittest import mock
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ import torch
 import fusednorm
 from tests.kernels.test_arguments import assert_refused
 from tests.kernels.test_layouts import assert_read_in_place
-from tests.support.calls import BF16, DTYPES, FP32, ROPES, Call, make_call
+from tests.support.calls import BF16, DTYPES, FP32, ROPES, Call, make_call, with_heads
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
@@ -71,7 +73,7 @@ def test_any_even_rotary_width(device, fusion, width, rotary_width, dtype):
 def test_tables_may_have_one_entry_a_pair(device, fusion, rotary_dim):
     call = make_call(fusion, (2, 5, 64), BF16, device, rotary_width=rotary_dim // 2)
     pairs = call.with_options(rotary_dim=rotary_dim)
-    if fusion == "rope":
+    if fusion != "rope_interleaved":
         columns = pairs.mapped(lambda t: torch.cat([t, t], -1), ["cos", "sin"])
     else:
         columns = pairs.mapped(lambda t: t.repeat_interleave(2, -1), ["cos", "sin"])
@@ -156,3 +158,123 @@ def test_tables_that_do_not_fit(device, shape):
     assert_refused(
         call.mapped(lambda t: t.new_ones(shape), ["cos", "sin"]), "cos", str(list(shape))
     )
+
+
+@pytest.mark.parametrize("across", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "size", "rotary_width"),
+    [
+        (12, 128, 128),
+        (5, 96, 96),
+        (40, 80, 32),
+        (3, 72, 72),
+        (5, 9, 6),
+        (1, 64, 64),
+        (150, 128, 128),
+    ],
+)
+@pytest.mark.parametrize("fusion", ROPES)
+def test_heads_share_statistics_or_have_their_own_parameters(
+    device, fusion, heads, size, rotary_width, dtype, across
+):
+    call = make_call(fusion, (2, 2, heads * size), dtype, device, rotary_width=rotary_width)
+    outcome = check(with_heads(call, heads, across))
+    assert ("unaligned" in outcome.forward[0]) == (size == 9)
+
+
+@pytest.mark.parametrize("rounding", ["once", "stepwise"])
+@in_every_family(*ROPES, combined=True)
+def test_heads_in_every_family(case, rounding):
+    batch, length, width = case.shape
+    call = case.call(BF16, (batch, length, width + -width % 5), rounding=rounding)
+    check(with_heads(call, 5, across=True))
+
+
+@pytest.mark.parametrize("contiguous", [False, True])
+def test_parameters_broadcast_over_heads_that_come_first(device, contiguous):
+    call = with_heads(make_call("rope_layer", (2, 4, 4 * 32), BF16, device), 4, across=False)
+    call = call.mapped(lambda t: t.transpose(1, 2), ["x", "cos", "sin"])
+    call = call.mapped(lambda t: t[:, None], ["weight", "bias"])
+    call = call.mapped(torch.Tensor.contiguous) if contiguous else call
+    check(call)
+    check(call.mapped(lambda t: t[0, 0], ["bias"]))
+    check(call.mapped(lambda t: t[0, 0], ["weight"]))
+
+
+def test_heads_that_do_not_fit(device):
+    across, each = (
+        with_heads(make_call("rope_layer", (2, 6, 64), BF16, device), 4, across)
+        for across in (True, False)
+    )
+    assert_refused(across.mapped(lambda t: t.expand(2, 6, 4, 16), ["cos"]), "across_heads")
+    assert_refused(across.with_tensors(weight=each.tensors["weight"]), "weight", "[64]")
+    assert_refused(each.mapped(lambda t: t[:3], ["weight"]), "weight", "[3, 16]")
+    assert_refused(each.mapped(lambda t: t.expand(6, 4, 16), ["bias"]), "bias", "head to head")
+
+
+def attention_inputs(run_attention, module, name):
+    """The queries that a model's own code hands to attention."""
+    seen = []
+
+    def record(*arguments, **options):
+        seen.extend(a for a in (*arguments, *options.values()) if isinstance(a, torch.Tensor))
+        raise StopIteration
+
+    with mock.patch.object(module, name, record), torch.no_grad(), pytest.raises(StopIteration):
+        run_attention()
+    return seen[0]
+
+
+def randomised(module, device):
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter)
+    return module.to(device).requires_grad_(False)
+
+
+def test_across_heads_is_wans_norm_and_rotation(device):
+    wan = pytest.importorskip("diffusers.models.transformers.transformer_wan")
+    attention = randomised(wan.WanAttention(384, 3, 128, processor=wan.WanAttnProcessor()), device)
+    video = torch.empty(1, 4, 2, 4, 6, device=device)
+    cos, sin = wan.WanRotaryPosEmbed(128, (1, 1, 1), 32).to(device)(video)
+    x = torch.randn(2, 48, 384, device=device)
+    expected = attention_inputs(
+        lambda: attention(x, rotary_emb=(cos, sin)), wan, "dispatch_attention_fn"
+    )
+    q, norm = attention.to_q(x).unflatten(-1, (3, 128)), attention.norm_q
+    with kernels_must_run():
+        out = fusednorm.rms_norm_rope(
+            q, norm.weight, cos.float(), sin.float(), norm.eps, interleaved=True, across_heads=True
+        )
+    torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("model", ["Olmo2", "Cohere", "Persimmon"])
+def test_other_forms_are_transformers_norms_and_rotations(device, model):
+    source = pytest.importorskip(f"transformers.models.{model.lower()}.modeling_{model.lower()}")
+    config = getattr(source, f"{model}Config")(
+        hidden_size=256, num_attention_heads=4, num_key_value_heads=4, use_qk_norm=True
+    )
+    config._attn_implementation = "eager"
+    attention = randomised(getattr(source, f"{model}Attention")(config, 0), device)
+    x, positions = torch.randn(2, 9, 256, device=device), torch.randint(99, (2, 9), device=device)
+    tables = getattr(source, f"{model}RotaryEmbedding")(config).to(device)(x, positions)
+    expected = attention_inputs(
+        lambda: attention(x, position_embeddings=tables, attention_mask=None),
+        source,
+        "eager_attention_forward",
+    ).transpose(1, 2)
+    cos, sin = (table[:, :, None] for table in tables)
+    if model == "Persimmon":  # A LayerNorm with a bias, and half of each head rotated.
+        q, norm = (
+            attention.query_key_value(x).view(2, 9, 4, 3, 64)[..., 0, :],
+            attention.q_layernorm,
+        )
+        tensors, options = {"bias": norm.bias}, {"eps": norm.eps, "rotary_dim": 32}
+    else:
+        q, norm = attention.q_proj(x).view(2, 9, 4, 64), attention.q_norm
+        form = "across_heads" if model == "Olmo2" else "interleaved"  # Cohere's weight is [H, D].
+        tensors, options = {}, {"eps": norm.variance_epsilon, form: True}
+    tensors = {"x": q, "weight": norm.weight.data, "cos": cos, "sin": sin} | tensors
+    call = Call("rms_norm_rope" if model == "Olmo2" else "layer_norm_rope", tensors, options)
+    torch.testing.assert_close(check(call).results["out"], expected)

@@ -1,6 +1,8 @@
 """A call of a public function as data, and a catalogue of random ones."""
 
+import contextlib
 import dataclasses
+from unittest import mock
 
 import torch
 
@@ -8,6 +10,7 @@ import fusednorm
 
 FP16, BF16, FP32 = DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 TABLES = ("cos", "sin")
+SEED = 0x299F31D0A4093822  # Of every Call's dropout.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +31,11 @@ class Call:
             arguments.setdefault("gate", None)
         if takes_shape and not arguments.keys() & {"normalized_shape", "scale", "gate", "cos"}:
             arguments["normalized_shape"] = (self.x.shape[arguments.get("dim", -1)],)
-        result = getattr(fusednorm, self.function)(arguments.pop("x"), **arguments)
+        if self.function == "layer_norm_rope":
+            arguments.setdefault("bias", None)
+        seeded = mock.patch("torch.randint", lambda *_, device: torch.tensor([SEED], device=device))
+        with seeded if "dropout_p" in arguments else contextlib.nullcontext():
+            result = getattr(fusednorm, self.function)(arguments.pop("x"), **arguments)
         if "residual" in arguments:
             return dict(zip(("out", "summed"), result, strict=True))
         return {"out": result}
@@ -107,6 +114,7 @@ FUSIONS = {
         {"weight": "C", "cos": "BLR", "sin": "BLR"},
         {"interleaved": True},
     ),
+    "rope_layer": ("layer_norm_rope", {"weight": "C", "bias": "C", "cos": "B1R", "sin": "B1R"}, {}),
     "layer_silu": ("layer_norm", {"weight": "C", "bias": "C"}, {"activation": "silu"}),
     "layer_pre_bias": ("layer_norm", {"weight": "C", "bias": "C", "pre_bias": "C"}, {}),
     "l2": ("l2_norm", {"weight": "C", "bias": "C"}, {"gain": 23.7}),
@@ -119,15 +127,32 @@ FUSIONS = {
     "channel_layer": ("layer_norm", {"weight": "C", "bias": "C"}, {"dim": 1}),
     "channel_rms": ("rms_norm", {"weight": "C"}, {"dim": 1}),
 }
+# A row's mask depends on its place, and a number is no tensor, so most properties leave these out.
+BRANCHES = {
+    "dropout": ("add_layer_norm", FUSIONS["add_layer"][1], {"dropout_p": 0.1}),
+    "dropout_layer_scale": ("add_layer_norm", FUSIONS["layer_scale"][1], {"dropout_p": 0.5}),
+    "dropout_drop_path": ("add_rms_norm", FUSIONS["drop_path"][1], {"dropout_p": 0.3}),
+    "damped": ("add_rms_norm", FUSIONS["add_rms"][1], {"branch_scale": 0.7}),
+    "damped_dropout": (
+        "add_rms_norm",
+        FUSIONS["add_rms"][1],
+        {"branch_scale": -3, "dropout_p": 0.2},
+    ),
+    "damped_ada": (
+        "add_adaln_modulate",
+        {"residual": "BLC", "scale": "B1C"},
+        {"branch_scale": 0.7},
+    ),
+}
 PLAIN = ("layer", "rms")
-ROPES = ("rope", "rope_interleaved")
+ROPES = ("rope", "rope_interleaved", "rope_layer")
 CHANNEL = ("channel_layer", "channel_rms", "channel_silu", "channel_l2")
 ROW_FUSIONS = tuple(name for name in FUSIONS if name not in CHANNEL)
 
 
 def make_call(fusion, shape, dtype, device, *, operands=None, rotary_width=None, **options):
     """A call with random operands. `shape` is (B, L, C); `operands` adds or respells some."""
-    function, spellings, defaults = FUSIONS[fusion]
+    function, spellings, defaults = (FUSIONS | BRANCHES)[fusion]
     spellings = {"x": "BCL" if fusion in CHANNEL else "BLC"} | spellings | (operands or {})
     spellings = {name: spelling for name, spelling in spellings.items() if spelling}
     batch, length, width = shape
@@ -145,6 +170,16 @@ def make_call(fusion, shape, dtype, device, *, operands=None, rotary_width=None,
     }
     tensors["x"] += 0.5  # With a mean of zero, LayerNorm and RMSNorm are hard to tell apart.
     return Call(function, tensors, defaults | options)
+
+
+def with_heads(call, heads, across):
+    """A rotation's columns as several heads, with statistics across them or parameters for each."""
+    size = call.x.shape[-1] // heads
+    width = min(call.tensors["cos"].shape[-1], size - size % 2)
+    call = call.mapped(lambda t: t[..., :width].unsqueeze(-2), TABLES)
+    split = ["x"] if across else ["x", "weight", "bias"]
+    call = call.mapped(lambda t: t.unflatten(-1, (heads, size)), split)
+    return call.with_options(across_heads=across, rotary_dim=width)
 
 
 def make_group_call(

@@ -6,6 +6,9 @@ import math
 import torch
 import torch.nn.functional as F
 
+from tests.support import dropout
+from tests.support.calls import SEED
+
 
 def is_grouped(call):
     return call.function in ("group_norm", "instance_norm")
@@ -77,7 +80,7 @@ def row_mean(call, values):
         return values.unflatten(-1, (-1, size)).mean(-1).repeat_interleave(size, -1)
     if "dim" in call.options:
         return values.mean(call.options["dim"], keepdim=True)
-    rank = len(call.options.get("normalized_shape", [None]))
+    rank = len(call.options.get("normalized_shape", [None])) + call.options.get("across_heads", 0)
     return values.mean(tuple(range(-rank, 0)), keepdim=True)
 
 
@@ -94,6 +97,8 @@ def aligned(call, tensors):
         if name in ("weight", "bias", "pre_bias") and "dim" in call.options:
             trailing = call.x.dim() - 1 - call.options["dim"] % call.x.dim()
             return tensor.reshape(tensor.shape + (1,) * trailing)
+        if name in ("weight", "bias") and call.options.get("across_heads"):
+            return tensor.reshape(call.x.shape[-2:])
         if name in ("scale", "shift", "branch_scale") and is_modulated(call):
             if tensor.dim() == 2:
                 return tensor[:, None]
@@ -124,12 +129,22 @@ def factors(call, tensors):
     return result
 
 
-def before_norm(call, operands):
+def dropped(call, x, sign=lambda number: number):
+    """After dropout and a branch_scale that is a number."""
+    if share := call.options.get("dropout_p"):
+        width = math.prod(call.options.get("normalized_shape", x.shape[-1:]))
+        kept = dropout.kept(SEED, x.shape, width, share).to(x.device)
+        x = x * kept * (1 / (1 - share) if share < 1 else 0)
+    return x * sign(call.options["branch_scale"]) if "branch_scale" in call.options else x
+
+
+def before_norm(call, operands, sign=lambda number: number):
     """What is normalised, from aligned factors."""
     if "pre_bias" in operands:
         return operands["x"] + operands["pre_bias"]
     if "residual" in operands:
-        return operands["residual"] + operands["x"] * operands.get("branch_scale", 1)
+        branch = dropped(call, operands["x"], sign) * operands.get("branch_scale", 1)
+        return operands["residual"] + branch
     return operands["x"] * operands["gate"] if gates_first(call) else operands["x"]
 
 
@@ -216,7 +231,7 @@ def eager(call):
     outputs = {}
     if "residual" in given:
         source = given if is_stepwise(call) else wide
-        branch = source["x"] * source.get("branch_scale", 1)
+        branch = dropped(call, source["x"]) * source.get("branch_scale", 1)
         outputs["summed"] = (wide["residual"] + branch.float()).to(dtypes["summed"])
     values = outputs["summed"].float() if outputs else before_norm(call, wide)
     if "pre_bias" in given and is_stepwise(call):
@@ -258,6 +273,8 @@ def _pytorch_norm(call, values):
     norm = F.layer_norm if is_centred(call) else F.rms_norm
     if size := call.options.get("group_size"):
         return norm(values.unflatten(-1, (-1, size)), (size,), eps=eps_of(call)).flatten(-2)
+    if call.options.get("across_heads"):
+        return norm(values, values.shape[-2:], eps=eps_of(call))
     dim = call.options.get("dim", -1)
     shape = call.options.get("normalized_shape", (values.shape[dim],))
     return norm(values.movedim(dim, -1), shape, eps=eps_of(call)).movedim(-1, dim)

@@ -50,13 +50,14 @@ def _intermediate_roundings(call):
             + oracle.is_l2(call)
             + oracle.activates(call)
             + oracle.gates_after(call)
-            + oracle.rotates(call)
+            + oracle.rotates(call) * (1 + ("bias" in call.tensors))
         )
     }
     if oracle.is_modulated(call):
         steps["out"].append(call.tensors["scale"].dtype)
+    steps["summed"] = [call.x.dtype] * len(call.options.keys() & {"dropout_p", "branch_scale"})
     if "branch_scale" in call.tensors:
-        steps["summed"] = [torch.promote_types(call.x.dtype, call.tensors["branch_scale"].dtype)]
+        steps["summed"] += [torch.promote_types(call.x.dtype, call.tensors["branch_scale"].dtype)]
     return steps
 
 
@@ -77,7 +78,7 @@ def _magnitudes(call, upstream, rounded_sum):
     centring = oracle.row_mean(call, plain) + mean.abs() * rstd / 8
     normalised = (plain + centring * oracle.is_centred(call)).requires_grad_()
 
-    before = oracle.before_norm(call, operands)
+    before = oracle.before_norm(call, operands, abs)
     out = oracle.after_norm(call, operands, normalised, first_sign=1)
     result = oracle.detached({"out": out, "summed": before})
     if not upstream:

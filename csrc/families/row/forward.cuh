@@ -80,7 +80,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   if (keeps_moments(p, row)) store_moments(row.address(p.stats), found, p.options.centre);
 
   const auto after = stages.composed([&](auto& stage) { return stage.after(p, row); });
-  End::store(p, row, moments.rstd, reducer, [&](const Coordinate& at) {
+  End::store(p, row, moments, reducer, [&](const Coordinate& at) {
     const auto affine = apply_affine<P, !Row::kHasPlainParameters>(
         All::scaled(p, moments.normalise(input(at))), p, [&] { return weight.read(at); },
         [&] { return bias.read(at); });
