@@ -14,6 +14,7 @@ from torch import Tensor
 import fusednorm
 
 EPS = 1e-6
+DROPOUT = 0.1
 FP8 = torch.float8_e4m3fn
 FP8_GROUP = 128
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -51,6 +52,8 @@ MORE_FUSIONS = [
     "add32:16384x4096",
     "chan:1x384x21x60x104",
     *(f"{kind}:16384x32x128" for kind in ("rope", "rope32", "ropeflux")),
+    "ropewan:32760x12x128",
+    "drop:65536x768",
     *(
         f"{add}fp8{scaling}:16384x{width}"
         for add in ("", "add")
@@ -91,6 +94,7 @@ class Op:
     fp32_moves: tuple[Traffic, Traffic] = ((0, 0), (0, 0))  # The same for tensors always in fp32.
     outputs: int = 1  # Output i has the shape and dtype of operand i.
     constants: int = 0  # The last operands, which get no gradient.
+    is_random: bool = False  # Then only the sizes of the full-size results can be checked.
     trains: bool = True  # Else only forward is timed.
     # (bytes of an element, *sizes): the traffic of other tensors, in each direction.
     other_moves: Callable[..., Traffic] = lambda *sizes: (0, 0)
@@ -112,6 +116,11 @@ def add_rms(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor
 def add_rms_fp32(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     normed, summed = add_rms(x, residual, weight.float())
     return normed.to(x.dtype), summed
+
+
+def drop_add_layer(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+    summed = F.dropout(x, DROPOUT) + residual
+    return layer(summed, *parameters), summed
 
 
 def by_frame(x: Tensor, scale: Tensor) -> Tensor:
@@ -170,13 +179,16 @@ def qwen_rope(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def flux_rope(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    y = rms(x, weight)
+    y = rms(x.reshape(*x.shape[: -1 - (len(weight) > x.shape[-1])], -1), weight).view(x.shape)
     first, second = y.unflatten(-1, (-1, 2)).unbind(-1)
     return (y * cos + torch.stack([-second, first], -1).flatten(-2) * sin).to(x.dtype)
 
 
 def rope(about: str, eager: Norm, fp32_tables: bool, **options: Any) -> Op:
     def operands(random: Random, tokens: int, heads: int, width: int) -> list[Tensor]:
+        if options.get("across_heads"):
+            tables = [random(tokens, 1, width).float() for _ in range(2)]
+            return [random(tokens, heads, width), random(heads * width), *tables]
         x = random(1, tokens, heads + 16, width)[:, :, :heads].transpose(1, 2)
         tables = [random(1, 1, tokens, width) for _ in range(2)]
         return [x, random(width), *(table.float() if fp32_tables else table for table in tables)]
@@ -281,6 +293,16 @@ OPS = {
         fp32_moves=((1, 1), (2, 1)),
         outputs=2,
     ),
+    "drop": Op(
+        "dropout and a residual add, then LayerNorm",
+        "ROWS WIDTH ...",
+        lambda r, *s: [r(*s), r(*s), r(s[-1]), r(s[-1])],
+        drop_add_layer,
+        lambda x, r, w, b: fusednorm.add_layer_norm(x, r, w.shape, w, b, EPS, dropout_p=DROPOUT),
+        moves=((2, 2), (3, 2)),
+        outputs=2,
+        is_random=True,
+    ),
     "gate": Op(
         "RMSNorm times SiLU of a gate",
         "ROWS WIDTH ...",
@@ -354,6 +376,7 @@ OPS = {
     ),
     "rope32": rope("the same with fp32 tables, rounded once", qwen_rope, True),
     "ropeflux": rope("the same with interleaved pairs", flux_rope, True, interleaved=True),
+    "ropewan": rope("the same across heads", flux_rope, True, interleaved=True, across_heads=True),
     **{
         f"{'add' * adds}fp8{scaling}": fp8(scaling, adds)
         for adds in (False, True)

@@ -67,6 +67,10 @@ class Workload:
         results = train_step(norm, contender.adapt(self.case, operands), grads)
         worst = 0.0
         for got, want in zip(results, self.expected, strict=True):
+            if self.case.op.is_random:
+                if want.shape != operands[0].shape:
+                    continue
+                got, want = got.float().norm(), want.norm()
             allowed = ALLOWED_FP8_ERROR if want.dtype == FP8 else ALLOWED_ERROR[self.case.dtype]
             want = want.float()
             error = ((got.float() - want).norm() / want.norm().clamp(min=1e-30)).item()

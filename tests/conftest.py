@@ -86,3 +86,13 @@ def extension(request, monkeypatch):
 def device(extension):
     """Where tensors must be for the kernels to run: "cuda", or "cpu" under the emulator."""
     return extension.device_type
+
+
+@pytest.fixture
+def case(request, extension):
+    """One fusion in one kernel family; see `in_every_family`."""
+    from tests.support.families import Case
+
+    case = Case(*request.param, extension.device_type)
+    case.plan(extension)
+    return case

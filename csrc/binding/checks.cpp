@@ -97,6 +97,9 @@ void check_forward(const Call& call, const Outputs& given) {
   TORCH_CHECK(
       in.residual.defined() ? options.summed_dtype != TorchDType::kNone : !call.scales_branch(),
       "fusednorm: branch_scale and dropout need a residual, and that a dtype for the sum");
+  TORCH_CHECK(!options.exact_sum ||
+                  (in.residual.defined() && !call.scales_branch() && !given.summed.defined()),
+              "fusednorm: only a plain sum can be normalised before it is rounded");
   TORCH_CHECK(!in.shift.defined() || (in.scale.defined() && in.shift.sizes() == in.scale.sizes()),
               "fusednorm: shift needs a scale of the same shape");
   TORCH_CHECK(!options.fp8_group || (!in.fp8_scale.defined() && options.fp8_group == kScaleGroup &&

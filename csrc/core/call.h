@@ -42,7 +42,8 @@
   OPTION(float, branch_gain)                   \
   OPTION(int, head_size)                       \
   OPTION(int, fp8_column_multiple)             \
-  OPTION(bool, fp8_power_of_two)
+  OPTION(bool, fp8_power_of_two)               \
+  OPTION(bool, exact_sum)
 
 namespace fusednorm {
 

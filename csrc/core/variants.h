@@ -28,7 +28,7 @@ enum Stage : unsigned {
   kActivate = 1 << 7,
   kPreBias = 1 << 8,
   kL2 = 1 << 9,
-  kDrop = 1 << 10,   // With kAdd: see stages/drop.cuh.
+  kDrop = 1 << 10,   // With kAdd: stages/drop.cuh, and exact_sum.
   kHeads = 1 << 11,  // With kRotate: a mean, a bias, or several heads to a row.
 };
 inline constexpr const char* kStageNames[] = {"add",      "gate",   "modulate", "centre",
@@ -52,8 +52,8 @@ inline unsigned shared_stages(const KernelParams& p) {
 }
 
 inline unsigned stages_of(const ForwardParams& p) {
-  return shared_stages(p) | (p.residual ? kAdd : 0u) | (p.scale ? kModulate : 0u) |
-         (p.quantisation.values ? kQuantise : 0u);
+  return shared_stages(p) | (p.residual ? kAdd : 0u) | (p.options.exact_sum ? kDrop : 0u) |
+         (p.scale ? kModulate : 0u) | (p.quantisation.values ? kQuantise : 0u);
 }
 
 inline unsigned stages_of(const BackwardParams& p) {

@@ -33,10 +33,18 @@ struct Add : Hooks<Row> {
       if (p.branch_scale) {
         branch = P::round(branch * read_scale(row, branch_scale, at), p.rounding.branch);
       }
-      row.keep(p.summed, at, row.write(summed, at, residual + branch));
+      const Bits rounded = row.write(summed, at, residual + branch);
+      if (!is_exact(p)) row.keep(p.summed, at, rounded);
     });
     if constexpr (Row::kIsStreaming) arch::sync_warp();
-    return &p.summed;
+    return is_exact(p) ? x : &p.summed;
+  }
+
+  // An unrounded sum has no room on chip, so each pass adds again.
+  static FUSEDNORM_DEVICE auto before(const ForwardParams& p, const Row& row) {
+    return [&](const Vector& x, const Coordinate& at) {
+      return is_exact(p) ? x + row.read(p.residual, at) : x;
+    };
   }
 
   template <class Visit>
@@ -62,6 +70,10 @@ struct Add : Hooks<Row> {
   }
 
  private:
+  static FUSEDNORM_DEVICE bool is_exact(const ForwardParams& p) {
+    return kDrops && p.options.exact_sum;
+  }
+
   static FUSEDNORM_DEVICE Vector read_scale(const Row& row, const Cursor& from,
                                             const Coordinate& at) {
     if (!kDrops || !is_one_to_a_row(from.operand)) return row.read_either(from, at);

@@ -45,29 +45,33 @@ class Rotary {
                          P::round(turned * table(sin_, at), p.rounding.sine);
       return where_rotated(sum, y, at);
     };
-    // One thread takes both vectors of a pair, so that neither is normalised twice.
-    const bool in_pairs = !Row::kIsUnaligned && !p.options.interleaved;
+    const auto own = [&](const Coordinate& at) {
+      return affine(row_.read(p.x, at), [&](const Cursor& from) { return row_.load(from, at); });
+    };
     arch::sync_warp();
     if constexpr (P::kStorage != kMixed && !kAnyHeads) {
       if (stays_packed(p)) return forward_packed(p, moments.rstd, weight, out);
     }
+    if (holds_pairs()) {
+      return row_.for_each_vector([&](const Coordinate& at) {
+        const Vector y = own(at);
+        row_.write(out, at,
+                   round_result<P>(may_rotate(at) ? rotate(y, turn_neighbours(y), at) : y, p));
+      });
+    }
     row_.for_each_vector([&](const Coordinate& at) {
-      const bool rotated = may_rotate(at);
-      if (in_pairs && rotated && in_head(at.column) >= half()) return;
-      Vector y =
-          affine(row_.read(p.x, at), [&](const Cursor& from) { return row_.load(from, at); });
-      if (rotated && holds_pairs()) {
-        y = rotate(y, turn_neighbours(y), at);
-      } else if (rotated) {
+      // One thread takes both vectors of a pair, so that neither is normalised twice.
+      if (!Row::kIsUnaligned && may_rotate(at) && in_head(at.column) >= half()) return;
+      Vector y = own(at);
+      if (may_rotate(at)) {
         const Vector partner = affine(staged_partners(p.x, at),
                                       [&](const Cursor& from) { return partners(from, at); });
         if constexpr (Row::kIsUnaligned) {
           y = rotate(y, turn(partner, at), at);
         } else {
           const Coordinate second{0, at.column + half(), N};
-          const Vector other = rotate(partner, y, second);
+          row_.write(out, second, round_result<P>(rotate(partner, y, second), p));
           y = rotate(y, -partner, at);
-          row_.write(out, second, round_result<P>(other, p));
         }
       }
       row_.write_result(out, at, round_result<P>(y, p));

@@ -22,9 +22,10 @@ def patch(model: Any, *, keep_channels_last: bool = False) -> PatchReport:
     """Switches the model's layer, RMS, L2, group and instance norms to the fused kernels, in place.
 
     A module is recognised by what it computes, not by its class: its `forward` is called on small
-    CPU tensors and compared with `n(x) * (weight + offset) + bias`, with or without a gate, in each
-    rounding order. In doubt it is left alone. A later call runs the original `forward` if its
-    dtypes, rank or arguments were not confirmed, or if anything that `forward` reads has changed.
+    CPU tensors and compared with `n(x) * (weight + offset) + bias`, with or without a gate or a
+    residual, in each rounding order. In doubt it is left alone. A later call runs the original
+    `forward` if its dtypes, rank or arguments were not confirmed, or if anything that `forward`
+    reads has changed.
 
     Modules, parameters, attributes, hooks and `state_dict` keys stay as they are. Patching again
     is harmless, and takes account of attributes changed since.

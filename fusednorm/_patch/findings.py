@@ -16,10 +16,10 @@ class Kind(NamedTuple):
     x: torch.dtype
     weight: torch.dtype | None
     bias: torch.dtype | None
-    gate: torch.dtype | None
+    second: torch.dtype | None  # The gate or the residual.
 
     def is_uniform(self) -> bool:
-        return not self.autocast and {self.weight, self.bias, self.gate} <= {self.x, None}
+        return not self.autocast and {self.weight, self.bias, self.second} <= {self.x, None}
 
 
 class Roles(NamedTuple):
@@ -34,6 +34,6 @@ class Findings(NamedTuple):
     roles: Roles = Roles(None, None)
     shapes: tuple[tuple[int, ...] | None, ...] = (None, None)  # Those parameters'.
     hold_for: Callable[[Any], bool] = lambda module: False  # Whether the formulas are a module's.
-    reason: str = ""  # Why there is no formula.
+    reason: str = ""  # Why there is no formula, or none for a second argument.
     reduces: bool = False  # Whether it took a mean or the like, and so may be a norm of some kind.
     keep_channels_last: bool = False  # The caller's wish, as `patch` takes it.

@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._op import reference
 from .._op.signature import Call
 from ..functional._common import grouped, merged, reshaped
 
@@ -16,7 +15,7 @@ from ..functional._common import grouped, merged, reshaped
 #   "input": dimensions ordered as the input's, as after elementwise operations;
 #   "contiguous": contiguous, although the normalised dimension is not the last.
 Layout = Literal["rows", "input", "contiguous"]
-Pipeline = Callable[[Call], Tensor]
+Pipeline = Callable[[Call], tuple[Tensor, Any, Any]]
 
 
 class Formula(NamedTuple):
@@ -27,6 +26,7 @@ class Formula(NamedTuple):
     reorders: frozenset[str]  # As in `Trace`.
     same_bits: bool = True  # Else the original rounds in more places, such as its statistics.
     by_frame: bool = False  # A group norm that takes each index of dimension 2 as a sample.
+    returns_sum: bool = False  # With a residual, which `spec.summed_dtype` marks.
 
 
 def evaluate(
@@ -35,11 +35,17 @@ def evaluate(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    gate: Tensor | None,
+    second: Tensor | None,
     keep_channels_last: bool = False,
-) -> Tensor | None:
+) -> Any:
     """The formula's value, laid out as the original's and no view; None if that is not possible."""
     spec, shape, count = formula.spec, x.shape, len(formula.shape) or 1
+    if spec.summed_dtype and second is not None:
+        if not (x.is_contiguous() and second.is_contiguous()):
+            return None
+        call = spec._replace(x=x, residual=second, weight=_flat(weight), bias=_flat(bias))
+        out, _, summed = pipeline(call)
+        return (out, summed) if formula.returns_sum else out
     if spec.groups and formula.reorders and not x.is_contiguous():
         return None
     if formula.by_frame:
@@ -53,15 +59,15 @@ def evaluate(
     if spec.groups or (keep_channels_last and _has_channels_last(x, spec.dim)):
         laid_out = _for_groups(formula, x, keep_channels_last)
         call = spec._replace(x=laid_out, weight=_flat(weight), bias=_flat(bias))
-        return None if laid_out is None else pipeline(call)
-    orders = {_order(tensor) for tensor in (x, gate) if tensor is not None}
+        return None if laid_out is None else pipeline(call)[0]
+    orders = {_order(tensor) for tensor in (x, second) if tensor is not None}
     if orders != {"natural"}:
         # Torch's rms_norm keeps a channels-last layout on some of its paths.
         channels_last = x.dim() in (4, 5) and x.stride(1) <= x.stride(-1)
         if formula.reorders - {"rms_norm"} or (formula.reorders and channels_last):
             return None
         if formula.layout == "input":
-            if orders != {"permuted"} or gate is not None or count > 1 or formula.group_size:
+            if orders != {"permuted"} or second is not None or count > 1 or formula.group_size:
                 return None
             if spec.dim == -1:  # Along any other dimension, the output has the input's layout.
                 x, spec = x.unsqueeze(-1), spec._replace(dim=-2)
@@ -70,16 +76,11 @@ def evaluate(
     elif formula.spec.dim != -1 and formula.layout == "rows":
         x = x.movedim(spec.dim, -1).contiguous().movedim(-1, spec.dim)
 
-    call = merged("patched norm", spec._replace(x=x, gate=gate), formula.shape or (1,))
+    call = merged("patched norm", spec._replace(x=x, gate=second), formula.shape or (1,))
     call = call._replace(weight=_flat(weight), bias=_flat(bias))
     return reshaped(
-        pipeline(grouped(call, formula.group_size) if formula.group_size else call), shape
+        pipeline(grouped(call, formula.group_size) if formula.group_size else call)[0], shape
     )
-
-
-def by_reference(call: Call) -> Tensor:
-    """The probes' pipeline."""
-    return reference.forward(call).out
 
 
 def _has_channels_last(x: Tensor, dim: int) -> bool:

@@ -10,7 +10,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._build import extension as build
 from .._op import route
-from .._op.signature import Call
 from .._op.subclasses import has_overriding_mode, is_distributed, is_ordinary
 from .._torch.private import is_any_autocast_enabled, is_function_mode_enabled, is_fx_tracing
 from .findings import Findings, Kind
@@ -23,13 +22,13 @@ ORIGINAL = "_fusednorm_original"  # On a patched class and on its forward: what 
 def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     arguments = named_arguments(original.forward)[:2]
     names = [None if a.kind is a.POSITIONAL_ONLY else a.name for a in arguments]
-    gate_may_be_none = len(arguments) == 2 and arguments[1].default is None
+    second_may_be_none = len(arguments) == 2 and arguments[1].default is None
     weight_name, bias_name = findings.roles
     guards_hold = findings.hold_for
     are_vectors = all(shape is None or len(shape) == 1 for shape in findings.shapes)
     routes = {tuple(c): _route_for(c, found, are_vectors) for c, found in findings.formulas.items()}
 
-    def fused(module: nn.Module, x: Any, gate: Any) -> Tensor | None:
+    def fused(module: nn.Module, x: Any, second: Any) -> Any:
         """The hot path: every line costs host time on every call."""
         if not isinstance(x, Tensor) or x.is_nested or not guards_hold(module):
             return None
@@ -53,7 +52,7 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
             x.dtype,
             getattr(weight, "dtype", weight),
             getattr(bias, "dtype", bias),
-            None if gate is None else gate.dtype,
+            None if second is None else second.dtype,
         ))  # fmt: skip
         if found is None:
             return None
@@ -76,13 +75,13 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
             return None
         is_usable = is_distributed if is_distributed(x) else is_ordinary
         for t, probed in zip(
-            (x, gate, weight, bias), (sizes, sizes, *findings.shapes), strict=True
+            (x, second, weight, bias), (sizes, sizes, *findings.shapes), strict=True
         ):
             if t is not None and not (is_usable(t) and t.shape == probed and t.device == x.device):
                 return None
         if route.exceeded_limit(x, shape):
             return None
-        return evaluate(_pipeline, formula, x, weight, bias, gate, findings.keep_channels_last)
+        return evaluate(route.run, formula, x, weight, bias, second, findings.keep_channels_last)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Inductor fuses the formula into its neighbours, such as a bias add or a rotation. In every
@@ -95,7 +94,7 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         if not is_watched and hasattr(type(self), ORIGINAL):
             if len(args) == 1 and not kwargs:
                 out = fused(self, args[0], None)
-            elif inputs := _bind(names, gate_may_be_none, args, kwargs):
+            elif inputs := _bind(names, second_may_be_none, args, kwargs):
                 out = fused(self, *inputs)
         return original.forward(self, *args, **kwargs) if out is None else out
 
@@ -111,20 +110,20 @@ def _route_for(call: Kind, formula: Formula, are_vectors: bool) -> tuple:
     spec, plain = formula.spec, None
     rounding = {None: "once", call.x: "stepwise"}.get(spec.step_dtype)
     is_reshaped = len(formula.shape) > 1 or formula.group_size or spec.groups
-    if rounding and are_vectors and spec.dim == -1 and not (is_reshaped or call.gate or spec.l2):
+    if rounding and are_vectors and spec.dim == -1 and not (is_reshaped or call.second or spec.l2):
         any_strides = formula.layout != "input" and not formula.reorders
         plain = (spec.eps, spec.centre, spec.weight_offset, rounding, spec.out_dtype, any_strides)
     return formula, spec.dim, formula.shape[-1] if formula.shape else 0, plain
 
 
-def _bind(names: list[Any], gate_may_be_none: bool, args: tuple, kwargs: dict) -> tuple | None:
-    """(x, gate), or None for a call with any other argument."""
+def _bind(names: list[Any], second_may_be_none: bool, args: tuple, kwargs: dict) -> tuple | None:
+    """(x, second), or None for a call with any other argument."""
     count = len(args) + len(kwargs)
     keywords = names[len(args) : count]
     if not 0 < count <= len(names) or any(name not in kwargs for name in keywords):
         return None
     x, *rest = [*args, *[kwargs[name] for name in keywords]]
-    if not rest or (rest[0] is None and gate_may_be_none):
+    if not rest or (rest[0] is None and second_may_be_none):
         return x, None
     return (x, rest[0]) if isinstance(rest[0], Tensor) else None
 
@@ -133,7 +132,3 @@ def _autocast(x: Tensor) -> str:
     """As `Kind.autocast`. Autocast for another device than x's was never probed."""
     device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
     return device_type if device_type and torch.is_autocast_enabled(device_type) else "other"
-
-
-def _pipeline(call: Call) -> Tensor:
-    return route.run(call)[0]

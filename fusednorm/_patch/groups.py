@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from .._op import reference
 from .._op.signature import KERNEL_DTYPES, Call
 from .._torch.modes import Setting, settings_under
 from . import samples
 from .findings import Findings, Kind, Roles
-from .formula import Formula, by_reference, evaluate
+from .formula import Formula, evaluate
 from .guards import all_hold
 from .subject import StandIn, Subject
 from .trace import CASTS, GROUP_OPERATIONS, REARRANGEMENTS, Refusal, Trace
@@ -183,7 +184,7 @@ def _is_by_frame(stand_in: StandIn, source: samples.Samples, placement: samples.
     if formula.shape == placement.shape and output.shape == x.shape and output.is_contiguous():
         for by_frame in [False, True][: placement.rank - 1]:
             ours = evaluate(
-                by_reference, formula._replace(by_frame=by_frame), x, weight, bias, None
+                reference.forward, formula._replace(by_frame=by_frame), x, weight, bias, None
             )
             if ours is not None and torch.allclose(ours, output, rtol=1e-4, atol=1e-4):
                 return by_frame

@@ -1,6 +1,6 @@
 """Finds out what a module computes, by calling its `forward` and comparing with our formulas.
 
-For each rank of input, fp32 calls give the axis, centring, eps, offset, gate and memory layout.
+For each rank of input, fp32 calls give the axis, centring, eps, offset, second input and layout.
 Then each mix of dtypes, with and without autocast, gives its rounding order and output dtype.
 """
 
@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, cast, get_args
 import torch
 from torch import Tensor
 
+from .._op import reference
 from .._op.signature import KERNEL_DTYPES, Call
 from .._torch.modes import Setting, settings_under
 from . import samples
 from .findings import Findings, Kind, Roles
-from .formula import Formula, Layout, by_reference, evaluate
+from .formula import Formula, Layout, evaluate
 from .groups import Chain, probe_groups
 from .guards import all_hold
 from .samples import Placement
@@ -72,16 +73,28 @@ def _probe(subject: Subject) -> Findings:
 class _Example(NamedTuple):
     """One call of the original `forward`."""
 
-    inputs: Sequence[Tensor]  # x, and the gate if any.
+    inputs: Sequence[Tensor]  # x, and the gate or residual if any.
     parameters: dict[str, Tensor]
     output: Tensor
     trace: Trace
 
     def expected(self, formula: Formula, roles: Roles) -> Any:
-        """A tensor, unless the inputs are not contiguous and the call would not be fused."""
+        """As `evaluate`: None if the inputs are not contiguous and the call would not be fused."""
         weight, bias = (self.parameters[name] if name else None for name in roles)
-        gate = self.inputs[1] if len(self.inputs) > 1 else None
-        return evaluate(by_reference, formula, self.inputs[0], weight, bias, gate)
+        second = self.inputs[1] if len(self.inputs) > 1 else None
+        return evaluate(reference.forward, formula, self.inputs[0], weight, bias, second)
+
+    def sums(self, spec: Call) -> list[Call]:
+        """`spec` with each way of rounding the sum that may be the original's, the exact first."""
+        if not spec.summed_dtype:
+            return [spec]
+        (x, residual), summed = self.inputs, self.trace.summed
+        dtype = torch.result_type(x, residual) if summed is None else summed.dtype
+        exact = (x.float() + residual).to(dtype)
+        if summed is not None and not (summed.is_contiguous() and torch.equal(summed, exact)):
+            return []
+        flags = [False] if dtype == torch.float32 else [True, False]
+        return [spec._replace(summed_dtype=dtype, exact_sum=flag) for flag in flags]
 
 
 class _Probe:
@@ -98,26 +111,19 @@ class _Probe:
         required = sum(argument.default is argument.empty for argument in arguments)
         if not arguments or required > 2:
             raise Refusal(
-                f"its forward takes {required} arguments, not an input and perhaps a gate"
+                f"its forward takes {required} arguments, not an input and perhaps one more"
             )
 
         formulas: dict[Kind, Formula] = {}
-        failures: list[Unconfirmed] = []
-        for gated, rank in itertools.product([False, True][required // 2 : len(arguments)], _RANKS):
+        failures: list[Refusal] = []
+        for second in ["", "gate", "residual"][required // 2 : 3 if arguments[1:] else 1]:
             try:
-                for placement in samples.placements(rank, shapes):
-                    try:
-                        formula, constants = self._identify(placement, gated)
-                    except Unconfirmed as failure:
-                        failures.append(failure)
-                        continue
-                    formulas.update(self._for_each_dtype(placement, gated, formula, constants))
-                    break
-            except Refusal:
-                if not (gated and formulas):
+                formulas |= self._for_each_rank(shapes, second, failures)
+            except Refusal as refusal:
+                if not second:
                     raise
-                # The optional argument is no gate. Calls that pass it keep the original forward.
-                formulas = {call: found for call, found in formulas.items() if not call.gate}
+                failures.insert(0, refusal)  # Calls that pass it keep the original forward.
+            if takes_second := any(call.second for call in formulas):
                 break
         if not formulas or self._roles is None:
             raise min(failures, key=lambda failure: failure.__cause__ is not None)
@@ -127,7 +133,25 @@ class _Probe:
         known = self._stand_in.subject.shapes
         self._stand_in.check_roles(self._roles)
         role_shapes = tuple(known[name] if name else None for name in self._roles)
-        return Findings(formulas, self._roles, role_shapes, all_hold(self._stand_in.guards()))
+        reason = f"NOT fused if given `{arguments[1].name}`" if arguments[1:] else ""
+        guards = all_hold(self._stand_in.guards())
+        return Findings(formulas, self._roles, role_shapes, guards, "" if takes_second else reason)
+
+    def _for_each_rank(
+        self, shapes: Sequence[tuple[int, ...]], second: str, failures: list[Refusal]
+    ) -> dict[Kind, Formula]:
+        """`second` is the role of the second argument, or empty for calls without one."""
+        formulas: dict[Kind, Formula] = {}
+        for rank in _RANKS:
+            for placement in samples.placements(rank, shapes):
+                try:
+                    formula, constants = self._identify(placement, second)
+                except Unconfirmed as failure:
+                    failures.append(failure)
+                    continue
+                formulas.update(self._for_each_dtype(placement, second, formula, constants))
+                break
+        return formulas
 
     def _call(
         self,
@@ -149,35 +173,42 @@ class _Probe:
             raise Unconfirmed("its output does not have its input's shape")
         return _Example(inputs, parameters, output, trace)
 
-    def _inputs(self, x: Tensor, gated: bool) -> list[Tensor]:
-        return [t.requires_grad_() for t in ([x, self._samples.gate(x)] if gated else [x])]
+    def _inputs(self, x: Tensor, second: str) -> list[Tensor]:
+        return [
+            t.requires_grad_() for t in ([x, self._samples.second(second, x)] if second else [x])
+        ]
 
-    def _identify(self, placement: Placement, gated: bool) -> tuple[Formula, set[float]]:
+    def _identify(self, placement: Placement, second: str) -> tuple[Formula, set[float]]:
         """The formula in fp32, and the constants in the module's own arithmetic."""
-        group_size = self._group_size(placement, gated)
+        group_size = self._group_size(placement, second)
         modes = settings_under(None)
         examples = []
         for width in samples.ANY_WIDTHS[: 1 if placement.shape else None]:
             x = self._samples.input(placement, placement.batch_shape(), samples.MAGNITUDES, width)
-            examples.append(self._call(placement, self._inputs(x, gated), modes))
+            examples.append(self._call(placement, self._inputs(x, second), modes))
         if examples[0].trace.uses({"normalize"}):  # Its clamp shows only in rows below its eps.
             short = [c * 1e-4 for c in examples[0].trace.constants if c > 0] or [1.0]
             x = self._samples.input(placement, placement.batch_shape(), short)
-            examples.append(self._call(placement, self._inputs(x, gated)))
+            examples.append(self._call(placement, self._inputs(x, second)))
 
-        for roles, spec in self._guesses(examples[0], placement.dim):
+        adds, is_pair = second == "residual", examples[0].trace.summed is not None
+        is_simple = placement.dim == -1 and len(placement.shape) < 2 and not group_size
+        if (is_pair and not adds) or (adds and not is_simple):
+            raise Unconfirmed("its second argument is neither a gate nor a row's residual")
+        for roles, spec in self._guesses(examples[0], placement.dim, second):
+            spec = spec._replace(summed_dtype=torch.float32 if adds else None)
             formula = Formula(spec, placement.shape, group_size, "input", frozenset())
             if all(_is_close(e.output, e.expected(formula, roles), placement) for e in examples):
                 self._roles, self._last_match = roles, [spec]
                 formula = self._with_layout(formula, roles, placement, examples[0])
-                return formula, examples[0].trace.constants
+                return formula._replace(returns_sum=is_pair), examples[0].trace.constants
         raise Unconfirmed("its output matches no supported formula")
 
-    def _group_size(self, placement: Placement, gated: bool) -> int | None:
+    def _group_size(self, placement: Placement, second: str) -> int | None:
         """One NaN in the input spreads to exactly the elements that share its statistics."""
         x = self._samples.input(placement, placement.batch_shape(), [1.0])
         x.view(-1)[0] = math.nan
-        output = self._call(placement, self._inputs(x, gated)).output
+        output = self._call(placement, self._inputs(x, second)).output
         spread = samples.as_rows(output, placement).isnan()
         size, width = int(spread.sum()), spread.shape[1]
         if size >= samples.MIN_WIDTH and spread[0, :size].all():
@@ -187,14 +218,18 @@ class _Probe:
                 return size
         raise Unconfirmed("its statistics are not taken over the last dimensions or over one axis")
 
-    def _guesses(self, example: _Example, dim: int) -> Iterator[tuple[Roles, Call]]:
-        trace, gated = example.trace, len(example.inputs) > 1
+    def _guesses(self, example: _Example, dim: int, second: str) -> Iterator[tuple[Roles, Call]]:
+        trace, gated = example.trace, second == "gate"
         used = [name for name, tensor in example.parameters.items() if id(tensor) in trace.used]
         orders = dict.fromkeys(itertools.permutations([*used, None, None][:2]))
         all_roles = [self._roles] if self._roles else [Roles(*order) for order in orders]
         if gated and dim != -1:
             return
-        yield from ((all_roles[0], spec._replace(dim=dim)) for spec in self._last_match)
+        yield from (
+            (all_roles[0], spec._replace(dim=dim))
+            for spec in self._last_match
+            if not (second and spec.l2)
+        )
 
         constants = sorted(trace.constants)
         epsilons = [c for c in constants if c > 0] + [torch.finfo(torch.float32).eps, 0.0]
@@ -205,7 +240,7 @@ class _Probe:
         spec = Call(cast(Tensor, None), dim=dim)
         if trace.uses({"normalize"}):
             for roles, eps, gain in itertools.product(all_roles, constants, [1.0, *constants]):
-                if not gated:
+                if not second:
                     yield roles, spec._replace(l2=True, eps=eps, gain=gain)
             return
         centres = (False,) if gated else (False, True)
@@ -231,7 +266,7 @@ class _Probe:
         raise Unconfirmed("its output has a memory layout that the kernels do not write")
 
     def _for_each_dtype(
-        self, placement: Placement, gated: bool, formula: Formula, constants: set[float]
+        self, placement: Placement, second: str, formula: Formula, constants: set[float]
     ) -> Iterator[tuple[Kind, Formula]]:
         roles = self._roles
         assert roles is not None
@@ -240,7 +275,7 @@ class _Probe:
         batch_shape = (rows,) + (1,) * (len(placement.batch_shape()) - 1)
         # Half of the rows are small enough to show eps, unless fp16 could not hold them.
         magnitudes = [1.0, max(math.sqrt(formula.spec.eps), 1e-4)]
-        fp32 = self._inputs(self._samples.input(placement, batch_shape, magnitudes), gated)
+        fp32 = self._inputs(self._samples.input(placement, batch_shape, magnitudes), second)
         versions = [{d: t.to(d).requires_grad_() for d in KERNEL_DTYPES} for t in fp32]
         unrounded = self._call(placement, fp32)
 
@@ -253,19 +288,23 @@ class _Probe:
                 example = self._call(placement, inputs, settings_under(autocast), parameter_dtype)
             except Unconfirmed:
                 continue
-            if example.trace.constants != constants:
+            sums = example.sums(formula.spec._replace(out_dtype=example.output.dtype))
+            is_pair = example.trace.summed is not None
+            if example.trace.constants != constants or not sums or is_pair != formula.returns_sum:
                 continue  # Such as an eps that depends on the dtype.
             computation = (formula, parameter_dtype, *dtypes, *example.trace.steps)
             if computation not in self._roundings:
-                self._roundings[computation] = _rounding(example, formula, roles, parameter_dtype)
+                self._roundings[computation] = _rounding(
+                    example, formula, sums, roles, parameter_dtype
+                )
             spec = self._roundings[computation]
             if spec or _only_rounds(example, unrounded, placement):
                 weight, bias = (parameter_dtype if name else None for name in roles)
-                gate = dtypes[1] if gated else None
-                call = Kind(placement.rank, autocast, dtypes[0], weight, bias, gate)
+                call = Kind(
+                    placement.rank, autocast, dtypes[0], weight, bias, dtypes[1] if second else None
+                )
                 found = formula._replace(reorders=frozenset(example.trace.reorders))
-                once = formula.spec._replace(out_dtype=example.output.dtype)
-                yield call, found._replace(spec=spec or once, same_bits=spec is not None)
+                yield call, found._replace(spec=spec or sums[0], same_bits=spec is not None)
 
 
 def _only_rounds(example: _Example, unrounded: _Example, placement: Placement) -> bool:
@@ -284,14 +323,18 @@ def _is_close(actual: Tensor, expected: Tensor, placement: Placement) -> bool:
 
 
 def _rounding(
-    example: _Example, formula: Formula, roles: Roles, parameter_dtype: torch.dtype
+    example: _Example,
+    formula: Formula,
+    specs: list[Call],
+    roles: Roles,
+    parameter_dtype: torch.dtype,
 ) -> Call | None:
-    """The formula's spec with the rounding order that gives the example's bits, if one does."""
+    """One of `specs`, with the rounding order that gives the example's bits, if one does."""
     actual = example.output.float()
     best, best_agreement = None, _MIN_AGREEMENT
-    for step_dtype in dict.fromkeys([None, example.inputs[0].dtype, parameter_dtype]):
-        spec = formula.spec._replace(step_dtype=step_dtype, out_dtype=example.output.dtype)
-        expected = example.expected(formula._replace(spec=spec), roles).float()
+    steps = dict.fromkeys([None, example.inputs[0].dtype, parameter_dtype])
+    for spec in (spec._replace(step_dtype=step) for step in steps for spec in specs):
+        expected = example.expected(formula._replace(spec=spec, returns_sum=False), roles).float()
         # Far below a 16-bit step, so this is equality but for fp32's own noise.
         agreement = float(torch.isclose(actual, expected, rtol=4e-6, atol=1e-6).float().mean())
         if agreement > best_agreement + (0.01 if best else 0.0):

@@ -35,7 +35,7 @@ class PatchReport:
 def describe(findings: Findings) -> str:
     """One line on the formula, for parameters of the input's dtype and no autocast."""
     uniform = {call: formula for call, formula in findings.formulas.items() if call.is_uniform()}
-    call = max(uniform, key=lambda call: (call.gate is not None, call.x == torch.bfloat16))
+    call = max(uniform, key=lambda call: (call.second is not None, call.x == torch.bfloat16))
     formula = uniform[call]
     spec = formula.spec
     if spec.groups:
@@ -50,7 +50,9 @@ def describe(findings: Findings) -> str:
         parts.append(f"weight + {spec.weight_offset:g}")
     if spec.gain != 1:
         parts.append(f"gain {spec.gain:g}")
-    if call.gate:
+    if spec.summed_dtype:
+        parts.append("residual added first")
+    elif call.second:
         parts.append(f"{spec.activation} gate {'first' if spec.gate_first else 'after'}")
     if spec.out_activation != "none":
         parts.append(f"then {spec.out_activation}")
@@ -60,7 +62,7 @@ def describe(findings: Findings) -> str:
     confirmed = {other.x for other in findings.formulas if not other.autocast}
     if missing := [str(d).removeprefix("torch.") for d in KERNEL_DTYPES if d not in confirmed]:
         parts[-1] = f"NOT fused in {' or '.join(missing)}, where it computes something else"
-    return ", ".join(parts)
+    return ", ".join(parts) + (f"; {findings.reason}" if findings.reason else "")
 
 
 def _extent(formula: Formula, rank: int) -> str:

@@ -95,8 +95,9 @@ class Samples:
         rows *= torch.tensor(scales, dtype=torch.float32, device="cpu")
         return rows.view(batch_shape + shape).movedim(-1, placement.dim).contiguous()
 
-    def gate(self, x: Tensor) -> Tensor:
-        return 2 * self._normal(x.shape)
+    def second(self, role: str, x: Tensor) -> Tensor:
+        """A residual is as small as x, so that eps still shows."""
+        return self._normal(x.shape) * (2 if role == "gate" else x)
 
     def _normal(self, shape: Sequence[int]) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")

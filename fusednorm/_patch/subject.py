@@ -132,9 +132,11 @@ class StandIn:
             raise Refusal("its forward changes an attribute or a global")
         if versions != [tensor._version for tensor in tensors]:
             raise Refusal("its forward overwrites its input or its parameters")
+        if len(inputs) > 1 and type(output) is tuple and list(map(type, output)) == [Tensor] * 2:
+            output, trace.summed = output
         if not isinstance(output, Tensor):
             raise Refusal(f"its forward returns a {type(output).__name__}, not a tensor")
-        trace.steps.append(("return", trace.describe(output)))
+        trace.steps.append(("return", trace.describe((output, trace.summed))))
         return output, trace
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:

@@ -84,6 +84,7 @@ class Trace(TorchFunctionMode):
         self.constants: set[float] = set()
         self.used: set[int] = set()  # The ids of the tensors that some step read.
         self.reduces = False
+        self.summed: Tensor | None = None  # The second result, if `forward` returned a pair.
         # The operations whose output's layout depends on the input's in ways that are not probed.
         self.reorders: set[str] = set()
         self.refusal: Refusal | None = None  # Outlives a `forward` that catches exceptions.

@@ -157,6 +157,9 @@ class _Add(Stage):
             x = x.to(wide_dtype(call))
         return cast(residual + x, call.summed_dtype, residual, call.x).contiguous()
 
+    def before(self, call: Any, x: Tensor) -> Tensor:
+        return call.x.to(x.dtype) + call.residual if call.exact_sum else x
+
     def branch(self, call: Call, x: Tensor) -> Tensor:
         factors: list[Any] = [call.branch_gain] if call.branch_gain != 1 else []
         if call.seed is not None:

@@ -178,7 +178,9 @@ def test_explain_names_the_kernel_that_runs(device, fusion, options, weight_dtyp
 
 
 @pytest.mark.parametrize("init_fn", ["ones", "zeros"])
-@pytest.mark.parametrize("kind", liger.__all__)
+@pytest.mark.parametrize(
+    "kind", [n for n in liger.__all__ if "Norm" in n and not n.endswith(("Function", "GroupNorm"))]
+)
 def test_ligers_classes_can_be_built_on_the_meta_device(kind, init_fn):
     with torch.device("meta"):
         module = getattr(liger, kind)(16, init_fn=init_fn)

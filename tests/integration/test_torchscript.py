@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import fusednorm
-from fusednorm.compat import apex, liger, mamba
+from fusednorm.compat import apex, flash_attn, liger, mamba
 from tests.stored import write
 from tests.support.launches import recorded_launches
 
@@ -26,6 +26,8 @@ def catalogue():
         "gemma liger": (liger.LigerRMSNormForGemma4(16), 1),
         "fast apex": (apex.FastLayerNorm(16), 1),
         "group apex": (apex.GroupNorm(2, 6, act="silu"), 1),
+        "flash rms": (flash_attn.RMSNorm(16, zero_centered_weight=True), 1),
+        "flash layer": (flash_attn.DropoutAddLayerNorm(16), 1),
         "mamba rms": (mamba.RMSNorm(16, group_size=8), 2),
         "mamba layer": (mamba.LayerNorm(16), 2),
     }

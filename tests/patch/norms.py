@@ -247,7 +247,7 @@ LOOK_ALIKES = {
     "tuple": (lambda s, x: (s.weight * s.normed(x), None), "tuple"),
     "three inputs": (lambda s, x, a, b: s.weight * s.normed(x), "3 arguments"),
     "gelu gate": (lambda s, x, gate: s.weight * s.normed(x) * F.gelu(gate), "gelu"),
-    "adds its second input": (lambda s, x, r: s.weight * s.normed(x + r), "no supported formula"),
+    "takes a product": (lambda s, x, r: s.weight * s.normed(x * r), "no supported formula"),
 }
 
 

@@ -213,8 +213,8 @@ def test_unconfirmed_arguments_run_the_original(device):
     x = torch.randn(ROWS, device=device)
     patched, original = patched_and_original(norms.OptionalResidual(), device)
     assert_fused_and_same(patched, original, x)
-    assert_runs_original(patched, original, x, x)
-    assert_runs_original(patched, original, x, residual=x)
+    assert_runs_original(patched, original, x, 2.0)
+    assert_runs_original(patched, original, x, residual=x[0])
     assert_runs_original(patched, original, x[0, 0])
     assert_runs_original(patched, original, x[..., :1])  # The weight broadcasts it.
     with pytest.raises(TypeError, match="unexpected keyword argument 'mask'"):

@@ -19,6 +19,9 @@ from tests.support.launches import kernels_must_run
 SMALL = [
     "gn:2x64x6x4",
     "gnL:2x64x6x4",
+    "gnT:2x64x6x4",
+    "l2:2x16x6x4",
+    "drop:1024x64",
     "in:2x8x6x4",
     "rms:6x64",
     "ln:6x33:fp32",
