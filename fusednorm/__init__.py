@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm CUDA kernels, and their fusions, for PyTorch."""
 
 from ._build.extension import is_available
+from ._fuse import FuseReport, fuse
 from ._op.library import decompositions
 from ._patch import PatchReport, patch, unpatch
 from .autograd import LayerNormFunction, RMSNormFunction
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "TUNED_HIDDEN_SIZES",
     "AdaLayerNorm",
+    "FuseReport",
     "GatedRMSNorm",
     "GroupNorm",
     "LayerNorm",
@@ -42,6 +44,7 @@ __all__ = [
     "add_rms_norm",
     "decompositions",
     "explain",
+    "fuse",
     "gated_layer_norm",
     "gated_rms_norm",
     "group_norm",

@@ -54,9 +54,13 @@ class Stage:
         return y, None
 
 
+def stages_of(call: Call) -> list[Stage]:
+    return [stage for stage in _stages if stage.applies(call)]
+
+
 def forward(call: Call, with_stats: bool = False, native: bool = True) -> Outputs:
     """Rounds where the kernels round. Differentiable to any order."""
-    stages = [stage for stage in _stages if stage.applies(call)]
+    stages = stages_of(call)
     x, stats = call.x, None
     for stage in stages:
         x = stage.prepare(call, x)
@@ -78,7 +82,7 @@ def forward(call: Call, with_stats: bool = False, native: bool = True) -> Output
         # Stepwise rounding is eager arithmetic in the operands' own dtypes, so where it applies
         # `value` is narrowed and type promotion does the rest.
         late = call.groups or any(stage.keeps_affine_wide for stage in stages)
-        value = stepped(call, _affine(call, value)) if late else _affine(call, stepped(call, value))
+        value = stepped(call, affine(call, value)) if late else affine(call, stepped(call, value))
     for stage in stages:
         value, replacement = stage.store(call, stage.after(call, value))
         stats = stats if replacement is None else replacement
@@ -194,7 +198,7 @@ def unit_of(value: Tensor, eps: float) -> Tensor:
     return 2 ** size.log2().clamp(-126, 100).floor()
 
 
-def _affine(call: Call, value: Tensor) -> Tensor:
+def affine(call: Call, value: Tensor) -> Tensor:
     weight = call.weight
     if weight is not None and call.weight_offset:
         product = value * (weight.to(wide_dtype(call)) + call.weight_offset)

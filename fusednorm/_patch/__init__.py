@@ -39,7 +39,7 @@ def patch(model: Any, *, keep_channels_last: bool = False) -> PatchReport:
         A printable report. `.patched` maps module names to their formulas, and `.skipped` maps the
         names of modules that look like norms to the reason they were left alone.
     """
-    modules = dict(_named_modules("patch", model))
+    modules = dict(named_modules("patch", model))
     unsharded, bypassed = tools.unsharded_shapes(modules.values()), tools.bypassed(modules.values())
     failures: dict[Subject, Findings] = {}
     patched, skipped = {}, {}
@@ -63,14 +63,14 @@ def patch(model: Any, *, keep_channels_last: bool = False) -> PatchReport:
     skipped = {
         name: reason
         for name, reason in skipped.items()
-        if not any(switch.is_patched(m) for m in modules[name].modules() if m is not modules[name])
+        if not any(switch.findings_of(m) for m in modules[name].modules() if m is not modules[name])
     }
     return PatchReport(patched, skipped)
 
 
 def unpatch(model: Any) -> None:
-    """Gives every patched module in the model its own class and `forward` back."""
-    for _, module in _named_modules("unpatch", model):
+    """Gives every patched or fused module in the model its own class and `forward` back."""
+    for _, module in named_modules("unpatch", model):
         switch.switch_off(module)
 
 
@@ -85,7 +85,7 @@ def _unpickle(original: type[nn.Module], keep_channels_last: bool = False) -> nn
     )
 
 
-def _named_modules(caller: str, model: Any) -> Iterator[tuple[str, nn.Module]]:
+def named_modules(caller: str, model: Any) -> Iterator[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module) and hasattr(model, "components"):  # A pipeline.
         model = nn.ModuleDict(
             {n: m for n, m in model.components.items() if isinstance(m, nn.Module)}

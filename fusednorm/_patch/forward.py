@@ -1,6 +1,5 @@
 """The `forward` of a patched class: confirmed calls on the kernels, all others on the original."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from .._build import extension as build
 from .._op import route
 from .._op.subclasses import has_overriding_mode, is_distributed, is_ordinary
 from .._torch.private import is_any_autocast_enabled, is_function_mode_enabled, is_fx_tracing
+from . import marks
 from .findings import Findings, Kind
 from .formula import Formula, evaluate
 from .subject import named_arguments
@@ -24,7 +24,7 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     names = [None if a.kind is a.POSITIONAL_ONLY else a.name for a in arguments]
     second_may_be_none = len(arguments) == 2 and arguments[1].default is None
     weight_name, bias_name = findings.roles
-    guards_hold = findings.hold_for
+    guards_hold, key = findings.hold_for, marks.key_of(findings)
     are_vectors = all(shape is None or len(shape) == 1 for shape in findings.shapes)
     routes = {tuple(c): _route_for(c, found, are_vectors) for c, found in findings.formulas.items()}
 
@@ -83,11 +83,22 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
             return None
         return evaluate(route.run, formula, x, weight, bias, second, findings.keep_channels_last)
 
+    def marked(module: nn.Module, out: Any, args: tuple, kwargs: dict) -> Any:
+        inputs = _bind(names, second_may_be_none, args, kwargs)
+        if inputs is None or not isinstance(inputs[0], Tensor):
+            return out
+        weight, bias = (
+            getattr(module, name) if name else None for name in (weight_name, bias_name)
+        )
+        autocast = _autocast(inputs[0]) if is_any_autocast_enabled() else None
+        return marks.mark(out, key, autocast, inputs[0], weight, bias, inputs[1])
+
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Inductor fuses the formula into its neighbours, such as a bias add or a rotation. In every
         # model measured, that was worth more than our faster kernels behind an opaque operator.
         if is_dynamo_compiling() or is_fx_tracing():
-            return original.forward(self, *args, **kwargs)
+            out = original.forward(self, *args, **kwargs)
+            return marked(self, out, args, kwargs) if marks.are_wanted() else out
         out = None
         is_watched = is_function_mode_enabled() and has_overriding_mode()
         # Other libraries' hooks may keep this method after `unpatch`.
@@ -98,10 +109,6 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
                 out = fused(self, *inputs)
         return original.forward(self, *args, **kwargs) if out is None else out
 
-    # Dynamo limits the compilations of each code object, so each class gets its own.
-    forward.__code__ = forward.__code__.replace()
-    functools.update_wrapper(forward, original.forward, updated=())
-    setattr(forward, ORIGINAL, original.forward)
     return forward
 
 

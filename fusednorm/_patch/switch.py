@@ -20,8 +20,8 @@ from .subject import Shapes, Subject
 _FINDINGS = "_fusednorm_findings"
 
 
-def is_patched(module: nn.Module) -> bool:
-    return hasattr(type(module), ORIGINAL)
+def findings_of(module: nn.Module) -> Findings | None:
+    return getattr(type(module), _FINDINGS, None)
 
 
 def own_class(cls: Any) -> Any:
@@ -54,19 +54,19 @@ def switch_on(
         if not findings.formulas:
             return failures.setdefault(subject, findings)
         cls = patched_class(original, findings._replace(keep_channels_last=keep_channels_last))
-    _set_class(module, cls)
+    set_class(module, cls)
     return findings
 
 
 def switch_off(module: nn.Module) -> None:
-    _set_class(module, own_class(type(module)))
+    set_class(module, own_class(type(module)))
     # A user's subclass of a patched class cannot be copied, as its `super()` calls name it.
     for cls in type(module).__mro__:
         if any(ORIGINAL in vars(base) for base in cls.__bases__):
             cls.__bases__ = tuple(vars(base).get(ORIGINAL, base) for base in cls.__bases__)
 
 
-def _set_class(module: nn.Module, inner: type) -> None:
+def set_class(module: nn.Module, inner: type) -> None:
     def wrapped(cls: Any) -> Any:
         """Those tools look for their own class on top, and may share it with other modules."""
         if not tools.is_wrapper(cls):
@@ -113,16 +113,20 @@ def patched_class(original: type[nn.Module], findings: Findings) -> type[nn.Modu
     def __setstate__(self: nn.Module, state: Any) -> None:
         original.__setstate__(self, state)
         if not switch_on(self, {}, {}, findings.keep_channels_last).formulas:
-            _set_class(self, own_class(type(self)))
+            set_class(self, own_class(type(self)))
 
+    members = {_FINDINGS: findings, "__reduce_ex__": __reduce_ex__, "__setstate__": __setstate__}
+    return switched_class(original, fused_forward(original, findings), members)
+
+
+def switched_class(original: Any, forward: Callable, members: dict[str, Any]) -> type[nn.Module]:
     def __prepare_scriptable__(self: nn.Module) -> nn.Module:
         switch_off(self)  # TorchScript cannot compile our forward.
         return getattr(self, "__prepare_scriptable__", lambda: self)()
 
-    methods: list[Callable] = [__reduce_ex__, __setstate__, __prepare_scriptable__]
-    members = {
-        ORIGINAL: original,
-        _FINDINGS: findings,
-        "forward": fused_forward(original, findings),
-    }
-    return tools.subclass(original, members | {method.__name__: method for method in methods})
+    # Dynamo limits the compilations of each code object, so each class gets its own.
+    forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, original.forward, updated=())
+    setattr(forward, ORIGINAL, original.forward)
+    own = {ORIGINAL: original, "forward": forward, "__prepare_scriptable__": __prepare_scriptable__}
+    return tools.subclass(original, own | members)

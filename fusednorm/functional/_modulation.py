@@ -1,5 +1,6 @@
 """Lines up per-sample, per-frame and per-token operands with an input of [B, ..., C]."""
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -109,7 +110,7 @@ def is_number(branch_scale: Any) -> bool:
     return not isinstance(branch_scale, Tensor) and isinstance(branch_scale, _NUMBERS)
 
 
-def is_addressable(shape: torch.Size) -> bool:
+def is_addressable(shape: Sequence[int]) -> bool:
     """Whether the leading dimensions that an operand varies along are adjacent."""
     if len(shape) < 4:
         return len(shape) > 0

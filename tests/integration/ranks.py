@@ -27,6 +27,7 @@ from torch.testing import assert_close
 import fusednorm
 from fusednorm._build import extension as build
 from fusednorm.compat.liger import LigerRMSNorm
+from tests.fuse.checks import Layer
 from tests.integration.calls import as_function, differentiate, small_call
 from tests.patch.norms import Llama
 from tests.support import compare
@@ -93,6 +94,23 @@ def check_fsdp2_from_meta(mesh):
         {name: distribute_tensor(state[name], mesh, [Shard(0)]) for name in state}
     )
     assert_data_parallel(model, single, mesh)
+
+
+def check_fuse_before_or_after_sharding(mesh):
+    for wrap in (
+        nn.parallel.DistributedDataParallel,
+        lambda model: [fully_shard(module, mesh=mesh) for module in (*model, model)][-1],
+    ):
+        for fuse_first in (True, False):
+            single = randomised(nn.Sequential(Layer(16), Layer(16)), mesh.device_type)
+            model = copy.deepcopy(single)
+            report = fusednorm.fuse(model) if fuse_first else None
+            wrapped = wrap(model)
+            report = report or fusednorm.fuse(model)
+            for module in model.modules():
+                getattr(module, "set_force_sum_reduction_for_comms", bool)(True)
+            assert_data_parallel(wrapped, single, mesh)
+            assert (report.fused, report.missed) == ({"add_rms_norm": 1}, {})
 
 
 def check_patch_before_or_after_sharding(mesh):

@@ -13,7 +13,17 @@ import fusednorm
 from fusednorm._build import toolchain
 
 PACKAGE = Path(fusednorm.__file__).parent
-LAYERS = ["_torch", "_build", "_op", "functional", "autograd", "modules", "compat", "_patch"]
+LAYERS = [
+    "_torch",
+    "_build",
+    "_op",
+    "functional",
+    "autograd",
+    "modules",
+    "compat",
+    "_patch",
+    "_fuse",
+]
 NATIVE_LAYERS = ["core", "device", "access", "stages", "families", "binding"]
 
 

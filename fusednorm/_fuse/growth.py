@@ -1,0 +1,218 @@
+"""Grows a site over its neighbours.
+
+A rule's guess holds if the stage's reference has the region's values on random float64 numbers.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from .._op import reference
+from .._op.signature import KERNEL_DTYPES, Call
+from .._torch.dynamo import always_equal, value
+from . import regions, rules
+from .nodes import erase_unused, facts, is_cast
+from .regions import Trial, agree, order_of
+from .site import Joined, Operand, Site
+
+_EXACT = 1e-12
+_CONVOLUTIONS = [
+    getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)
+]
+
+
+def forwards(site: Site) -> Site:
+    while grown := _one_stage_on(site, rules.AFTER):
+        site = grown
+    return _joined(site) or _without_widenings(rules.peeled(site))
+
+
+def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
+    dim = site.spec.dim
+    for region, end in regions.after(site.end):
+        leaves = [leaf for leaf in regions.leaves(region) if leaf is not site.end]
+        if (
+            len(leaves) > 2
+            or any(facts(node).constants for node in region)
+            or not _can_write(site, region, end)
+        ):
+            continue
+        is_polynomial = all(facts(node).is_polynomial for node in region)
+        usable = polynomial_rules if is_polynomial else [rules.activation]
+        guesses = [
+            (operands, options, view)
+            for view in _views(site, end)
+            for rule in usable
+            if view is None or rule in (rules.modulation, rules.rotation)
+            for operands, options in rule(site, region, end, leaves)
+            if options.get("head_size") or always_equal(value(end).shape[dim], site.width)
+            if not options.get("head_size") or view == order_of(value(end))
+        ]
+        if not guesses:
+            continue
+        trial = Trial(region, torch.float64, site.width)
+        [expected] = trial.run([end])
+        for operands, options, view in guesses:
+            y = {"x": Operand((site.end,))}
+            alone = Site(Call(value(end), dim=dim, **options), operands | y, end, view=view)
+            if agree(alone.evaluate(trial, _after_the_norm)[0], expected, _EXACT):
+                options |= {"step_dtype": None} if operands or options else {}
+                options["out_dtype"] = value(end).dtype
+                return site.grown(region, operands, options, end=end, view=view or site.view)
+    return None
+
+
+def _after_the_norm(call: Call) -> Any:
+    rows = reference.affine(call, call.x.movedim(call.dim, -1))
+    for stage in reference.stages_of(call):
+        rows = stage.after(call, rows)
+    return rows.movedim(-1, call.dim), None, None
+
+
+def _before_the_norm(call: Call) -> Any:
+    [stage] = reference.stages_of(call)
+    rows = stage.before(call, stage.prepare(call, call.x).movedim(call.dim, -1))
+    return rows.movedim(-1, call.dim), None, None
+
+
+def _can_write(site: Site, region: list[Node], end: Node) -> bool:
+    """Whether the kernels can give the result its strides."""
+    order = order_of(value(end))
+    if site.spec.dim == -1:
+        return order[-1] == len(order) - 1
+    is_asked = site.keeps_channels_last and any(node.target == "contiguous" for node in region)
+    return order == order_of(value(site.end)) and not is_asked
+
+
+def _views(site: Site, end: Node) -> list[tuple[int, ...] | None]:
+    """How the norm's output may have been viewed: not at all, reshaped, or as transposed heads."""
+    rank, before = value(end).dim(), value(site.end)
+    is_same = rank == before.dim() and always_equal(value(end).shape, before.shape)
+    natural, views = tuple(range(rank)), [None] * is_same
+    if site.view is not None or not site.has_rows:
+        return [*views]
+    swapped = [(*natural[:-3], rank - 2, rank - 3, rank - 1)] if rank > 2 else []
+    return [*views, *[natural] * (not is_same), *swapped]
+
+
+def _joined(site: Site) -> Site | None:
+    """Rotating a concatenation of norms is rotating each, by its part of the tables."""
+    cat: Any = next(iter(site.end.users), None)
+    if cat is None or facts(cat).ops != ["cat"] or len(site.nodes) > 1 or not site.has_rows:
+        return None
+    ends = cat.args[0] if cat.args else cat.kwargs["tensors"]
+    parts: list[Any] = [end.meta.get("site") if list(end.users) == [cat] else None for end in ends]
+    rank = value(cat).dim()
+    dim = [*facts(cat).calls[-1][1], 0][1] % rank - rank
+    if dim == -1 or len(set(ends)) < len(ends) or not all(part and part.has_rows for part in parts):
+        return None
+    whole = _one_stage_on(dataclasses.replace(site, end=cat), (rules.rotation,))
+    if (
+        whole is None
+        or whole.view
+        or not whole.has("cos")
+        or list(order_of(value(whole.end))) != [*range(rank)]
+    ):
+        return None
+
+    def share(prepare: Callable, table: Tensor, *inputs: Tensor) -> Tensor:
+        table, sizes = prepare(table), [x.shape[dim] for x in inputs]
+        is_shared = table.dim() < -dim or table.shape[dim] == 1
+        return table if is_shared else table.narrow(dim, sum(sizes[:-1]), sizes[-1])
+
+    options = {n: getattr(whole.spec, n) for n in ("interleaved", "step_dtype", "out_dtype")}
+    inputs = [part.operands["x"].nodes[0] for part in parts]
+    for index, part in enumerate(parts):
+        tables = {
+            name: Operand((*nodes, *inputs[: index + 1]), functools.partial(share, prepare))
+            for name, (nodes, prepare) in whole.operands.items()
+            if name in ("cos", "sin")
+        }
+        parts[index] = part.grown([], tables, options)
+    nodes = tuple(sorted({cat, *ends, *whole.nodes}))
+    return Joined(whole.spec, whole.operands, whole.end, nodes, parts=tuple(parts), dim=dim)
+
+
+def backwards(site: Site) -> Site:
+    [end] = site.operands["x"].nodes
+    # A sum is an output too, so it may have other users, if they come later. No other tensor may.
+    others = [user for user in end.users if user not in site.nodes]
+    is_early = any(user < site.nodes[-1] for user in others)
+    is_cast_too = any(
+        end in n.all_input_nodes and is_cast(n) and not set(n.users) <= set(site.nodes)
+        for n in site.nodes
+    )
+    if isinstance(site, Joined) or is_early or is_cast_too or site.inputs.count(end) > 1:
+        return site
+    for region in regions.before(end):
+        leaves = regions.leaves(region)
+        guesses = [guess for rule in rules.BEFORE for guess in rule(site, region, end, leaves)]
+        guesses = [guess for guess in guesses if "residual" in guess[0] or not others]
+        is_gated = any("gate" in operands for operands, _ in guesses)
+        gates = [leaf for leaf in leaves if is_gated and rules.is_gate(leaf, region)][-1:]
+        if not guesses:
+            continue
+        trial = Trial([*gates, *region], torch.float64, site.width)
+        [expected] = trial.run([end])
+        for operands, options in guesses:
+            if not all(node in trial.values for each in operands.values() for node in each.nodes):
+                continue
+            alone = Site(Call(value(end), dim=site.spec.dim, **options), operands, site.end)
+            if agree(alone.evaluate(trial, _before_the_norm)[0], expected, _EXACT):
+                is_plain = len(operands) == 2 and options.keys() == {"summed_dtype"}
+                options = options if is_plain else options | {"step_dtype": None}
+                summed = end if "residual" in operands else None
+                return _without_widenings(
+                    site.grown([*gates, *region], operands, options, summed=summed)
+                )
+    return site
+
+
+def _without_widenings(site: Site) -> Site:
+    """The kernels read a narrow operand as it is."""
+    for name, ((node, *more), prepare) in site.operands.items():
+        if more or not is_cast(node) or site.inputs.count(node) > 1:
+            continue
+        source = node.all_input_nodes[0]
+        narrow, wide = value(source).dtype, value(node).dtype
+        if narrow in KERNEL_DTYPES and wide in (narrow, torch.float32):
+            options = {} if wide == narrow else {"step_dtype": None}
+            site = site.grown([node], {name: Operand((source,), prepare)}, options)
+    return site
+
+
+@contextmanager
+def bias_apart(site: Site) -> Iterator[None]:
+    """Shows a convolution's bias as an addition, which is undone unless the norm takes it."""
+    [x] = site.operands["x"].nodes
+    found = [x, *regions.leaves(next(iter(regions.before(x)), []))]
+    node: Any = next((n for n in found if n.target in _CONVOLUTIONS and len(n.users) == 1), None)
+    if (
+        node is None
+        or len(node.args) < 3
+        or node.args[2] is None
+        or value(node).dim() != value(node.args[1]).dim()
+    ):
+        yield
+        return
+    graph, target, args, kwargs = node.graph, node.target, node.args, node.kwargs
+    sizes = [-1] + [1] * (value(node).dim() - 2)
+    with graph.inserting_before(node):
+        bare = graph.call_function(target, (*args[:2], None, *args[3:]), kwargs)
+        bias = graph.call_method("view", (args[2], sizes))
+    bare.meta["example_value"], bias.meta["example_value"] = value(node), value(args[2]).view(sizes)
+    node.target, node.args, node.kwargs = torch.add, (bare, bias), {}
+    node.meta.pop("fusednorm", None)
+    try:
+        yield
+    finally:
+        if node in bare.users:
+            node.target, node.args, node.kwargs = target, args, kwargs
+            node.meta.pop("fusednorm", None)
+            erase_unused([bare, bias])

@@ -1,0 +1,153 @@
+"""Runs of cheap operations beside a norm, and their values on random numbers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from .._op import reference
+from .._op.signature import KERNEL_DTYPES, Call
+from .._torch.dynamo import always_equal, hints, value
+from ..functional import _dropout
+from . import nodes
+from .nodes import ACTIVATIONS, facts, memories
+
+_MOST_NODES = 48
+_SMALL = 5
+
+
+def after(start: Node) -> list[tuple[list[Node], Node]]:
+    """(region, its one result) for each region that alone uses `start`, the largest first."""
+    region, found = [start], []
+    while len(region) < _MOST_NODES:
+        node = min(
+            (user for each in region for user in each.users if user not in region), default=None
+        )
+        if node is None or facts(node).dropout or not is_cheap(node):
+            break
+        region.append(node)
+        live = [each for each in region if not set(each.users) <= set(region)]
+        if len(live) == 1 and is_like(live[0], start):
+            found.append((region[1:], live[0]))
+    return found[::-1]
+
+
+def before(end: Node) -> list[list[Node]]:
+    """The full-size, elementwise regions that serve `end` alone, the largest first."""
+    region: list[Node] = []
+    found, candidates = [], [end]
+    while candidates and len(region) < _MOST_NODES:
+        node = candidates.pop(candidates.index(max(candidates)))
+        is_private = node is end or set(node.users) <= set(region)
+        is_simple = facts(node).is_polynomial and not facts(node).moves
+        if node not in region and is_private and is_like(node, end) and is_simple:
+            region.insert(0, node)
+            found.append(list(region))
+            candidates += node.all_input_nodes
+    return found[::-1]
+
+
+def is_cheap(node: Node) -> bool:
+    return facts(node).is_polynomial or (len(ops := facts(node).ops) == 1 and ops[0] in ACTIVATIONS)
+
+
+def is_like(node: Node, other: Node) -> bool:
+    result = value(node)
+    is_served = isinstance(result, Tensor) and result.dtype in KERNEL_DTYPES
+    return is_served and always_equal(result.numel(), value(other).numel())
+
+
+def leaves(region: Sequence[Node]) -> list[Node]:
+    """The tensors that it reads from outside."""
+    inputs = (each for node in region for each in node.all_input_nodes)
+    return list(dict.fromkeys(each for each in inputs if each not in region and memories(each)))
+
+
+def conflict(region: Sequence[Node]) -> str | None:
+    """Why the region cannot all run in its last node's place."""
+    first, last, read = min(region), max(region), leaves(region)
+    outside = {memory for node in read for memory in memories(node)}
+    own = {memory for node in region for memory in memories(node)}
+    everything: list[Node] = list(last.graph.nodes)
+    given = {memory for node in everything if node.op == "placeholder" for memory in memories(node)}
+    for node in everything[everything.index(first) : everything.index(last) + 1]:
+        writes = facts(node).writes
+        if node in region:
+            # The write would be lost, so nothing may be left to see it.
+            aliases = [
+                n for n in everything if n < node and n not in region and memories(n) & writes
+            ]
+            readers = [user for alias in aliases for user in alias.users if user not in region]
+            if writes & given or any(reader > node for reader in readers):
+                return "it overwrites a tensor that is used again"
+        elif writes & (outside | own) or (writes & given and outside & given):
+            return "a tensor is modified in between"
+        elif nodes.changes_mode(node):
+            return "the gradient mode changes in between"
+    return None
+
+
+class Trial:
+    """Random values for a region's leaves. Casts are left out, so that all is in one dtype."""
+
+    def __init__(self, region: Sequence[Node], dtype: torch.dtype, width: int) -> None:
+        self._region, self.dtype = sorted(region), dtype
+        # Without views, no size but the width can matter.
+        self._keeps: Callable[[int], bool] = lambda size: size == width
+        if any(facts(node).moves for node in region):
+            self._keeps = lambda size: True
+        device = value(leaves(region)[0]).device
+        self._generator = torch.Generator(device).manual_seed(0)
+        self.seed = torch.full((1,), 20261229, device=device)
+        self.values: dict[Node, Any] = {leaf: self.random(value(leaf)) for leaf in leaves(region)}
+
+    def sizes(self, example: Tensor) -> list[int]:
+        return [size if self._keeps(size) else min(size, _SMALL) for size in hints(example.shape)]
+
+    def random(self, example: Tensor) -> Tensor:
+        dtype = self.dtype.to_complex() if example.is_complex() else self.dtype
+        result = torch.empty_permuted(
+            self.sizes(example), order_of(example), dtype=dtype, device=example.device
+        )
+        return result.normal_(0.25, generator=self._generator)
+
+    def run(self, wanted: Iterable[Node]) -> list[Tensor]:
+        """Dropout has the mask of `seed`."""
+        wanted = list(wanted)
+        writes = any(facts(node).writes for node in self._region)
+        values = {
+            leaf: tensor.clone() if writes else tensor for leaf, tensor in self.values.items()
+        }
+        for node in self._region:
+            sizes = (each for each in node.all_input_nodes if each not in values)
+            values |= {each: hints([value(each)])[0] for each in sizes}
+            values[node] = self._step(node, values)
+            for each in node.all_input_nodes:
+                if each not in wanted and max(each.users) is node:
+                    del values[each]
+        return [values[node] for node in wanted]
+
+    def _step(self, node: Node, values: dict[Node, Any]) -> Any:
+        x = values[node.all_input_nodes[0]]
+        if share := facts(node).dropout:
+            return x * _dropout.factors(Call(x, seed=self.seed, dropout_p=share))
+        if nodes.is_cast(node):
+            return x if nodes.is_idle(node) else x.clone()
+        if site := node.meta.get("site"):
+            return site.evaluate(self, reference.forward, values)[0]
+        return nodes.call(node, values)
+
+
+def order_of(example: Tensor) -> tuple[int, ...]:
+    """Its dimensions as they nest in memory, the outermost first."""
+    sizes, strides = hints(example.shape), hints(example.stride())
+    varying = [dim for dim, size in enumerate(sizes) if size != 1]
+    nested = iter(sorted(varying, key=lambda dim: -strides[dim]))
+    return tuple(next(nested) if dim in varying else dim for dim in range(len(sizes)))
+
+
+def agree(ours: Tensor, theirs: Tensor, tolerance: float, floor: float = 0.0) -> bool:
+    allowed = tolerance * (theirs.norm() + floor)
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= allowed)

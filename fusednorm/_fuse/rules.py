@@ -1,0 +1,255 @@
+"""One rule a fusion. Each guesses which of a region's leaves are which operands of a stage."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from .._op.signature import KERNEL_DTYPES
+from .._torch.dynamo import always_equal, hints, value
+from ..functional._modulation import is_addressable
+from .nodes import facts, is_cast
+from .regions import order_of
+from .site import Operand, Site, ranked
+
+Guesses = Iterator[tuple[dict[str, Operand], dict[str, Any]]]  # Operands and options.
+
+
+def cast(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    if all(map(is_cast, region)):
+        yield {}, {}
+
+
+def affine(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    if not _is_open(site) or site.has("bias") or not all(_is_vector(site, n, end) for n in leaves):
+        return
+    if site.has_rows and any(value(leaf).dim() > 1 for leaf in leaves):
+        return  # The modulation of a batch of one.
+    free = ["bias"] if site.has("weight") else ["weight", "bias"]
+    for names in itertools.permutations(free, len(leaves)) if leaves else ():
+        yield (
+            {n: Operand((leaf,), torch.flatten) for n, leaf in zip(names, leaves, strict=True)},
+            {},
+        )
+
+
+def modulation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    """Also a gate, until `peeled` finds its activation."""
+    if not (_is_open(site) and (site.spec.groups or (site.has_rows and _is_natural(end)))):
+        return
+    operands: list[Any] = [_aligned(site, leaf, end) for leaf in leaves]
+    shapes = [hints(ranked(value(leaf), value(end).dim()).shape) for leaf in leaves]
+    if (
+        leaves
+        and all(operands)
+        and shapes[0] == shapes[-1]
+        and value(leaves[0]).dim() == value(leaves[-1]).dim()
+    ):
+        for order, offset in itertools.product(itertools.permutations(operands), (0.0, 1.0)):
+            yield dict(zip(("scale", "shift"), order, strict=False)), {"scale_offset": offset}
+
+
+def activation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    if leaves or site.spec.out_activation != "none" or not (_is_open(site) or site.spec.groups):
+        return
+    ops = [op for node in region for op in facts(node).ops]
+    if ops == ["sigmoid", "mul"]:
+        yield {}, {"out_activation": "silu"}
+    elif ops in (["silu"], ["relu"], ["leaky_relu"], ["gelu"]):
+        [(args, kwargs)] = [
+            call[1:] for node in region for call in facts(node).calls if call[0] in ops
+        ]
+        name = "gelu_tanh" if kwargs.get("approximate") == "tanh" else ops[0]
+        yield {}, {"out_activation": name, "negative_slope": float([*args, 0.01][1])}
+
+
+def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    *rows, head = value(end).shape
+    if not (leaves and _is_open(site) and site.has_rows and isinstance(head, int)):
+        return
+    tables = [value(leaf) for leaf in leaves]
+    if not all(
+        isinstance(t, Tensor) and t.dim() and _broadcasts(t.shape[:-1], rows) for t in tables
+    ):
+        return
+    if head != site.width:  # Across heads, which must share the tables.
+        at = order_of(value(end))[-2] - len(rows) - 1 if rows else -1
+        varies = any(
+            hints(table.shape[at : at + 1]) not in ([], [1])
+            for table in tables
+            if table.dim() >= -at
+        )
+        if varies or not always_equal(value(end).shape[at] * head, site.width):
+            return
+    readings: Any = [[(leaf, _real) for leaf in order] for order in itertools.permutations(leaves)]
+    if [table.is_complex() for table in tables] == [True]:
+        readings = [[(leaves[0], torch.real), (leaves[0], torch.imag)]]
+    elif len(tables) != 2 or any(table.is_complex() for table in tables):
+        return
+    entries = tables[0].shape[-1]
+    if not isinstance(entries, int) or not always_equal(tables[-1].shape[-1], entries):
+        return
+    for reading, interleaved, repeats in itertools.product(readings, (False, True), (1, 2)):
+        if entries * repeats <= head and entries * repeats % 2 == 0:
+            cos, sin = (
+                Operand((leaf,), functools.partial(_table, read, repeats, interleaved))
+                for leaf, read in reading
+            )
+            options = {"interleaved": interleaved, "head_size": head * (head != site.width)}
+            yield {"cos": cos, "sin": sin}, options
+
+
+def _real(table: Tensor) -> Tensor:
+    return table
+
+
+def _table(read: Callable, repeats: int, interleaved: bool, table: Tensor) -> Tensor:
+    table = read(table)
+    return (
+        table if repeats == 1 else torch.stack([table] * 2, -1 if interleaved else -2).flatten(-2)
+    )
+
+
+def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    is_allowed = site.has_rows and not site.has("cos", "gate") and site.view is None
+    if not (is_allowed and _is_natural(end) and _is_natural(site.end) and 2 <= len(leaves) <= 3):
+        return
+    gains = [constant for node in region for constant in facts(node).constants]
+    shares = [facts(node).dropout for node in region if facts(node).dropout]
+    options: dict[str, Any] = dict(zip(["branch_gain"], gains, strict=False))
+    options |= dict(zip(["dropout_p"], shares, strict=False)) | {"summed_dtype": value(end).dtype}
+    for x, residual, *scale in itertools.permutations(leaves):
+        operands: dict[str, Any] = {"x": Operand((x,)), "residual": Operand((residual,))}
+        # Two patterns over four dimensions of rows may need more than three strides.
+        if scale and value(end).dim() <= 4:
+            operands["branch_scale"] = _aligned(site, scale[0], end, may_be_one=True)
+        if (
+            _is_full(x, end)
+            and _is_full(residual, end)
+            and all(operands.values())
+            and len(gains) < 2
+        ):
+            yield operands, options
+
+
+def pre_bias(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    """A convolution's bias and a time embedding, which add up to one operand."""
+    full = [leaf for leaf in leaves if _is_full(leaf, end)]
+    terms: dict[Node, Any] = {
+        leaf: _aligned(site, leaf, end) for leaf in leaves if leaf not in full
+    }
+    if len(full) != 1 or not terms or not all(terms.values()):
+        return
+    if not site.spec.groups:
+        if not (_is_open(site) and all(_is_vector(site, term, end) for term in terms)):
+            return
+        terms = {term: Operand((term,), torch.flatten) for term in terms}
+    steps = [term.prepare for term in terms.values()]
+
+    def total(*tensors: Tensor) -> Tensor:
+        first, *others = (step(tensor) for step, tensor in zip(steps, tensors, strict=True))
+        wide = torch.promote_types(first.dtype, torch.float32)
+        return sum(others, first.to(wide)) if others else first
+
+    yield {"x": Operand((full[0],)), "pre_bias": Operand(tuple(terms), total)}, {}
+
+
+def gate_first(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    if site.has_rows and _is_open(site) and len(leaves) == 2 and _is_natural(site.end):
+        for x, gate in itertools.permutations(leaves):
+            if _is_full(x, end) and _is_full(gate, end) and is_gate(gate, region):
+                operands = {"x": Operand((x,)), "gate": Operand((gate.all_input_nodes[0],))}
+                yield operands, {"gate_first": True, "activation": facts(gate).ops[0]}
+
+
+def peeled(site: Site) -> Site:
+    """With the `1 +` of a scale taken in, or the activation that makes it a gate."""
+    if not site.has("scale") or site.spec.scale_offset:
+        return site
+    [scale], prepare = site.operands["scale"]
+    source = scale.all_input_nodes
+    if len(source) != 1 or not set(scale.users) <= set(site.nodes) or site.inputs.count(scale) > 1:
+        return site
+    if (
+        value(source[0]).dtype not in KERNEL_DTYPES
+        if isinstance(value(source[0]), Tensor)
+        else True
+    ):
+        return site
+    if (
+        site.has_rows
+        and not site.has("shift")
+        and site.view is None
+        and _is_full(scale, site.end)
+        and is_gate(scale, site.nodes)
+    ):
+        site = site.grown(
+            [scale], {"gate": Operand((source[0],))}, {"activation": facts(scale).ops[0]}
+        )
+        del site.operands["scale"]
+    elif (
+        facts(scale).ops == ["add"]
+        and facts(scale).calls[-1][1][1:] == (1,)
+        and not facts(scale).calls[-1][2]
+    ):
+        return site.grown([scale], {"scale": Operand((source[0],), prepare)}, {"scale_offset": 1.0})
+    return site
+
+
+AFTER = (cast, affine, modulation, rotation)
+BEFORE = (residual_add, pre_bias, gate_first)
+
+
+def _is_open(site: Site) -> bool:
+    """Whether nothing follows the weight and bias yet."""
+    return not site.has("scale", "gate", "cos") and site.spec.out_activation == "none"
+
+
+def is_gate(node: Node, region: Sequence[Node]) -> bool:
+    return facts(node).ops in (["silu"], ["sigmoid"]) and set(node.users) <= set(region)
+
+
+def _is_natural(node: Node) -> bool:
+    return list(order := order_of(value(node))) == sorted(order)
+
+
+def _is_served(leaf: Node) -> bool:
+    return isinstance(value(leaf), Tensor) and value(leaf).dtype in KERNEL_DTYPES
+
+
+def _is_full(leaf: Node, end: Node) -> bool:
+    return (
+        _is_served(leaf)
+        and value(leaf).dim() == value(end).dim()
+        and always_equal(value(leaf).shape, value(end).shape)
+    )
+
+
+def _broadcasts(sizes: Sequence, target: Sequence) -> bool:
+    pairs = zip(sizes[::-1], target[::-1], strict=False)
+    return len(sizes) <= len(target) and all(
+        always_equal(a, 1) or always_equal(a, b) for a, b in pairs
+    )
+
+
+def _is_vector(site: Site, leaf: Node, end: Node) -> bool:
+    return _aligned(site, leaf, end) is not None and always_equal(value(leaf).numel(), site.width)
+
+
+def _aligned(site: Site, leaf: Node, end: Node, may_be_one: bool = False) -> Operand | None:
+    """The leaf as the kernels address it, if they can."""
+    dim, rank = site.spec.dim, value(end).dim()
+    if not _is_served(leaf) or not _broadcasts(value(leaf).shape, value(end).shape):
+        return None
+    sizes = [1] * (rank - value(leaf).dim()) + hints(value(leaf).shape)
+    columns = sizes.pop(dim)
+    fits = set(sizes[1:]) <= {1} if site.spec.groups else is_addressable([*sizes, columns])
+    if not fits or columns not in (site.width, may_be_one and 1):
+        return None
+    if dim == -1 and value(leaf).dim():
+        return Operand((leaf,))
+    return Operand((leaf,), lambda tensor: ranked(tensor, rank).movedim(dim, -1))

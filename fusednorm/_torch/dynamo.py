@@ -1,0 +1,109 @@
+"""What `fuse` needs of Dynamo and its graphs beyond their public names. A slow import."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Node, Proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = ["FakeTensor", "tree_leaves"]
+
+without_compiling = torch._dynamo.run
+inductor = torch._dynamo.lookup_backend("inductor")
+
+
+@contextmanager
+def guarding_everything() -> Iterator[None]:
+    with torch._dynamo.config.patch(skip_fsdp_guards=False, suppress_errors=False):
+        yield
+
+
+def may_compile(function: Callable) -> bool:
+    return (
+        len(_debug_get_cache_entry_list(function.__code__)) < torch._dynamo.config.recompile_limit
+    )
+
+
+def value(node: Any) -> Any:
+    """A node's fake result, whose sizes may be symbolic. Anything else is its own value."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def hints(sizes: Any) -> list[int]:
+    """The sizes of the call that is being captured."""
+    return [size if isinstance(size, int) else int(size.node.hint) for size in sizes]
+
+
+def always_equal(a: Any, b: Any) -> bool:
+    return statically_known_true(sym_eq(a, b))
+
+
+def memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def computed(size: Any, before: Node) -> Any:
+    """A size as a number, or as arithmetic on the graph's inputs."""
+    if isinstance(size, int):
+        return size
+    if size.node.expr.is_number:
+        return int(size.node.expr)
+    graph, tracer = before.graph, torch.fx.proxy.GraphAppendingTracer(before.graph)
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    symbols = {
+        value(node).node.expr: Proxy(node, tracer)
+        for node in inputs
+        if isinstance(value(node), torch.SymInt)
+    }
+    with graph.inserting_before(before):
+        node = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr).node
+    node.meta.setdefault("example_value", size)
+    return node
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the ATen calls of code that runs on fake tensors, and the memory that they write."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fakes = FakeTensorMode()
+        self.calls: list[tuple[str, tuple, dict]] = []
+        self.written: set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, op._schema
+        given = (
+            dict(zip([argument.name for argument in schema.arguments], args, strict=False)) | kwargs
+        )
+        for argument in schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                tensors = tree_leaves(given.get(argument.name))
+                self.written |= {memory_of(t) for t in tensors if isinstance(t, Tensor)}
+        if op.namespace != "prim":  # Queries, such as for the device.
+            name = op.overloadpacket.__name__
+            self.calls.append(
+                (name if torch.Tag.inplace_view in op.tags else name.strip("_"), args, kwargs)
+            )
+        return op(*args, **kwargs)
+
+
+def has_hooks(module: Any) -> Any:
+    return (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+has_global_hooks = torch.nn.modules.module._has_any_global_hook
