@@ -114,7 +114,9 @@ def _from_mark(node: Any, known: dict[str, Findings], uses_inductor: bool) -> Si
         return evaluate(run, formula, x, weight, bias, second, keeps_channels_last)
 
     is_confirmed = findings and formula and _fits(formula, findings, operands, tensors)
-    out = patched(*[*tensors, reference.forward]) if is_confirmed else None
+    out = (
+        patched(x, tensors[1], tensors[2], tensors[3], reference.forward) if is_confirmed else None
+    )
     if out is not None and operands[3] is None:
         is_reshaped = len(formula.shape) > 1 or formula.group_size or formula.by_frame
         if not is_reshaped and (formula.spec.dim != -1 or order_of(value(node))[-1] == x.dim() - 1):
