@@ -1,9 +1,10 @@
-"""Times whole models with stock norms, Liger's and ours, each eager and compiled.
+"""Times whole models with stock norms, Liger's, `patch` and `fuse`, each eager and compiled.
 
 A training step is forward, backward and fused AdamW, in bf16. "Compiled" is torch.compile on each
-repeated block. Every contender compiles in its own process, all at once, and is checked against
-the stock model. Those of one model are then timed in turns, so that drifting clocks favour none.
-Exits with 1 if ours fails, or if compiled it is over 2% slower than stock compiled.
+repeated block, or for `fuse` its `inductor=True`. The first call is that of a few layers.
+Every contender compiles in its own process, all at once, and is checked against the stock model.
+Those of one model are then timed in turns, so that drifting clocks favour none. Exits with 1 if
+ours fails, or if patched and compiled it is over 2% slower than stock compiled.
 """
 
 import argparse
@@ -56,7 +57,7 @@ def plan(names: list[str]) -> dict[str, Any]:
         if importlib.util.find_spec(model.needs) is None:
             notes.append(f"`{name}` was skipped: {model.needs} is not installed.")
             continue
-        libraries = ["stock", *["liger"] * (has_liger and model.has_liger), "ours"]
+        libraries = ["stock", *["liger"] * (has_liger and model.has_liger), "ours", "fuse"]
         models[name] = {library: {mode: {} for mode in MODES} for library in libraries}
         packages.append(model.needs)
     return {"environment": runner.environment(packages), "notes": notes, "models": models}
@@ -148,7 +149,8 @@ def main() -> int:
         for worker in everyone:
             worker.stop()
     print(f"\n{table.render(results)}\n\nResults: {arguments.out}")
-    return int(bool(table.failures(models, "ours") or table.slower_compiled(models)))
+    failures = table.failures(models, "ours") + table.failures(models, "fuse")
+    return int(bool(failures or table.slower_compiled(models)))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ import fusednorm
 from examples.training import DEVICE, ON_GPU
 from fusednorm._build import extension as loader
 
-from .zoo import MODELS, Built, Size
+from .built import Built, Size
+from .zoo import MODELS
 
 MODES = ("eager", "compiled")
 # Relative error between two bf16 runs of a few layers. It keeps a wrong model out of the table.
@@ -66,6 +67,7 @@ def outcome(built: Built) -> list[Tensor]:
         return [result.float()]
     norms = [m for m in built.model.modules() if "norm" in type(m).__name__.lower()]
     groups = [list(built.model.parameters()), [p for m in norms for p in m.parameters(False)]]
+    groups = [[p for p in group if p.grad is not None] for group in groups]
     results = [torch.cat([p.grad.flatten() for p in group]).float() for group in groups if group]
     built.model.zero_grad()
     return results
@@ -79,14 +81,23 @@ def synchronize() -> None:
 class Trial:
     def __init__(self, name: str, library: str, tiny: bool) -> None:
         self.name, self.library, self.tiny = name, library, tiny
+        self.first_call: dict[str, float] = {}
 
     def load(self, size: Size) -> None:
         self.built = build(self.name, self.library, Size.TINY if self.tiny else size)
         # Liger may break the graph. For the others a break would be our fault, so it is an error.
         options = {"fullgraph": self.library != "liger", "dynamic": False}
         self.compiled = [torch.compile(block.forward, **options) for block in self.built.blocks]
+        self.classes = {}
+        for mode in MODES if self.library == "fuse" else ():
+            fusednorm.fuse(self.built.model, inductor=mode == "compiled")
+            self.classes[mode] = [(module, type(module)) for module in self.built.model.modules()]
 
     def switch_to(self, mode: str) -> None:
+        if self.library == "fuse":  # Fusing again would capture again.
+            for module, cls in self.classes[mode]:
+                module.__class__ = cls
+            return
         for block, compiled in zip(self.built.blocks, self.compiled, strict=True):
             vars(block).pop("forward", None)
             if mode == "compiled":
@@ -97,12 +108,15 @@ class Trial:
         try:
             self.load(Size.SHALLOW)
             self.switch_to(mode)
+            began = time.perf_counter()
             got = outcome(self.built)
+            synchronize()
+            self.first_call[mode] = time.perf_counter() - began
             want = outcome(build(self.name, "stock", Size.TINY if self.tiny else Size.SHALLOW))
             pairs = zip(got, want, strict=True)
             error = torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
         finally:
-            self.built = self.compiled = got = want = None
+            self.built = self.compiled = self.classes = got = want = None
             gc.collect()
             torch.cuda.empty_cache()
         if not error <= ALLOWED_ERROR:
@@ -111,6 +125,7 @@ class Trial:
 
     def start(self) -> None:
         self.load(Size.FULL)
+        self.switch_to(MODES[0])
         self.optimizer = torch.optim.AdamW(self.built.model.parameters(), 1e-5, fused=ON_GPU)
         self.step()  # Allocates the optimiser's state.
         gc.collect()
@@ -123,7 +138,7 @@ class Trial:
             self.optimizer.zero_grad()
         synchronize()
 
-    def profile(self, mode: str) -> dict[str, int]:
+    def profile(self, mode: str) -> dict[str, float]:
         """One step's peak memory, weights and optimiser state included, and our launches in it."""
         self.switch_to(mode)
         self.step()
@@ -137,10 +152,10 @@ class Trial:
         launches = len(extension.take_launches()) if extension else 0
         if extension:
             extension.record_launches(False)
-        if ON_GPU and (self.library, mode) == ("ours", "eager") and not launches:
+        if ON_GPU and self.library in ("ours", "fuse") and mode == "eager" and not launches:
             raise RuntimeError("none of our kernels ran")
         peak = torch.cuda.max_memory_allocated() if ON_GPU else 0
-        return {"peak_bytes": peak, "launches": launches}
+        return {"peak_bytes": peak, "launches": launches, "first_call_s": self.first_call[mode]}
 
     def time(self, mode: str, seconds: float) -> list[float]:
         """Wall milliseconds of each of as many steps as fill `seconds`; at least one."""

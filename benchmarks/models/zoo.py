@@ -1,9 +1,8 @@
 """The models, from their published configurations, with random weights and inputs."""
 
-import enum
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,20 +13,9 @@ from torch import Tensor, nn
 from examples import wan_block
 from examples.training import DEVICE, DTYPE
 
+from . import libraries
+from .built import Built, Size
 from .pair_block import PairBlock
-
-
-class Size(enum.Enum):
-    FULL = enum.auto()
-    SHALLOW = enum.auto()  # Few blocks of the full shapes: all the compiling, in little memory.
-    TINY = enum.auto()
-
-
-@dataclass
-class Built:
-    model: nn.Module
-    blocks: Sequence[nn.Module]  # What is compiled. Blocks of one shape share their code.
-    run: Callable[[], Tensor]  # The loss; the logits if the model is not in training mode.
 
 
 def make_qwen3(size: Size) -> Any:
@@ -181,4 +169,8 @@ MODELS = {
         fused=functools.partial(wan, block=wan_block.FusedBlock),
     ),
     "evoformer": Model("one Evoformer-style pair block, 384 residues", evoformer),
+    **{
+        name: Model(about, build, needs, has_liger=False)
+        for name, (about, needs, build) in libraries.TIMED.items()
+    },
 }
