@@ -1,6 +1,6 @@
 """Calls that write to tensors which the caller gives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._torch import private
-from . import library, reference, route, subclasses
-from .signature import FORWARD_SCHEMA, ArgumentError, Call, operands
+from . import library, route, subclasses
+from .signature import FORWARD_SCHEMA, ArgumentError, Call, operands, replaced
 
-library.LIBRARY.define(
-    f"norm_into(str caller, Tensor(a!) out, Tensor(b!)? summed, {', '.join(FORWARD_SCHEMA)}) -> ()"
-)
+_ARGUMENTS = "str caller, bool is_compiled, Tensor(a!) out, Tensor(b!)? summed"
+library.LIBRARY.define(f"norm_into({_ARGUMENTS}, {', '.join(FORWARD_SCHEMA)}) -> ()")
 _MAY_BE = {"out": "x", "residual_out": "residual"}
 
 
@@ -23,38 +22,51 @@ def run(caller: str, call: Call, shape: Sequence[int], out: Any, summed: Any = N
         out = call.x.new_empty(shape, dtype=call.out_dtype)
     if summed is None and call.residual is not None:
         summed = call.x.new_empty(shape, dtype=call.summed_dtype)
-    written = [out] if summed is None else [out, summed]
-    tensors = [*operands(call).values(), *written]
+    read, written = operands(call), _named(out, summed)
+    for name, tensor in written.items():  # A tracer has no addresses to compare.
+        for other_name, other in (read | written).items():
+            if other is tensor and other_name not in (name, _MAY_BE[name]):
+                raise _overlap(caller, name, other_name)
     is_functional = (
-        private.is_exporting() or torch.jit.is_tracing() or subclasses.is_distributed(call.x)
+        private.is_exporting() or torch.jit.is_tracing() or subclasses.is_distributed(out)
     )
     if is_functional or (not is_compiling() and private.are_transforms_active()):
         _copy(route.run(call), out, summed)
     elif (
-        is_compiling() or private.dispatch_modes() or not all(map(subclasses.is_ordinary, tensors))
+        is_compiling()
+        or private.dispatch_modes()
+        or not all(map(subclasses.is_ordinary, (read | written).values()))
     ):
-        torch.ops.fusednorm.norm_into.default(caller, out, summed, *call)
+        torch.ops.fusednorm.norm_into.default(caller, is_compiling(), out, summed, *call)
     else:
-        _write(caller, out, summed, *call)
+        _write(caller, False, out, summed, *call)
     return out, summed
 
 
-def _write(caller: str, out: Tensor, summed: Any, *fields: Any) -> None:
-    call = Call(*fields)
-    given = {"out": out} if summed is None else {"out": out, "residual_out": summed}
-    views = {n: t if t.shape == call.x.shape else t.reshape(call.x.shape) for n, t in given.items()}
+def _named(out: Tensor, summed: Tensor | None) -> dict[str, Tensor]:
+    return {"out": out} if summed is None else {"out": out, "residual_out": summed}
+
+
+def _write(caller: str, is_compiled: bool, out: Tensor, summed: Any, *fields: Any) -> None:
+    call, written = Call(*fields), _named(out, summed)
     if out.numel() == 0 or out.is_meta:
         return
-    # A reshape may have copied.
-    is_direct = all(
-        views[n].data_ptr() == t.data_ptr() and not t.is_neg() for n, t in given.items()
-    )
-    _check_overlaps(caller, operands(call), views if is_direct else given)
-    if is_direct and (extension := library.extension_for(call)):
-        extension.forward_into(call, views["out"], views.get("residual_out"))
-        torch.autograd.graph.increment_version(list(given.values()))
+    for name, tensor in written.items():
+        view = tensor if tensor.shape == call.x.shape else tensor.reshape(call.x.shape)
+        written[name] = view if view.data_ptr() == tensor.data_ptr() else tensor  # Else a copy.
+    for name, other_name in _overlaps(operands(call), written):
+        if not is_compiled or other_name in written:
+            raise _overlap(caller, name, other_name)
+        # A compiler shares memory between a tensor and its clone, or one that is needed no more.
+        call = replaced(call, **{other_name: getattr(call, other_name).clone()})
+    is_direct = all(t.shape == call.x.shape and not t.is_neg() for t in written.values())
+    # The kernels address three dimensions of rows.
+    is_addressable = summed is None or call.x.dim() <= 4 or summed.is_contiguous()
+    if is_direct and is_addressable and (extension := library.extension_for(call)):
+        extension.forward_into(call, written["out"], written.get("residual_out"))
+        torch.autograd.graph.increment_version(list(written.values()))
     else:
-        _copy(reference.forward(call), out, summed)
+        _copy(route.run(call), out, summed)
 
 
 def _copy(results: tuple[Tensor, Any, Any], out: Tensor, summed: Any) -> None:
@@ -63,24 +75,33 @@ def _copy(results: tuple[Tensor, Any, Any], out: Tensor, summed: Any) -> None:
         summed.copy_(results[2].reshape(summed.shape))
 
 
-def _check_overlaps(caller: str, read: dict[str, Tensor], written: dict[str, Tensor]) -> None:
-    for name, tensor in written.items():
+def _overlaps(read: dict[str, Tensor], written: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
+    """The names of the pairs that are not allowed."""
+    tensors = [(name, t, t.data_ptr(), _extent(t)) for name, t in (read | written).items()]
+    for name, tensor, start, extent in tensors[len(read) :]:
         if not tensor.is_contiguous() and _overlaps_itself(tensor):
-            raise ArgumentError(f"{caller}: {name} overlaps itself, with strides {tensor.stride()}")
-        memory = tensor.untyped_storage()
-        start, size = memory.data_ptr(), memory.nbytes()
-        for other_name, other in (read | written).items():
-            if (
-                other_name == name
-                or not -other.untyped_storage().nbytes() < other.data_ptr() - start < size
-            ):
-                continue
-            is_allowed = other_name == _MAY_BE[name] and _place(other) == _place(tensor)
-            if not is_allowed and _may_overlap(tensor, other):
-                raise ArgumentError(
-                    f"{caller}: {name} overlaps {'input' if other_name == 'x' else other_name}. "
-                    "out may be exactly the input, and residual_out exactly the residual"
-                )
+            yield name, name
+        for other_name, other, other_start, other_extent in tensors:
+            if other_name != name and -other_extent < other_start - start < extent:
+                is_same = other is tensor or _place(other) == _place(tensor)
+                if not (is_same and other_name == _MAY_BE[name]) and _may_overlap(tensor, other):
+                    yield name, other_name
+
+
+def _overlap(caller: str, name: str, other: str) -> ArgumentError:
+    other = {"x": "input", name: "itself"}.get(other, other)
+    return ArgumentError(
+        f"{caller}: {name} overlaps {other}. out may be exactly the input, and residual_out "
+        "exactly the residual"
+    )
+
+
+def _extent(tensor: Tensor, period: int = 0) -> int:
+    """The bytes that it spans, less any steps that are whole periods."""
+    if not period and tensor.is_contiguous():
+        return tensor.nbytes
+    spans = (step * (count - 1) for step, count in _steps(tensor) if not period or step % period)
+    return tensor.element_size() + sum(spans)
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:
@@ -104,14 +125,9 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
     """Slices of one buffer, such as queries and keys, lie apart modulo one of their strides."""
-
-    def extent(tensor: Tensor, period: int) -> int:
-        spans = (step * (count - 1) for step, count in _steps(tensor) if step % period)
-        return tensor.element_size() + sum(spans)
-
     gap = b.data_ptr() - a.data_ptr()
     periods = {2**64, *(step for step, _ in _steps(a) + _steps(b) if step)}
-    return not any(gap % p >= extent(a, p) and -gap % p >= extent(b, p) for p in periods)
+    return not any(gap % p >= _extent(a, p) and -gap % p >= _extent(b, p) for p in periods)
 
 
 library.LIBRARY.impl("norm_into", _write, "CompositeExplicitAutograd")

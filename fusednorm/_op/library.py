@@ -82,7 +82,7 @@ def gradients(b: Backward) -> Gradients:
         return reference.backward(b)
     # An operator's outputs may not alias, so a gradient that serves twice is asked for once.
     call, wanted, grads = b.call, dict(b.wanted), {}
-    is_simple = signature.uses_only(call, "weight", "bias", "scale", "scale_offset", "exact_sum")
+    is_simple = signature.uses_only(call, "weight", "bias", "scale", "scale_offset")
     shares = is_simple and "x" in wanted and wanted.get("residual") == wanted["x"]
     if shares:
         del wanted["residual"]

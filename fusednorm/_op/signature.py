@@ -72,7 +72,7 @@ class Call(NamedTuple):
     # If set, the scales are column-major, with their count of rows padded to a multiple of this.
     fp8_column_multiple: int = 0
     fp8_power_of_two: bool = False
-    exact_sum: bool = False  # Forward normalises residual + x before that is rounded.
+    exact_sum: bool = False  # For inference: normalise residual + x before that is rounded.
 
 
 OPERANDS: dict[str, Operand] = {

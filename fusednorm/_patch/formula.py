@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._op.signature import Call
+from .._op.signature import Call, operands
 from ..functional._common import grouped, merged, reshaped
 
 # How the output lies in memory, which later `view` calls and convolutions depend on.
@@ -44,8 +44,11 @@ def evaluate(
         if not (x.is_contiguous() and second.is_contiguous()):
             return None
         call = spec._replace(x=x, residual=second, weight=_flat(weight), bias=_flat(bias))
+        trains = torch.is_grad_enabled() and any(t.requires_grad for t in operands(call).values())
+        if spec.exact_sum and trains:  # Backward needs the sum that was normalised.
+            call = call._replace(exact_sum=False, summed_dtype=torch.float32)
         out, _, summed = pipeline(call)
-        return (out, summed) if formula.returns_sum else out
+        return (out, summed.to(spec.summed_dtype)) if formula.returns_sum else out
     if spec.groups and formula.reorders and not x.is_contiguous():
         return None
     if formula.by_frame:

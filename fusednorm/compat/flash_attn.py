@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._op.library import needs_derivative
 from ..functional import _checks, _dropout, add, plain
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "dropout_add_rms_norm_parallel_residual",
     "layer_norm",
     "layer_norm_fn",
+    "layer_norm_linear_fn",
     "rms_norm",
     "rms_norm_fn",
 ]
@@ -83,6 +85,27 @@ def rms_norm_fn(
         residual_in_fp32, zero_centered_weight, True, return_dropout_mask, out_dtype, out,
         residual_out,
     )  # fmt: skip
+
+
+def layer_norm_linear_fn(
+    x: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor | None,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    is_rms_norm: bool = False,
+) -> Any:
+    """A linear layer on `layer_norm_fn`'s result, then the sum if `prenorm`."""
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    terms = _Sum(x, None, residual, residual_in_fp32, 0.0, False)
+    [y], summed, _ = _run(terms, [(norm_weight, norm_bias)], is_rms_norm, eps=eps, out_dtype=dtype)
+    bias = None if linear_bias is None else linear_bias.to(dtype)
+    return _packed([nn.functional.linear(y, linear_weight.to(dtype), bias)] + [summed] * prenorm)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -196,16 +219,15 @@ def _run(
     add_norm: Any = add.add_rms_norm if is_rms else add.add_layer_norm
     first = {"weight": parameters[0][0], "bias": parameters[0][1], **options}
     # Theirs writes to given tensors in training too.
-    written = (
-        dict(zip(("out", "residual_out"), given, strict=True))
-        if not torch.is_grad_enabled()
-        else {}
-    )
+    read = (x, residual, scale, *given, *parameters[0])
+    trains = any(t is not None and needs_derivative(t) for t in read)
     if residual is None and scale is None and not share and x is terms.x and x.dtype == dtype:
-        out, summed = norm(x, width, **first), x
+        summed = x if given[1] is None else given[1].copy_(x)
+        out = norm(x, width, **first, out=None if trains else given[0])
     else:
         first |= {"branch_scale": scale, "residual_dtype": dtype, "dropout_p": share}
-        out, summed = add_norm(x, residual, width, **first, **written)
+        first |= {} if trains else {"out": given[0], "residual_out": given[1]}
+        out, summed = add_norm(x, residual, width, **first)
     out, summed = (
         result if target is None or target is result else target.copy_(result)
         for target, result in zip(given, (out, summed), strict=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._op.library import needs_derivative
 from .._op.signature import KERNEL_DTYPES, ArgumentError, Call, operands
+from .._torch import private
 
 _DTYPES = (*KERNEL_DTYPES, torch.float64)
 _DTYPE_NAMES = "float16, bfloat16, float32 or float64"
@@ -195,6 +196,8 @@ def outputs(caller: str, call: Call, out: Any, residual_out: Any = None, also: A
                 f"{caller}: {name} has shape {list(tensor.shape)} and dtype {tensor.dtype}, but "
                 f"that result has shape {list(call.x.shape)} and dtype {dtype}"
             )
+        if not (torch.is_grad_enabled() or private.has_tangents()):
+            continue
         read = (tensor, also, *operands(call).values())
         if any(isinstance(t, Tensor) and needs_derivative(t) for t in read):
             raise ArgumentError(

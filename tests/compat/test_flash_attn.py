@@ -114,3 +114,22 @@ def test_the_modules_drop_only_in_training(device, build, keys):
     assert not torch.equal(module(x, residual), module(x, residual))
     with kernels_must_run():
         assert_near(module.eval()(x, residual), normalised(x + residual, 1e-6, len(keys) == 2))
+
+
+def test_the_input_is_the_sum_even_if_it_is_overwritten(device):
+    x, weight = (t.detach() for t in random(["x", "weight"], device, FP32).values())
+    before, summed = x.clone(), torch.empty_like(x)
+    flash_attn.rms_norm_fn(x, weight, None, out=x, residual_out=summed)
+    assert torch.equal(summed, before)
+    assert_near(x, normalised(before, 1e-6) * weight)
+    with pytest.raises(ValueError, match="out overlaps residual"):
+        flash_attn.rms_norm_fn(x, weight, None, summed, out=summed)
+
+
+def test_a_linear_layer_may_follow(device):
+    tensors = random(["x", "weight", "bias", "residual"], device, FP32)
+    x, weight, bias, residual = tensors.values()
+    matrix = torch.randn(7, 48, device=device)
+    results = flash_attn.layer_norm_linear_fn(x, weight, bias, matrix, None, residual, prenorm=True)
+    y, summed = formula(tensors, (None, None), 0, True)
+    assert_matches(results, [y @ matrix.double().t(), summed], tensors)

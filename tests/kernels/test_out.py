@@ -58,6 +58,30 @@ def test_normalized_shape_may_have_several_dimensions(device, layout):
     call = call.with_options(normalized_shape=(4, 8))
     copy = call.mapped(LAYOUTS.get(layout, torch.clone))
     assert_matches_formula(call, {}, over_its_inputs(copy)[0]())
+    mixed = call.mapped(torch.clone).mapped(LAYOUTS["chunk"], ["residual"])
+    with kernels_must_run():
+        assert_matches_formula(call, {}, over_its_inputs(mixed)[0]())
+
+
+def test_rows_may_need_more_strides_than_the_kernels_have(device):
+    x, residual = torch.randn(2, 3, 3, 3, 3, 8, device=device)[:, :2, :2, :2, :2]
+    expected = fusednorm.add_rms_norm(x, residual, 8)
+    fusednorm.add_rms_norm(x, residual, 8, out=x, residual_out=residual)
+    torch.testing.assert_close((x, residual), expected)
+
+
+def test_a_compiler_may_share_the_memory_of_a_clone(device):
+    def block(x):
+        h = x @ x
+        first = fusednorm.add_rms_norm(h, x, 8, residual_out=h.clone())
+        h = x @ x.t()
+        stream = h.clone()
+        return first, fusednorm.add_rms_norm(h, stream, 8, out=h, residual_out=stream)
+
+    x = torch.randn(8, 8, device=device)
+    torch.testing.assert_close(torch.compile(block, fullgraph=True)(x), block(x))
+    with pytest.raises(ValueError, match="out overlaps residual"):
+        torch.compile(lambda x, r: fusednorm.add_rms_norm(x, r, 8, out=r))(x, x + 1)
 
 
 def test_one_output_may_be_given_alone(device):

@@ -87,10 +87,25 @@ def test_the_add_is_fused_with_the_originals_bits(device, kind, dtype):
 def test_an_unrounded_sum_is_normalised_in_every_family(case):
     patched, original = patched_and_original(Serving(case.shape[-1]), case.device, BF16)
     x, residual = torch.randn(2, *case.shape, device=case.device, dtype=BF16)
-    with kernels_must_run():
+    with kernels_must_run(), torch.no_grad():
         out, summed = patched(x, residual)
     assert_same_bits({"summed": summed}, {"summed": x + residual})
     assert (out == original(x, residual)[0]).double().mean() > 0.99
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_unrounded_sum_may_exceed_the_inputs_dtype(device, trains):
+    patched, original = patched_and_original(Serving(), device, torch.float16)
+    x, residual = (4e4 + 4e3 * torch.randn(2, 5, 64, device=device)).half()
+    with kernels_must_run(), torch.set_grad_enabled(trains):
+        out = patched(x, residual)[0]
+    torch.testing.assert_close(out, expected := original(x, residual)[0], rtol=2e-3, atol=0)
+    if trains:
+        grads = [
+            torch.autograd.grad(y.sum(), m.weight)[0]
+            for y, m in ((out, patched), (expected, original))
+        ]
+        torch.testing.assert_close(*grads, rtol=2e-3, atol=0)
 
 
 LOOK_ALIKES = {
