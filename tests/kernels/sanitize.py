@@ -40,6 +40,10 @@ def exercise(extension):
             case = families.Case(fusion, family, "cpu")
             case.plan(extension)
             launched.update(checked(case.call(DTYPES[(i + j) % len(DTYPES)]), device))
+    for family in families.families_of("add_rms", combined=True):
+        case = families.Case("add_rms", family, "cpu")
+        case.plan(extension)
+        launched.update(checked_over_its_inputs(case.call(DTYPES[1]), device))
     plan_for(extension)
     for fusion, width, across in itertools.product(ROPES[1:], (1536, 75), (False, True)):
         call = make_call(fusion, (2, 5, width), DTYPES[1], "cpu")
@@ -63,6 +67,14 @@ def checked(call, device):
     return names
 
 
+def checked_over_its_inputs(call, device):
+    moved = call.mapped(lambda t: t.to(device, copy=True))
+    with kernels_must_run() as names:
+        results = moved.with_options(out=moved.x, residual_out=moved.tensors["residual"])()
+    assert_matches_formula(call, {}, {name: t.cpu() for name, t in results.items()})
+    return names
+
+
 def exercise_fp8(extension):
     device, launched = extension.device_type, set()
     for i, (fusion, scaling) in enumerate(itertools.product(("layer", "add_rms"), fp8.SCALINGS)):
@@ -72,7 +84,8 @@ def exercise_fp8(extension):
             call = fp8.call_in_family(case, DTYPES[(i + j) % len(DTYPES)], scaling)
             moved = call.mapped(lambda t: t.to(device))
             with kernels_must_run() as names:
-                results = fp8.apply(moved, **fp8.options_for(scaling, device))
+                layout = ("row_major", "column_major_aligned")[j % 2]
+                results = fp8.apply(moved, scale_layout=layout, **fp8.options_for(scaling, device))
             results = {name: t.cpu() for name, t in results.items()}
             fp8.assert_matches_formula(call, results, **fp8.options_for(scaling, "cpu"))
             launched.update(names)
