@@ -83,11 +83,10 @@ def _before_the_norm(call: Call) -> Any:
 
 def _can_write(site: Site, region: list[Node], end: Node) -> bool:
     """Whether the kernels can give the result its strides."""
-    order = order_of(value(end))
     if site.spec.dim == -1:
-        return order[-1] == len(order) - 1
+        return regions.lies_in_rows(end)
     is_asked = site.keeps_channels_last and any(node.target == "contiguous" for node in region)
-    return order == order_of(value(site.end)) and not is_asked
+    return order_of(value(end)) == order_of(value(site.end)) and not is_asked
 
 
 def _views(site: Site, end: Node) -> list[tuple[int, ...] | None]:

@@ -17,7 +17,7 @@ from .._patch.findings import Findings, Kind
 from .._patch.formula import evaluate
 from .._torch.dynamo import hints, value
 from .nodes import OPAQUE, erase_unused
-from .regions import order_of
+from .regions import lies_in_rows
 from .site import Operand, Site
 
 _TORCHS = {
@@ -80,7 +80,7 @@ def _from_torch(node: Any) -> Site | None:
         spec = spec._replace(dim=1 - x.dim(), groups=given.get("num_groups", x.shape[1]))
         if given.get("running_mean") is not None or not given.get("use_input_stats", True):
             return None
-    elif len(given["normalized_shape"]) != 1:
+    elif len(given["normalized_shape"]) != 1 or not lies_in_rows(node):
         return None
     if not (isinstance(eps, int | float) and isinstance(spec.groups, int)):
         return None
@@ -119,7 +119,7 @@ def _from_mark(node: Any, known: dict[str, Findings], uses_inductor: bool) -> Si
     )
     if out is not None and operands[3] is None:
         is_reshaped = len(formula.shape) > 1 or formula.group_size or formula.by_frame
-        if not is_reshaped and (formula.spec.dim != -1 or order_of(value(node))[-1] == x.dim() - 1):
+        if not is_reshaped and (formula.spec.dim != -1 or lies_in_rows(node)):
             named = dict(zip(("x", "weight", "bias"), operands, strict=False))
             return _site(node, formula.spec, keeps_channels_last, **named)
     inputs = node.all_input_nodes

@@ -148,6 +148,11 @@ def order_of(example: Tensor) -> tuple[int, ...]:
     return tuple(next(nested) if dim in varying else dim for dim in range(len(sizes)))
 
 
+def lies_in_rows(node: Node) -> bool:
+    """Whether its last dimension is the innermost, as the row kernels write it."""
+    return order_of(value(node))[-1] == value(node).dim() - 1
+
+
 def agree(ours: Tensor, theirs: Tensor, tolerance: float, floor: float = 0.0) -> bool:
     allowed = tolerance * (theirs.norm() + floor)
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= allowed)

@@ -355,3 +355,10 @@ def test_random_blocks(device, seed):
     batch, length = choose.choice([(1, 6), (6, 6), (3, 5)])
     shapes = [(batch, length, WIDTH)] * 2 + [(batch, 1, WIDTH)] + [(length, WIDTH)] * 2
     check(block, shapes, device, choose.choice([BF16, FP32]))
+
+
+def test_a_norm_whose_result_is_not_in_rows(device):
+    def block(m, x):
+        return F.rms_norm(x.permute(0, 3, 1, 2), (WIDTH,)), m.ln(x)
+
+    check(block, [(2, 3, WIDTH, WIDTH)], device)
