@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from .._op.signature import KERNEL_DTYPES
-from .._torch.dynamo import Recorder, computed, hints, memory_of, tree_leaves, value
+from .._torch.dynamo import Recorder, computed, hints, memory_of, tree_leaves, value, varying
 
 COPIES = {"to_copy", "clone", "contiguous", "alias"}
 ARITHMETIC = {"add", "sub", "rsub", "mul", "neg", "addcmul"}
 ACTIVATIONS = {"silu", "relu", "leaky_relu", "gelu", "sigmoid"}
+_CUTS = {"slice", "select", "unbind", "split", "split_with_sizes"}
 _MOVES = {"view", "unsafe_view", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze"}
-_MOVES |= {"slice", "select", "unbind", "split", "split_with_sizes", "cat", "stack", "flip", "roll"}
+_MOVES |= {*_CUTS, "cat", "stack", "flip"}
 _MOVES |= {"copy", "empty_like", "zeros_like", "view_as_complex", "view_as_real", "complex"}
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double"}
 _DTYPES = (*KERNEL_DTYPES, torch.float64, torch.complex64, torch.complex128)
@@ -66,11 +67,10 @@ def _is_number(argument: Any) -> bool:
 
 def facts(node: Node) -> Facts:
     if "fusednorm" not in node.meta:
-        inputs = {memory for each in node.all_input_nodes for memory in memories(each)}
         try:
             node.meta["fusednorm"] = _observe(node)
         except Exception:  # Then it may do anything to its inputs.
-            node.meta["fusednorm"] = OPAQUE._replace(writes=inputs)
+            node.meta["fusednorm"] = OPAQUE._replace(writes=memories(*node.all_input_nodes))
     return node.meta["fusednorm"]
 
 
@@ -102,21 +102,23 @@ def _observe(node: Node) -> Facts:
         values = {each: stand_in(value(each)) for each in node.all_input_nodes}
         with recorder:
             call(node, values)
-    calls = recorder.calls
-    results = [t for t in tree_leaves(value(node)) if isinstance(t, Tensor)]
-    device = tree_leaves(value(tensors[0]))[0].device
-    is_odd = any(t.dtype not in _DTYPES or t.device != device for t in results)
-    # A symbolic number would be taken for a constant, and a cut gradient shows in no value.
-    is_sized = len(tensors) < len(values) and not _MOVES.intersection(name for name, *_ in calls)
-    is_cut = (
-        any(value(each).requires_grad for each in tensors if isinstance(value(each), Tensor))
-        and not calls
-        and not all(t.requires_grad for t in results)
-    )
-    if is_odd or is_cut or (is_sized and calls) or not (results or node.target is operator.setitem):
-        calls = calls + OPAQUE.calls
-    return Facts(
-        calls, {stand_ins[memory][0] for memory in recorder.written if memory in stand_ins}
+    writes = {stand_ins[memory][0] for memory in recorder.written if memory in stand_ins}
+    is_sized = len(tensors) < len(values)
+    is_hidden = _hides_something(node, {name for name, *_ in recorder.calls}, is_sized)
+    return Facts(recorder.calls + OPAQUE.calls * is_hidden, writes)
+
+
+def _hides_something(node: Node, names: set[str], takes_symbols: bool) -> bool:
+    """Whether it does what its values at one size and in one dtype would not show."""
+    inputs, results = _tensors(*node.all_input_nodes), _tensors(node)
+    is_odd = any(t.dtype not in _DTYPES or t.device != inputs[0].device for t in results)
+    is_detached = any(t.requires_grad for t in inputs) and not all(t.requires_grad for t in results)
+    return bool(
+        is_odd
+        or (is_detached and not names)
+        or (takes_symbols and not names & _MOVES)  # They would be taken for constants.
+        or (names & _CUTS and len({*map(varying, inputs + results)}) > 1)  # It may span all today.
+        or not (results or node.target is operator.setitem)
     )
 
 
@@ -127,8 +129,12 @@ def call(node: Node, values: dict[Node, Any]) -> Any:
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def memories(node: Node) -> set[int]:
-    return {memory_of(t) for t in tree_leaves(value(node)) if isinstance(t, Tensor)}
+def _tensors(*nodes: Node) -> list[Tensor]:
+    return [t for t in tree_leaves([*map(value, nodes)]) if isinstance(t, Tensor)]
+
+
+def memories(*nodes: Node) -> set[int]:
+    return set(map(memory_of, _tensors(*nodes)))
 
 
 def is_cast(node: Node) -> bool:
@@ -141,7 +147,7 @@ def is_idle(node: Node) -> bool:
 
 def changes_mode(node: Node) -> bool:
     """As a switch of the gradient mode or the stream does. Our calls ignore autocast."""
-    has_tensors = any(map(memories, (node, *node.all_input_nodes)))
+    has_tensors = memories(node, *node.all_input_nodes)
     is_autocast = "autocast" in getattr(node.target, "__name__", "")
     return node.op.startswith("call_") and value(node) is None and not (has_tensors or is_autocast)
 

@@ -40,8 +40,14 @@ def value(node: Any) -> Any:
 
 
 def hints(sizes: Any) -> list[int]:
-    """The sizes of the call that is being captured."""
-    return [size if isinstance(size, int) else int(size.node.hint) for size in sizes]
+    """The sizes, or other numbers, of the call that is being captured."""
+    return [n if isinstance(n, int) else n.node.pytype(n.node.hint) for n in sizes]
+
+
+def varying(tensor: Tensor) -> tuple:
+    """Those of its sizes that a later call may change."""
+    sizes = (size.node.expr for size in tensor.shape if isinstance(size, torch.SymInt))
+    return tuple(size for size in sizes if not size.is_number)
 
 
 def always_equal(a: Any, b: Any) -> bool:

@@ -362,3 +362,29 @@ def test_a_norm_whose_result_is_not_in_rows(device):
         return F.rms_norm(x.permute(0, 3, 1, 2), (WIDTH,)), m.ln(x)
 
     check(block, [(2, 3, WIDTH, WIDTH)], device)
+
+
+def first_rows_scaled(m, x, a, p):
+    y = m.ln(x)
+    y[:, :6].mul_(a)
+    return y
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        first_rows_scaled,
+        lambda m, x, a, p: (m.ln(x) * a).roll(6, 1),
+        lambda m, x, a, p: m.ln(F.dropout1d(x, p) + x.sin()),
+    ],
+)
+@torch.no_grad()
+def test_what_holds_only_for_the_captured_numbers_is_left_alone(device, block):
+    fused, original, _ = fused_and_original(Block(block), device)
+    for length in (5, 6, 7):
+        inputs = [torch.randn(shape, device=device) for shape in ((2, length, WIDTH), SAMPLE)]
+        outputs = []
+        for model in (fused, original):
+            torch.manual_seed(0)
+            outputs.append(model(*inputs, length / 10))
+        torch.testing.assert_close(*outputs)
