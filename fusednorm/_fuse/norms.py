@@ -151,6 +151,8 @@ def _erase_ancestors(nodes: list[Node]) -> None:
     """Those that served only the norm's original code."""
     while nodes:
         node = nodes.pop(nodes.index(max(nodes)))
+        if isinstance(value(node), torch.SymFloat):
+            float(value(node))  # Adds a guard, because the formula has it as a constant.
         if not node.users and node.op.startswith("call_"):
             nodes = list({*nodes, *node.all_input_nodes})
             node.graph.erase_node(node)

@@ -119,6 +119,14 @@ def test_a_change_after_capture_is_noticed(device, change, monkeypatch):
     assert_close(fused(x), original(x), rtol=1e-3, atol=1e-3)
 
 
+def test_an_eps_that_dynamo_has_made_symbolic_is_guarded(device):
+    fused, original, _ = fused_and_original(Layer(), device)
+    for eps, length in ((1e-6, 5), (5.0, 5), (1e-6, 6), (9.0, 6)):
+        fused.norm.variance_epsilon = original.norm.variance_epsilon = eps
+        x = torch.randn(2, length, WIDTH, device=device)
+        assert_close(fused(x), original(x), rtol=1e-3, atol=1e-3)
+
+
 def test_autocast(device):
     fused, original, report, x = stack(device, 1)
     with torch.autocast(device, BF16):
