@@ -65,22 +65,25 @@ def leaves(region: Sequence[Node]) -> list[Node]:
     return list(dict.fromkeys(each for each in inputs if each not in region and memories(each)))
 
 
-def conflict(region: Sequence[Node]) -> str | None:
+def conflict(region: Sequence[Node], summed: Node | None) -> str | None:
     """Why the region cannot all run in its last node's place."""
     first, last, read = min(region), max(region), leaves(region)
-    outside = {memory for node in read for memory in memories(node)}
-    own = {memory for node in region for memory in memories(node)}
     everything: list[Node] = list(last.graph.nodes)
-    given = {memory for node in everything if node.op == "placeholder" for memory in memories(node)}
-    for node in everything[everything.index(first) : everything.index(last) + 1]:
+    given = memories(*last.graph.find_nodes(op="placeholder"))  # Any of these may be one tensor.
+    outside, own = memories(*read), memories(*region)
+    trains = any(getattr(value(node), "requires_grad", False) for node in region)
+    saved = outside | memories(summed) if summed else outside
+    for node in (each for each in everything if each >= first and (trains or each <= last)):
         writes = facts(node).writes
-        if node in region:
+        if node > last:
+            if writes & saved:
+                return "a tensor that backward would need is modified later"
+        elif node in region:
             # The write would be lost, so nothing may be left to see it.
-            aliases = [
-                n for n in everything if n < node and n not in region and memories(n) & writes
-            ]
-            readers = [user for alias in aliases for user in alias.users if user not in region]
-            if writes & given or any(reader > node for reader in readers):
+            aliases = [n for n in everything if writes and n < node and memories(n) & writes]
+            readers = [user for n in aliases if n not in region for user in n.users]
+            is_seen = any(reader > node and reader not in region for reader in readers)
+            if writes & given or is_seen or len(set(aliases) & set(read)) > 1:
                 return "it overwrites a tensor that is used again"
         elif writes & (outside | own) or (writes & given and outside & given):
             return "a tensor is modified in between"

@@ -55,7 +55,9 @@ def _best(bare: Site) -> tuple[Site, str | None]:
             lambda: growth.backwards(bare),
         ):
             site = grow()
-            problem = len(site.nodes) > 1 and (regions.conflict(site.nodes) or _difference(site))
+            problem = len(site.nodes) > 1 and (
+                regions.conflict(site.nodes, site.summed) or _difference(site)
+            )
             if not problem:
                 return site, reason
             reason = reason or problem

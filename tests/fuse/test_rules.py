@@ -388,3 +388,24 @@ def test_what_holds_only_for_the_captured_numbers_is_left_alone(device, block):
             torch.manual_seed(0)
             outputs.append(model(*inputs, length / 10))
         torch.testing.assert_close(*outputs)
+
+
+def test_a_widened_input_may_be_overwritten_later(device):
+    def block(m, x):
+        h = x * 2
+        h += m.linear(F.layer_norm(h.float(), (WIDTH,)).to(h.dtype))
+        return h
+
+    assert "modified later" in str(check(block, [X], device, BF16))
+
+
+@torch.no_grad()
+def test_a_write_is_seen_through_another_operand(device):
+    def block(m, x, scale):
+        alias = (h := m.linear(x)).view_as(h)
+        h *= scale
+        return m.ln(h + alias)
+
+    fused, original, _ = fused_and_original(Block(block), device)
+    inputs = [torch.randn(shape, device=device) for shape in (X, SAMPLE)]
+    torch.testing.assert_close(fused(*inputs), original(*inputs))
