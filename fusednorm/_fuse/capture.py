@@ -150,7 +150,7 @@ def _obstacle(block: nn.Module) -> str | None:
     for module in modules:
         if module is None:
             continue
-        if (hooks := dynamo.has_hooks(module)) and list(hooks.values()) != [_must_be_called]:
+        if dynamo.has_hooks(module, _must_be_called):
             return f"a {type(module).__name__} inside it has a hook"
         if "forward" in module.__dict__:
             return f"a {type(module).__name__} inside it has a forward of its own"

@@ -103,12 +103,12 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-def has_hooks(module: Any) -> Any:
+def has_hooks(module: Any, harmless: Callable) -> Any:
     return (
         module._forward_hooks
-        or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or (module._forward_pre_hooks and [*module._forward_pre_hooks.values()] != [harmless])
     )
 
 

@@ -85,6 +85,17 @@ def test_hooks_come_and_go(device):
     assert adds(fused, x) == 3
 
 
+def test_a_backward_hook_beside_our_own_hook(device):
+    model = Block(lambda m, x: m.ours(x + x.sin()))
+    model.ours = fusednorm.RMSNorm(WIDTH, weight_offset=1.0)
+    fused, original, _ = fused_and_original(model, device)
+    x = torch.randn(5, WIDTH, device=device)
+    assert_no_worse(fused, original, [x])
+    for each in (fused, original):
+        each.ours.register_full_backward_hook(lambda m, grads, _: (2 * grads[0],))
+    assert_no_worse(fused, original, [x])
+
+
 CHANGES = {
     "eps": lambda m, patcher: setattr(m[1].norm, "variance_epsilon", 50.0),
     "norm": lambda m, patcher: setattr(m[1], "norm", nn.Tanh()),
