@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from .._op import reference, route
 from .._op.signature import uses_only
 from .._patch.findings import Findings
-from .._torch.dynamo import computed, value
+from .._torch.dynamo import computed, restore_subgraphs, value
 from . import growth, nodes, norms, regions
 from .nodes import facts
 from .site import Site, on_kernels
@@ -40,6 +40,8 @@ def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion:
                 fusion.report.places[place] = site.name
             if reason := reason or (_left_beside(site) if is_ours else None):
                 fusion.report.missed[place] = reason
+    if not fusion.inductor:
+        restore_subgraphs(module)
     graph.lint()
     module.recompile()
 

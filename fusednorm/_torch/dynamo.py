@@ -9,12 +9,13 @@ import torch._dynamo
 from torch import Tensor
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx import Node, Proxy
+from torch.fx import GraphModule, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 __all__ = ["FakeTensor", "tree_leaves"]
 
@@ -75,6 +76,28 @@ def computed(size: Any, before: Node) -> Any:
         node = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr).node
     node.meta.setdefault("example_value", size)
     return node
+
+
+def restore_subgraphs(module: GraphModule) -> None:
+    """Without a compiler, operators on subgraphs do not do what the code behind them did.
+
+    A checkpoint saves everything or draws new masks, an autograd.Function loses its second
+    derivative, and flex attention holds all its scores.
+    """
+    for node in module.graph.nodes:
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            meta = module.get_submodule(node.args[0].target).meta
+            context = meta.get("_checkpoint_context_fn", noop_context_fn)
+            node.target, node.kwargs = _checkpoint_with(context), {}
+        elif isinstance(node.target, torch._ops.HigherOrderOperator):
+            raise NotImplementedError(f"it needs `{node.target.name()}`")
+
+
+def _checkpoint_with(context: Callable) -> Callable:
+    def checkpointed(*args: Any) -> Any:
+        return checkpoint(*args, use_reentrant=False, context_fn=context)
+
+    return checkpointed
 
 
 class Recorder(TorchDispatchMode):

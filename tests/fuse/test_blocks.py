@@ -167,6 +167,44 @@ def test_checkpointing_inside_a_block(device):
     assert report.fused == {"add_rms_norm": 1}
 
 
+def test_a_checkpoint_inside_a_block_saves_little_and_keeps_its_mask(device):
+    def block(m, x):
+        return m.ln(x), checkpoint(lambda x: nn.functional.dropout(x).sin(), x, use_reentrant=False)
+
+    fused, original, report = fused_and_original(Block(block), device)
+    x, found = torch.randn(5, WIDTH, device=device, requires_grad=True), []
+    for model in (fused, original):
+        torch.manual_seed(0)
+        found.append(torch.autograd.grad(model(x)[1].sum(), x))
+    assert_close(*found)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        fused(x)
+    assert all(t is x for t in saved if t.shape == x.shape)
+    assert not report.missed
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad * ctx.saved_tensors[0] ** 2
+
+
+@pytest.mark.parametrize("branch", [torch.sin, Cube.apply])
+def test_second_derivatives(device, branch):
+    fused, original, _ = fused_and_original(Block(lambda m, x: m.ln(x + branch(x))), device)
+    x, found = torch.randn(5, WIDTH, device=device, requires_grad=True), []
+    for model in (fused, original):
+        [grad] = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(grad.square().sum(), x))
+    assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
 def test_inference_mode(device):
     fused, original, _, x = stack(device, 1)
     with torch.inference_mode():
