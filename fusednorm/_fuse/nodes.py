@@ -113,11 +113,12 @@ def _hides_something(node: Node, names: set[str], takes_symbols: bool) -> bool:
     inputs, results = _tensors(*node.all_input_nodes), _tensors(node)
     is_odd = any(t.dtype not in _DTYPES or t.device != inputs[0].device for t in results)
     is_detached = any(t.requires_grad for t in inputs) and not all(t.requires_grad for t in results)
+    cuts = names & _CUTS or node.target in (operator.getitem, operator.setitem)
     return bool(
         is_odd
         or (is_detached and not names)
         or (takes_symbols and not names & _MOVES)  # They would be taken for constants.
-        or (names & _CUTS and len({*map(varying, inputs + results)}) > 1)  # It may span all today.
+        or (cuts and len({*map(varying, inputs + results)}) > 1)  # It may span all only now.
         or not (results or node.target is operator.setitem)
     )
 
