@@ -14,7 +14,7 @@ from .._torch.dynamo import always_equal, hints, value
 from ..functional._modulation import is_addressable
 from .nodes import facts, is_cast
 from .regions import order_of
-from .site import Operand, Site, ranked
+from .site import Operand, Site, as_it_is, ranked
 
 Guesses = Iterator[tuple[dict[str, Operand], dict[str, Any]]]  # Operands and options.
 
@@ -72,20 +72,14 @@ def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
     if not (leaves and _is_open(site) and site.has_rows and isinstance(head, int)):
         return
     tables = [value(leaf) for leaf in leaves]
-    if not all(
-        isinstance(t, Tensor) and t.dim() and _broadcasts(t.shape[:-1], rows) for t in tables
-    ):
+    if not all(_is_table(table) and _broadcasts(table.shape[:-1], rows) for table in tables):
         return
     if head != site.width:  # Across heads, which must share the tables.
         at = order_of(value(end))[-2] - len(rows) - 1 if rows else -1
-        varies = any(
-            hints(table.shape[at : at + 1]) not in ([], [1])
-            for table in tables
-            if table.dim() >= -at
-        )
+        varies = any(t.dim() >= -at and not always_equal(t.shape[at], 1) for t in tables)
         if varies or not always_equal(value(end).shape[at] * head, site.width):
             return
-    readings: Any = [[(leaf, _real) for leaf in order] for order in itertools.permutations(leaves)]
+    readings: Any = list(itertools.permutations((leaf, as_it_is) for leaf in leaves))
     if [table.is_complex() for table in tables] == [True]:
         readings = [[(leaves[0], torch.real), (leaves[0], torch.imag)]]
     elif len(tables) != 2 or any(table.is_complex() for table in tables):
@@ -103,8 +97,8 @@ def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
             yield {"cos": cos, "sin": sin}, options
 
 
-def _real(table: Tensor) -> Tensor:
-    return table
+def _is_table(t: Any) -> bool:
+    return isinstance(t, Tensor) and t.dim() > 0 and (t.is_floating_point() or t.is_complex())
 
 
 def _table(read: Callable, repeats: int, interleaved: bool, table: Tensor) -> Tensor:

@@ -409,3 +409,10 @@ def test_a_write_is_seen_through_another_operand(device):
     fused, original, _ = fused_and_original(Block(block), device)
     inputs = [torch.randn(shape, device=device) for shape in (X, SAMPLE)]
     torch.testing.assert_close(fused(*inputs), original(*inputs))
+
+
+def test_tables_of_integers_are_left_alone(device):
+    def block(m, x, cos, sin):
+        return rotated(m.rms(x), cos.round().long(), sin > 0)
+
+    assert check(block, [HEADS, TABLE, TABLE], device).fused == {}
