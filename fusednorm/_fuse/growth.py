@@ -139,15 +139,15 @@ def _joined(site: Site) -> Site | None:
 
 
 def backwards(site: Site) -> Site:
+    if isinstance(site, Joined):
+        return site
     [end] = site.operands["x"].nodes
     # A sum is an output too, so it may have other users, if they come later. No other tensor may.
-    others = [user for user in end.users if user not in site.nodes]
+    inside, others = end.users.keys() & site.nodes, end.users.keys() - site.nodes
     is_early = any(user < site.nodes[-1] for user in others)
-    is_cast_too = any(
-        end in n.all_input_nodes and is_cast(n) and not set(n.users) <= set(site.nodes)
-        for n in site.nodes
-    )
-    if isinstance(site, Joined) or is_early or is_cast_too or site.inputs.count(end) > 1:
+    is_cast_too = any(is_cast(n) and not set(n.users) <= set(site.nodes) for n in inside)
+    gains_gradient = others and value(site.end).requires_grad and not value(end).requires_grad
+    if is_early or is_cast_too or gains_gradient or site.inputs.count(end) > 1:
         return site
     for region in regions.before(end):
         leaves = regions.leaves(region)

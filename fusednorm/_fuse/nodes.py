@@ -138,6 +138,14 @@ def memories(*nodes: Node) -> set[int]:
     return set(map(memory_of, _tensors(*nodes)))
 
 
+def written_after(node: Node, *kept: Node | None) -> bool:
+    """Whether backward would find any of these changed. The original may have kept a copy."""
+    later = (each for each in node.graph.nodes if each > node)
+    memory = memories(*filter(None, kept))
+    trains = any(tensor.requires_grad for tensor in _tensors(node))
+    return trains and any(facts(each).writes & memory for each in later)
+
+
 def is_cast(node: Node) -> bool:
     return node.op == "call_method" and node.target in _CASTS and facts(node).ops == []
 

@@ -16,7 +16,7 @@ from .._patch import marks
 from .._patch.findings import Findings, Kind
 from .._patch.formula import evaluate
 from .._torch.dynamo import hints, value
-from .nodes import OPAQUE, erase_unused
+from .nodes import OPAQUE, erase_unused, written_after
 from .regions import lies_in_rows
 from .site import Operand, Site
 
@@ -82,7 +82,8 @@ def _from_torch(node: Any) -> Site | None:
             return None
     elif len(given["normalized_shape"]) != 1 or not lies_in_rows(node):
         return None
-    if not (isinstance(eps, int | float) and isinstance(spec.groups, int)):
+    is_constant = isinstance(eps, int | float) and isinstance(spec.groups, int)
+    if not is_constant or written_after(node, given["input"]):
         return None
     return _site(node, spec, x=given["input"], weight=given["weight"], bias=given.get("bias"))
 
@@ -105,7 +106,7 @@ def _from_mark(node: Any, known: dict[str, Findings], uses_inductor: bool) -> Si
     """A norm that is no plain call of ours runs as it does when patched."""
     original, key, autocast, *operands = node.args
     tensors: list[Any] = [None if each is None else _on_meta(value(each)) for each in operands]
-    x, findings = tensors[0], known.get(key)
+    x, findings = tensors[0], None if written_after(node, *operands) else known.get(key)
     kind = Kind(x.dim(), autocast, *(getattr(tensor, "dtype", tensor) for tensor in tensors))
     formula: Any = findings and findings.formulas.get(kind)
     keeps_channels_last = bool(findings and findings.keep_channels_last)

@@ -71,14 +71,9 @@ def conflict(region: Sequence[Node], summed: Node | None) -> str | None:
     everything: list[Node] = list(last.graph.nodes)
     given = memories(*last.graph.find_nodes(op="placeholder"))  # Any of these may be one tensor.
     outside, own = memories(*read), memories(*region)
-    trains = any(getattr(value(node), "requires_grad", False) for node in region)
-    saved = outside | memories(summed) if summed else outside
-    for node in (each for each in everything if each >= first and (trains or each <= last)):
+    for node in everything[everything.index(first) : everything.index(last) + 1]:
         writes = facts(node).writes
-        if node > last:
-            if writes & saved:
-                return "a tensor that backward would need is modified later"
-        elif node in region:
+        if node in region:
             # The write would be lost, so nothing may be left to see it.
             aliases = [n for n in everything if writes and n < node and memories(n) & writes]
             readers = [user for n in aliases if n not in region for user in n.users]
@@ -89,7 +84,8 @@ def conflict(region: Sequence[Node], summed: Node | None) -> str | None:
             return "a tensor is modified in between"
         elif nodes.changes_mode(node):
             return "the gradient mode changes in between"
-    return None
+    is_lost = nodes.written_after(last, *read, summed)
+    return "a tensor that backward would need is modified later" if is_lost else None
 
 
 class Trial:

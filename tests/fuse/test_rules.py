@@ -390,13 +390,21 @@ def test_what_holds_only_for_the_captured_numbers_is_left_alone(device, block):
         torch.testing.assert_close(*outputs)
 
 
-def test_a_widened_input_may_be_overwritten_later(device):
+@pytest.mark.parametrize(
+    "norm", [lambda m, h: F.layer_norm(h.float(), (WIDTH,)).to(h.dtype), lambda m, h: m.llama(h)]
+)
+def test_a_widened_input_may_be_overwritten_later(device, norm):
     def block(m, x):
-        h = x * 2
-        h += m.linear(F.layer_norm(h.float(), (WIDTH,)).to(h.dtype))
-        return h
+        h = x + x.sin()
+        h += m.linear(norm(m, h))
+        return m.ln(h.sin())
 
-    assert "modified later" in str(check(block, [X], device, BF16))
+    check(block, [X], device, BF16)
+
+
+def test_a_sum_of_constants_needs_no_gradient(device):
+    fused, _, _ = fused_and_original(Block(lambda m, x, r: (m.ln(h := x + r), h)), device)
+    assert not fused(*torch.randn(2, *X, device=device))[1].requires_grad
 
 
 @torch.no_grad()
