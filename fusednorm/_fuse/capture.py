@@ -17,6 +17,7 @@ from .._patch import marks, switch
 from .._patch.guards import Guard, all_hold
 from .._torch import dynamo, private
 from ..modules import _must_be_called
+from .report import summary
 from .rewrite import rewrite
 
 MISSED = object()  # Nothing has run, and the caller is to run the block as it is.
@@ -84,8 +85,7 @@ class _Frame:
         except Exception as error:
             if self._state.has_run:
                 raise
-            reason = " ".join(str(error).split("\n")[:2]).split()
-            self._kind.miss(f"{type(error).__name__}: {' '.join(reason)}")
+            self._kind.miss(summary(getattr(error, "inner_exception", error)))
         finally:
             marks.state.block = None
         out = self._kind.original.forward(block, *args, **kwargs)

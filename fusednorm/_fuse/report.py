@@ -20,3 +20,7 @@ class FuseReport:
         lines += [f"  fused {place}: {function}" for place, function in self.places.items()]
         lines += [f"  missed {place}: {reason}" for place, reason in self.missed.items()]
         return "\n".join(lines)
+
+
+def summary(error: Exception) -> str:
+    return " ".join([f"{type(error).__name__}:", *map(str.strip, str(error).splitlines()[:2])])

@@ -14,12 +14,15 @@ from .._patch.findings import Findings
 from .._torch.dynamo import computed, restore_subgraphs, value
 from . import growth, nodes, norms, regions
 from .nodes import facts
+from .report import summary
 from .site import Site, on_kernels
 
 _TOLERANCE = 2e-3  # In fp32. A ReLU's slope may differ where its input rounds to the other side.
 
 
 def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion: Any) -> None:
+    if not fusion.inductor:
+        restore_subgraphs(module)
     for child in module.children():  # Such as the code under a checkpoint.
         if isinstance(child, GraphModule):
             rewrite(child, known, block, fusion)
@@ -40,8 +43,6 @@ def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion:
                 fusion.report.places[place] = site.name
             if reason := reason or (_left_beside(site) if is_ours else None):
                 fusion.report.missed[place] = reason
-    if not fusion.inductor:
-        restore_subgraphs(module)
     graph.lint()
     module.recompile()
 
@@ -64,7 +65,7 @@ def _best(bare: Site) -> tuple[Site, str | None]:
                 return site, reason
             reason = reason or problem
     except Exception as error:  # Such as a lack of memory.
-        reason = f"the check raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        reason = f"the check raised {summary(error)}"
     return bare, reason
 
 
