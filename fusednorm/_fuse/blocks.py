@@ -25,14 +25,12 @@ def find(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
     for name, module in modules.items():
         if switch.findings_of(module) or "norm" in type(module).__name__.lower():
             norms.update(_parents(name) if not _is_block(module) else ())
-    holders = [
-        name for name, module in modules.items() if name and norms[name] and _is_block(module)
-    ]
+    blocks = [name for name, module in modules.items() if _is_block(module)]
+    holders = [name for name in blocks if name and norms[name]]
     listed = {name for name in holders if isinstance(modules[_parents(name)[-1]], _LISTS)}
     stages = {parent for name in listed if norms[name] > 1 for parent in _parents(name)}
     repeated = {name for name in holders if classes[switch.own_class(type(modules[name]))] > 1}
-    names = [name for name in holders if name in (listed | repeated) - stages]
-    names = names or [name for name, module in modules.items() if _is_block(module)]
+    names = [name for name in holders if name in (listed | repeated) - stages] or blocks
     return {name: modules[name] for name in names if set(_parents(name)).isdisjoint(names)}
 
 
@@ -45,10 +43,8 @@ def _is_block(module: nn.Module) -> bool:
     cls = type(module)
     is_leaf = not module._modules.keys() - {"parametrizations"}
     is_norm = switch.findings_of(module) or (is_leaf and "norm" in cls.__name__.lower())
-    pickles = (
-        switch.own_class(cls).__reduce_ex__ is object.__reduce_ex__
-        and cls.__reduce__ is object.__reduce__
-    )
+    reducers = switch.own_class(cls).__reduce_ex__, cls.__reduce__
+    pickles = reducers == (object.__reduce_ex__, object.__reduce__)
     return cls.forward is not nn.Module.forward and pickles and not is_norm
 
 

@@ -94,11 +94,8 @@ class _Frame:
 
     def _backend(self, module: torch.fx.GraphModule, inputs: list) -> Any:
         kind, fusion = self._kind, self._kind.fusion
-        if any(
-            type(t) not in (Tensor, nn.Parameter) or t.is_meta
-            for t in inputs
-            if isinstance(t, Tensor)
-        ):
+        tensors = [t for t in inputs if isinstance(t, Tensor)]
+        if any(type(t) not in (Tensor, nn.Parameter) or t.is_meta for t in tensors):
             raise TypeError("it has a meta tensor or a tensor subclass")
         norms = [(switch.findings_of(norm), norm) for norm in marks.state.block.modules()]
         stale = {marks.key_of(found) for found, norm in norms if found and not found.hold_for(norm)}
@@ -122,10 +119,8 @@ def _method_guards(module: nn.Module) -> Iterator[Guard]:
     for cls in switch.own_class(type(module)).__mro__:
         for name in vars(cls) if cls is not nn.Module else ():
             for owner in (cls, type(module)):
-                if (
-                    isinstance(method := getattr(owner, name, None), FunctionType)
-                    and name[-2:] != "__"
-                ):
+                method = getattr(owner, name, None)
+                if isinstance(method, FunctionType) and not name.endswith("__"):
                     yield "getattr({}, {}, None) is {}", owner, name, method
 
 

@@ -18,7 +18,7 @@ from .._op.signature import KERNEL_DTYPES, Call
 from .._torch.dynamo import always_equal, value
 from . import regions, rules
 from .nodes import erase_unused, facts, is_cast
-from .regions import Trial, agree, order_of
+from .regions import Trial, agree, is_natural, order_of
 from .site import Joined, Operand, Site
 
 _EXACT = 1e-12
@@ -37,11 +37,8 @@ def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
     dim = site.spec.dim
     for region, end in regions.after(site.end):
         leaves = [leaf for leaf in regions.leaves(region) if leaf is not site.end]
-        if (
-            len(leaves) > 2
-            or any(facts(node).constants for node in region)
-            or not _can_write(site, region, end)
-        ):
+        has_constants = any(facts(node).constants for node in region)
+        if len(leaves) > 2 or has_constants or not _can_write(site, region, end):
             continue
         is_polynomial = all(facts(node).is_polynomial for node in region)
         usable = polynomial_rules if is_polynomial else [rules.activation]
@@ -91,8 +88,7 @@ def _can_write(site: Site, region: list[Node], end: Node) -> bool:
 
 def _views(site: Site, end: Node) -> list[tuple[int, ...] | None]:
     """How the norm's output may have been viewed: not at all, reshaped, or as transposed heads."""
-    rank, before = value(end).dim(), value(site.end)
-    is_same = rank == before.dim() and always_equal(value(end).shape, before.shape)
+    rank, is_same = value(end).dim(), always_equal(value(end).shape, value(site.end).shape)
     natural, views = tuple(range(rank)), [None] * is_same
     if site.view is not None or not site.has_rows:
         return [*views]
@@ -112,12 +108,7 @@ def _joined(site: Site) -> Site | None:
     if dim == -1 or len(set(ends)) < len(ends) or not all(part and part.has_rows for part in parts):
         return None
     whole = _one_stage_on(dataclasses.replace(site, end=cat), (rules.rotation,))
-    if (
-        whole is None
-        or whole.view
-        or not whole.has("cos")
-        or list(order_of(value(whole.end))) != [*range(rank)]
-    ):
+    if whole is None or whole.view or not whole.has("cos") or not is_natural(whole.end):
         return None
 
     def share(prepare: Callable, table: Tensor, *inputs: Tensor) -> Tensor:
@@ -167,9 +158,8 @@ def backwards(site: Site) -> Site:
                 is_plain = len(operands) == 2 and options.keys() == {"summed_dtype"}
                 options = options if is_plain else options | {"step_dtype": None}
                 summed = end if "residual" in operands else None
-                return _without_widenings(
-                    site.grown([*gates, *region], operands, options, summed=summed)
-                )
+                site = site.grown([*gates, *region], operands, options, summed=summed)
+                return _without_widenings(site)
     return site
 
 
@@ -192,12 +182,8 @@ def bias_apart(site: Site) -> Iterator[None]:
     [x] = site.operands["x"].nodes
     found = [x, *regions.leaves(next(iter(regions.before(x)), []))]
     node: Any = next((n for n in found if n.target in _CONVOLUTIONS and len(n.users) == 1), None)
-    if (
-        node is None
-        or len(node.args) < 3
-        or node.args[2] is None
-        or value(node).dim() != value(node.args[1]).dim()
-    ):
+    has_bias = node is not None and len(node.args) > 2 and node.args[2] is not None
+    if not has_bias or value(node).dim() != value(node.args[1]).dim():
         yield
         return
     graph, target, args, kwargs = node.graph, node.target, node.args, node.kwargs

@@ -32,7 +32,7 @@ class Facts(NamedTuple):
     def ops(self) -> list[str]:
         """Less copies. A division by a number is a product."""
         names = (
-            "mul" if name == "div" and _is_number(args[1]) and not kwargs else name
+            "mul" if name == "div" and isinstance(args[1], int | float) and not kwargs else name
             for name, args, kwargs in self.calls
         )
         return [name for name in names if name not in COPIES]
@@ -47,22 +47,22 @@ class Facts(NamedTuple):
         return bool(_MOVES.intersection(self.ops))
 
     @property
-    def constants(self) -> list[float]:
-        """The factors and terms that are numbers, other than 1 and -1."""
+    def numbers(self) -> list[float]:
+        """The factors and terms that are numbers."""
         return [
             1 / number if name == "div" else number
             for name, args, kwargs in self.calls
             if name in ARITHMETIC or name == "div"
             for number in (*args, *kwargs.values())
-            if _is_number(number) and abs(number) not in (0, 1)
+            if isinstance(number, int | float)
         ]
+
+    @property
+    def constants(self) -> list[float]:
+        return [number for number in self.numbers if abs(number) not in (0, 1)]
 
 
 OPAQUE = Facts([("unknown", (), {})], set())
-
-
-def _is_number(argument: Any) -> bool:
-    return isinstance(argument, int | float)
 
 
 def facts(node: Node) -> Facts:
@@ -146,6 +146,10 @@ def written_after(node: Node, *kept: Node | None) -> bool:
     return trains and any(facts(each).writes & memory for each in later)
 
 
+def is_served(node: Node) -> bool:
+    return isinstance(value(node), Tensor) and value(node).dtype in KERNEL_DTYPES
+
+
 def is_cast(node: Node) -> bool:
     return node.op == "call_method" and node.target in _CASTS and facts(node).ops == []
 
@@ -190,9 +194,8 @@ def drop_idle_uses(graph: Graph) -> None:
 
 def _replace(node: Node, new: Any) -> None:
     for user in list(node.users):
-        user.args, user.kwargs = map_arg(
-            (user.args, user.kwargs), lambda n: new if n is node else n
-        )
+        user.args = map_arg(user.args, lambda each: new if each is node else each)
+        user.kwargs = map_arg(user.kwargs, lambda each: new if each is node else each)
     node.graph.erase_node(node)
 
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from .._op import library, reference, route
-from .._op.signature import KERNEL_DTYPES, OPERANDS, Call, uses_only
+from .._op.signature import OPERANDS, Call, uses_only
 from .._patch import marks
 from .._patch.findings import Findings, Kind
 from .._patch.formula import evaluate
 from .._torch.dynamo import hints, value
-from .nodes import OPAQUE, erase_unused, written_after
+from .nodes import OPAQUE, erase_unused, is_served, written_after
 from .regions import lies_in_rows
 from .site import Operand, Site
 
@@ -42,7 +42,7 @@ def lift(graph: Graph, known: dict[str, Findings], uses_inductor: bool) -> list[
 
 
 def _attach(node: Node, site: Site | None) -> None:
-    if site is None or not all(value(n).dtype in KERNEL_DTYPES for n in [node, *site.inputs]):
+    if site is None or not all(map(is_served, [node, *site.inputs])):
         return
     inputs = node.all_input_nodes
     node.target, node.args, node.kwargs = _stand_in, tuple(site.inputs), {}
@@ -67,11 +67,10 @@ def _site(node: Node, spec: Call, keeps_channels_last: bool = False, **nodes: An
 def _from_torch(node: Any) -> Site | None:
     name = _TORCHS[node.target]
     signature = inspect.signature(getattr(F, name))
-    if len(node.args) + len(node.kwargs) > len(signature.parameters) or "cudnn_enable" in str(
-        node.kwargs
-    ):
+    try:
+        bound = signature.bind(*node.args, **node.kwargs)
+    except TypeError:  # Those in `torch` also take a flag for cuDNN.
         return None
-    bound = signature.bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     given, x = bound.arguments, value(bound.arguments["input"])
     eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
@@ -92,9 +91,7 @@ def _from_operator(node: Any) -> Site | None:
     call = Call(*node.args[0].args, **node.args[0].kwargs)
     vectors = all(p is None or value(p).dim() == 1 for p in (call.weight, call.bias))
     is_bare = uses_only(call, "weight", "bias", "dim", "groups", "scale_offset", "l2", "gain")
-    is_constant = not any(
-        isinstance(field, Node) for name, field in call._asdict().items() if name not in OPERANDS
-    )
+    is_constant = not any(isinstance(getattr(call, n), Node) for n in {*Call._fields} - {*OPERANDS})
     is_alone = all(user is node or not user.users for user in node.args[0].users)
     if not (node.args[1] == 0 and vectors and is_bare and is_alone and is_constant):
         return None
@@ -114,10 +111,9 @@ def _from_mark(node: Any, known: dict[str, Findings], uses_inductor: bool) -> Si
     def patched(x: Tensor, weight: Any, bias: Any, second: Any, run: Callable = route.run) -> Any:
         return evaluate(run, formula, x, weight, bias, second, keeps_channels_last)
 
-    is_confirmed = findings and formula and _fits(formula, findings, operands, tensors)
-    out = (
-        patched(x, tensors[1], tensors[2], tensors[3], reference.forward) if is_confirmed else None
-    )
+    out = None
+    if findings and formula and _fits(formula, findings, operands, tensors):
+        out = patched(x, tensors[1], tensors[2], tensors[3], reference.forward)
     if out is not None and operands[3] is None:
         is_reshaped = len(formula.shape) > 1 or formula.group_size or formula.by_frame
         if not is_reshaped and (formula.spec.dim != -1 or lies_in_rows(node)):

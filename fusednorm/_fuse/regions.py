@@ -1,6 +1,6 @@
 """Runs of cheap operations beside a norm, and their values on random numbers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._op import reference
-from .._op.signature import KERNEL_DTYPES, Call
+from .._op.signature import Call
 from .._torch.dynamo import always_equal, hints, value
 from ..functional import _dropout
 from . import nodes
@@ -22,9 +22,8 @@ def after(start: Node) -> list[tuple[list[Node], Node]]:
     """(region, its one result) for each region that alone uses `start`, the largest first."""
     region, found = [start], []
     while len(region) < _MOST_NODES:
-        node = min(
-            (user for each in region for user in each.users if user not in region), default=None
-        )
+        users = [user for each in region for user in each.users if user not in region]
+        node = min(users, default=None)
         if node is None or facts(node).dropout or not is_cheap(node):
             break
         region.append(node)
@@ -54,9 +53,7 @@ def is_cheap(node: Node) -> bool:
 
 
 def is_like(node: Node, other: Node) -> bool:
-    result = value(node)
-    is_served = isinstance(result, Tensor) and result.dtype in KERNEL_DTYPES
-    return is_served and always_equal(result.numel(), value(other).numel())
+    return nodes.is_served(node) and always_equal(value(node).numel(), value(other).numel())
 
 
 def leaves(region: Sequence[Node]) -> list[Node]:
@@ -93,17 +90,16 @@ class Trial:
 
     def __init__(self, region: Sequence[Node], dtype: torch.dtype, width: int) -> None:
         self._region, self.dtype = sorted(region), dtype
-        # Without views, no size but the width can matter.
-        self._keeps: Callable[[int], bool] = lambda size: size == width
-        if any(facts(node).moves for node in region):
-            self._keeps = lambda size: True
+        self._width, self._moves = width, any(facts(node).moves for node in region)
         device = value(leaves(region)[0]).device
         self._generator = torch.Generator(device).manual_seed(0)
         self.seed = torch.full((1,), 20261229, device=device)
         self.values: dict[Node, Any] = {leaf: self.random(value(leaf)) for leaf in leaves(region)}
 
     def sizes(self, example: Tensor) -> list[int]:
-        return [size if self._keeps(size) else min(size, _SMALL) for size in hints(example.shape)]
+        """Without views, no size but the width can matter."""
+        sizes = hints(example.shape)
+        return [n if self._moves or n == self._width else min(n, _SMALL) for n in sizes]
 
     def random(self, example: Tensor) -> Tensor:
         dtype = self.dtype.to_complex() if example.is_complex() else self.dtype
@@ -112,13 +108,10 @@ class Trial:
         )
         return result.normal_(0.25, generator=self._generator)
 
-    def run(self, wanted: Iterable[Node]) -> list[Tensor]:
+    def run(self, wanted: list[Node]) -> list[Tensor]:
         """Dropout has the mask of `seed`."""
-        wanted = list(wanted)
         writes = any(facts(node).writes for node in self._region)
-        values = {
-            leaf: tensor.clone() if writes else tensor for leaf, tensor in self.values.items()
-        }
+        values = {leaf: t.clone() if writes else t for leaf, t in self.values.items()}
         for node in self._region:
             sizes = (each for each in node.all_input_nodes if each not in values)
             values |= {each: hints([value(each)])[0] for each in sizes}
@@ -145,6 +138,10 @@ def order_of(example: Tensor) -> tuple[int, ...]:
     varying = [dim for dim, size in enumerate(sizes) if size != 1]
     nested = iter(sorted(varying, key=lambda dim: -strides[dim]))
     return tuple(next(nested) if dim in varying else dim for dim in range(len(sizes)))
+
+
+def is_natural(node: Node) -> bool:
+    return list(order := order_of(value(node))) == sorted(order)
 
 
 def lies_in_rows(node: Node) -> bool:

@@ -92,16 +92,11 @@ def _left_beside(site: Site) -> str | None:
     [x] = site.operands["x"].nodes
     if site.summed is None and "add" in facts(x).ops and regions.before(x):
         return "the sum before it is used too early, or is no residual add that it can take"
-    users = site.end.users
-    if any(
-        set(facts(user).ops) & (nodes.ARITHMETIC - {"add"} | nodes.ACTIVATIONS) for user in users
-    ):
-        return (
-            "its result is used again"
-            if not all(map(regions.is_cheap, users))
-            else "what follows it is no fusion of ours"
-        )
-    return None
+    users, telling = site.end.users, nodes.ARITHMETIC - {"add"} | nodes.ACTIVATIONS
+    if not any(telling.intersection(facts(user).ops) for user in users):
+        return None
+    is_shared = not all(map(regions.is_cheap, users))
+    return "its result is used again" if is_shared else "what follows it is no fusion of ours"
 
 
 def _beats_inductor(site: Site) -> bool:
@@ -121,12 +116,8 @@ def _put(site: Site, is_ours: bool) -> None:
         node.meta.pop("site", None)
     outputs = [node for node in (site.end, site.summed) if node is not None]
     for index, node in enumerate(outputs):
-        node.op, node.target, node.args, node.kwargs = (
-            "call_function",
-            operator.getitem,
-            (call, index),
-            {},
-        )
+        node.op, node.target = "call_function", operator.getitem
+        node.args, node.kwargs = (call, index), {}
         node.meta["fusednorm"] = nodes.OPAQUE
         call.append(node)
     nodes.erase_unused(set(site.nodes) - set(outputs))

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._op.signature import KERNEL_DTYPES
 from .._torch.dynamo import always_equal, hints, value
 from ..functional._modulation import is_addressable
-from .nodes import facts, is_cast
-from .regions import order_of
+from .nodes import facts, is_cast, is_served
+from .regions import is_natural, order_of
 from .site import Operand, Site, as_it_is, ranked
 
 Guesses = Iterator[tuple[dict[str, Operand], dict[str, Any]]]  # Operands and options.
@@ -31,24 +30,16 @@ def affine(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Gue
         return  # The modulation of a batch of one.
     free = ["bias"] if site.has("weight") else ["weight", "bias"]
     for names in itertools.permutations(free, len(leaves)) if leaves else ():
-        yield (
-            {n: Operand((leaf,), torch.flatten) for n, leaf in zip(names, leaves, strict=True)},
-            {},
-        )
+        vectors = (Operand((leaf,), torch.flatten) for leaf in leaves)
+        yield dict(zip(names, vectors, strict=True)), {}
 
 
 def modulation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     """Also a gate, until `peeled` finds its activation."""
-    if not (_is_open(site) and (site.spec.groups or (site.has_rows and _is_natural(end)))):
+    if not (_is_open(site) and (site.spec.groups or (site.has_rows and is_natural(end)))):
         return
     operands: list[Any] = [_aligned(site, leaf, end) for leaf in leaves]
-    shapes = [hints(ranked(value(leaf), value(end).dim()).shape) for leaf in leaves]
-    if (
-        leaves
-        and all(operands)
-        and shapes[0] == shapes[-1]
-        and value(leaves[0]).dim() == value(leaves[-1]).dim()
-    ):
+    if all(operands) and len({tuple(hints(value(leaf).shape)) for leaf in leaves}) == 1:
         for order, offset in itertools.product(itertools.permutations(operands), (0.0, 1.0)):
             yield dict(zip(("scale", "shift"), order, strict=False)), {"scale_offset": offset}
 
@@ -60,9 +51,8 @@ def activation(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
     if ops == ["sigmoid", "mul"]:
         yield {}, {"out_activation": "silu"}
     elif ops in (["silu"], ["relu"], ["leaky_relu"], ["gelu"]):
-        [(args, kwargs)] = [
-            call[1:] for node in region for call in facts(node).calls if call[0] in ops
-        ]
+        calls = (call for node in region for call in facts(node).calls)
+        [(_, args, kwargs)] = [call for call in calls if call[0] in ops]
         name = "gelu_tanh" if kwargs.get("approximate") == "tanh" else ops[0]
         yield {}, {"out_activation": name, "negative_slope": float([*args, 0.01][1])}
 
@@ -102,40 +92,31 @@ def _is_table(t: Any) -> bool:
 
 
 def _table(read: Callable, repeats: int, interleaved: bool, table: Tensor) -> Tensor:
-    table = read(table)
-    return (
-        table if repeats == 1 else torch.stack([table] * 2, -1 if interleaved else -2).flatten(-2)
-    )
+    table, dim = read(table), -1 if interleaved else -2
+    return table if repeats == 1 else torch.stack([table] * 2, dim).flatten(-2)
 
 
 def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     is_allowed = site.has_rows and not site.has("cos", "gate") and site.view is None
-    if not (is_allowed and _is_natural(end) and _is_natural(site.end) and 2 <= len(leaves) <= 3):
+    if not (is_allowed and is_natural(end) and is_natural(site.end) and 2 <= len(leaves) <= 3):
         return
     gains = [constant for node in region for constant in facts(node).constants]
     shares = [facts(node).dropout for node in region if facts(node).dropout]
     options: dict[str, Any] = dict(zip(["branch_gain"], gains, strict=False))
     options |= dict(zip(["dropout_p"], shares, strict=False)) | {"summed_dtype": value(end).dtype}
-    for x, residual, *scale in itertools.permutations(leaves):
+    for x, residual, *scale in itertools.permutations(leaves) if len(gains) < 2 else ():
         operands: dict[str, Any] = {"x": Operand((x,)), "residual": Operand((residual,))}
         # Two patterns over four dimensions of rows may need more than three strides.
         if scale and value(end).dim() <= 4:
             operands["branch_scale"] = _aligned(site, scale[0], end, may_be_one=True)
-        if (
-            _is_full(x, end)
-            and _is_full(residual, end)
-            and all(operands.values())
-            and len(gains) < 2
-        ):
+        if _is_full(x, end) and _is_full(residual, end) and all(operands.values()):
             yield operands, options
 
 
 def pre_bias(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     """A convolution's bias and a time embedding, which add up to one operand."""
     full = [leaf for leaf in leaves if _is_full(leaf, end)]
-    terms: dict[Node, Any] = {
-        leaf: _aligned(site, leaf, end) for leaf in leaves if leaf not in full
-    }
+    terms: dict[Node, Any] = {n: _aligned(site, n, end) for n in leaves if n not in full}
     if len(full) != 1 or not terms or not all(terms.values()):
         return
     if not site.spec.groups:
@@ -153,7 +134,7 @@ def pre_bias(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
 
 
 def gate_first(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
-    if site.has_rows and _is_open(site) and len(leaves) == 2 and _is_natural(site.end):
+    if site.has_rows and _is_open(site) and len(leaves) == 2 and is_natural(site.end):
         for x, gate in itertools.permutations(leaves):
             if _is_full(x, end) and _is_full(gate, end) and is_gate(gate, region):
                 operands = {"x": Operand((x,)), "gate": Operand((gate.all_input_nodes[0],))}
@@ -165,32 +146,16 @@ def peeled(site: Site) -> Site:
     if not site.has("scale") or site.spec.scale_offset:
         return site
     [scale], prepare = site.operands["scale"]
-    source = scale.all_input_nodes
-    if len(source) != 1 or not set(scale.users) <= set(site.nodes) or site.inputs.count(scale) > 1:
+    source, ops = tuple(scale.all_input_nodes), facts(scale).ops
+    is_private = set(scale.users) <= set(site.nodes) and site.inputs.count(scale) == 1
+    if len(source) != 1 or not is_private or not is_served(source[0]):
         return site
-    if (
-        value(source[0]).dtype not in KERNEL_DTYPES
-        if isinstance(value(source[0]), Tensor)
-        else True
-    ):
-        return site
-    if (
-        site.has_rows
-        and not site.has("shift")
-        and site.view is None
-        and _is_full(scale, site.end)
-        and is_gate(scale, site.nodes)
-    ):
-        site = site.grown(
-            [scale], {"gate": Operand((source[0],))}, {"activation": facts(scale).ops[0]}
-        )
+    is_alone = site.has_rows and not site.has("shift") and site.view is None
+    if is_alone and _is_full(scale, site.end) and is_gate(scale, site.nodes):
+        site = site.grown([scale], {"gate": Operand(source)}, {"activation": ops[0]})
         del site.operands["scale"]
-    elif (
-        facts(scale).ops == ["add"]
-        and facts(scale).calls[-1][1][1:] == (1,)
-        and not facts(scale).calls[-1][2]
-    ):
-        return site.grown([scale], {"scale": Operand((source[0],), prepare)}, {"scale_offset": 1.0})
+    elif ops == ["add"] and facts(scale).numbers == [1] and not scale.kwargs:
+        return site.grown([scale], {"scale": Operand(source, prepare)}, {"scale_offset": 1.0})
     return site
 
 
@@ -207,27 +172,14 @@ def is_gate(node: Node, region: Sequence[Node]) -> bool:
     return facts(node).ops in (["silu"], ["sigmoid"]) and set(node.users) <= set(region)
 
 
-def _is_natural(node: Node) -> bool:
-    return list(order := order_of(value(node))) == sorted(order)
-
-
-def _is_served(leaf: Node) -> bool:
-    return isinstance(value(leaf), Tensor) and value(leaf).dtype in KERNEL_DTYPES
-
-
 def _is_full(leaf: Node, end: Node) -> bool:
-    return (
-        _is_served(leaf)
-        and value(leaf).dim() == value(end).dim()
-        and always_equal(value(leaf).shape, value(end).shape)
-    )
+    return is_served(leaf) and always_equal(value(leaf).shape, value(end).shape)
 
 
 def _broadcasts(sizes: Sequence, target: Sequence) -> bool:
     pairs = zip(sizes[::-1], target[::-1], strict=False)
-    return len(sizes) <= len(target) and all(
-        always_equal(a, 1) or always_equal(a, b) for a, b in pairs
-    )
+    fits = all(always_equal(a, 1) or always_equal(a, b) for a, b in pairs)
+    return fits and len(sizes) <= len(target)
 
 
 def _is_vector(site: Site, leaf: Node, end: Node) -> bool:
@@ -237,7 +189,7 @@ def _is_vector(site: Site, leaf: Node, end: Node) -> bool:
 def _aligned(site: Site, leaf: Node, end: Node, may_be_one: bool = False) -> Operand | None:
     """The leaf as the kernels address it, if they can."""
     dim, rank = site.spec.dim, value(end).dim()
-    if not _is_served(leaf) or not _broadcasts(value(leaf).shape, value(end).shape):
+    if not is_served(leaf) or not _broadcasts(value(leaf).shape, value(end).shape):
         return None
     sizes = [1] * (rank - value(leaf).dim()) + hints(value(leaf).shape)
     columns = sizes.pop(dim)

@@ -52,13 +52,7 @@ class Site:
         spec = self.spec
         return spec.dim == -1 and not (spec.groups or spec.l2) and spec.out_activation == "none"
 
-    def grown(
-        self,
-        nodes: Sequence[Node],
-        operands: dict[str, Any],
-        options: dict[str, Any],
-        **changes: Any,
-    ) -> "Site":
+    def grown(self, nodes: Sequence[Node], operands: dict, options: dict, **changes: Any) -> "Site":
         return dataclasses.replace(
             self, nodes=tuple(sorted({*self.nodes, *nodes})), operands=self.operands | operands,
             spec=self.spec._replace(**options), **changes,
@@ -91,10 +85,8 @@ class Site:
                 x = x.contiguous() if is_natural else x.permute(order).contiguous().permute(back)
             fields["x"] = x
             if permutes := spec.dim == -1 and not is_natural:  # The kernels write contiguous rows.
-                fields = {
-                    n: t if t.dim() == 1 else ranked(t, rank).permute(order)
-                    for n, t in fields.items()
-                }
+                wide = [(n, t) for n, t in fields.items() if t.dim() != 1]
+                fields |= {n: ranked(t, rank).permute(order) for n, t in wide}
             if spec.head_size:
                 fields |= {n: fields[n].squeeze(-2) for n in ("cos", "sin") if fields[n].dim() > 1}
                 fields["x"] = fields["x"].flatten(-2)
@@ -120,14 +112,10 @@ class Site:
     def name(self) -> str:
         """Of the public function that makes such a call."""
         spec, kind = self.spec, "layer" if self.spec.centre else "rms"
-        if spec.groups or spec.l2:
-            return (
-                "l2_norm"
-                if spec.l2
-                else "instance_norm"
-                if spec.groups == self.width
-                else "group_norm"
-            )
+        if spec.l2:
+            return "l2_norm"
+        if spec.groups:
+            return "instance_norm" if spec.groups == self.width else "group_norm"
         name = "adaln_modulate" if self.has("scale") else f"{kind}_norm"
         prefix = "add_" if self.has("residual") else "gated_" if self.has("gate") else ""
         return prefix + name + "_rope" * self.has("cos")

@@ -52,7 +52,9 @@ def varying(tensor: Tensor) -> tuple:
 
 
 def always_equal(a: Any, b: Any) -> bool:
-    return statically_known_true(sym_eq(a, b))
+    """Sizes or shapes."""
+    is_comparable = not isinstance(a, tuple) or len(a) == len(b)
+    return is_comparable and statically_known_true(sym_eq(a, b))
 
 
 def memory_of(tensor: Tensor) -> int:

@@ -424,3 +424,8 @@ def test_tables_of_integers_are_left_alone(device):
         return rotated(m.rms(x), cos.round().long(), sin > 0)
 
     assert check(block, [HEADS, TABLE, TABLE], device).fused == {}
+
+
+def test_a_scale_may_be_added_to_itself(device):
+    report = check(lambda m, x, a: m.ln(x) * (a + a), [X, SAMPLE], device)
+    assert report.fused == {"adaln_modulate": 1}
