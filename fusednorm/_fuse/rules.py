@@ -92,8 +92,10 @@ def _is_table(t: Any) -> bool:
 
 
 def _table(read: Callable, repeats: int, interleaved: bool, table: Tensor) -> Tensor:
-    table, dim = read(table), -1 if interleaved else -2
-    return table if repeats == 1 else torch.stack([table] * 2, dim).flatten(-2)
+    if repeats == 1:
+        return read(table)
+    # Autocast refuses to stack some dtypes.
+    return read(table).repeat_interleave(2, -1) if interleaved else read(table).tile((2,))
 
 
 def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:

@@ -429,3 +429,11 @@ def test_tables_of_integers_are_left_alone(device):
 def test_a_scale_may_be_added_to_itself(device):
     report = check(lambda m, x, a: m.ln(x) * (a + a), [X, SAMPLE], device)
     assert report.fused == {"adaln_modulate": 1}
+
+
+def test_tables_of_another_dtype_than_autocasts(device):
+    fused, original, report = fused_and_original(Block(FUSED["halves"][0]), device)
+    inputs = [torch.randn(HEADS, device=device), *torch.randn(2, *PAIRS, device=device).half()]
+    with torch.autocast(device, BF16):
+        torch.testing.assert_close(fused(*inputs), original(*inputs))
+    assert report.fused == {"rms_norm_rope": 1}
