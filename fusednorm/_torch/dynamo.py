@@ -1,5 +1,6 @@
 """What `fuse` needs of Dynamo and its graphs beyond their public names. A slow import."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,11 +22,12 @@ __all__ = ["FakeTensor", "tree_leaves"]
 
 without_compiling = torch._dynamo.run
 inductor = torch._dynamo.lookup_backend("inductor")
+_settings_lock = threading.RLock()  # Else one thread would restore what another had set.
 
 
 @contextmanager
 def guarding_everything() -> Iterator[None]:
-    with torch._dynamo.config.patch(skip_fsdp_guards=False, suppress_errors=False):
+    with _settings_lock, torch._dynamo.config.patch(skip_fsdp_guards=False, suppress_errors=False):
         yield
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -274,6 +275,15 @@ def test_dynamos_settings_and_other_tools_are_left_alone(device):
     ):
         assert_close(model(x), original(x), rtol=1e-4, atol=1e-4)
     assert "fusednorm" not in seen[0]
+
+
+def test_threads_that_capture_at_once():
+    settings = torch._dynamo.config.get_config_copy()
+    fused, original, _, _ = stack("cpu")
+    inputs = [torch.randn(2, length, WIDTH) for length in range(2, 10)]
+    with ThreadPoolExecutor(4) as threads:
+        assert_close([*threads.map(fused, inputs)], [*map(original, inputs)])
+    assert torch._dynamo.config.get_config_copy() == settings
 
 
 def test_inductor_takes_the_rest(device):
