@@ -62,10 +62,10 @@ class _Frame:
     """A code object, to which Dynamo attaches graphs and its memory of which sizes vary."""
 
     def __init__(self, kind: Kind) -> None:
-        original = kind.original
+        self._forward: Any = None  # Dynamo cannot call a method of a class allowed in graphs.
 
         def frame(block: nn.Module, args: tuple, kwargs: dict) -> Any:
-            return original.forward(block, *args, **kwargs) if is_dynamo_compiling() else MISSED
+            return self._forward(block, *args, **kwargs) if is_dynamo_compiling() else MISSED
 
         frame.__code__ = frame.__code__.replace(co_name=f"fused_{next(_numbers)}")
         self._kind, self._frame, self._state = kind, frame, threading.local()
@@ -78,6 +78,7 @@ class _Frame:
     def capture(self, block: nn.Module, args: tuple, kwargs: dict) -> Any:
         if not dynamo.may_compile(self._frame):
             return self._kind.miss("Dynamo's recompile limit was reached")
+        self._forward = self._kind.original.forward
         self._state.has_run, marks.state.block = False, block
         try:
             with dynamo.guarding_everything():

@@ -49,7 +49,8 @@ def hints(sizes: Any) -> list[int]:
 
 def varying(tensor: Tensor) -> tuple:
     """Those of its sizes that a later call may change."""
-    sizes = (size.node.expr for size in tensor.shape if isinstance(size, torch.SymInt))
+    shape: Any = tensor.shape
+    sizes = (size.node.expr for size in shape if isinstance(size, torch.SymInt))
     return tuple(size for size in sizes if not size.is_number)
 
 
@@ -90,7 +91,7 @@ def restore_subgraphs(module: GraphModule) -> None:
     """
     for node in module.graph.nodes:
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
-            meta = module.get_submodule(node.args[0].target).meta
+            meta: Any = module.get_submodule(node.args[0].target).meta
             context = meta.get("_checkpoint_context_fn", noop_context_fn)
             node.target, node.kwargs = _checkpoint_with(context), {}
         elif isinstance(node.target, torch._ops.HigherOrderOperator):
