@@ -17,7 +17,7 @@ from .._patch.findings import Findings, Kind
 from .._patch.formula import evaluate
 from .._torch.dynamo import hints, value
 from .nodes import OPAQUE, erase_unused, is_served, written_after
-from .regions import lies_in_rows
+from .regions import lies_in_rows, order_of
 from .site import Operand, Site
 
 _TORCHS = {
@@ -116,7 +116,10 @@ def _from_mark(node: Any, known: dict[str, Findings], uses_inductor: bool) -> Si
         out = patched(x, tensors[1], tensors[2], tensors[3], reference.forward)
     if out is not None and operands[3] is None:
         is_reshaped = len(formula.shape) > 1 or formula.group_size or formula.by_frame
-        if not is_reshaped and (formula.spec.dim != -1 or lies_in_rows(node)):
+        is_laid_out = formula.spec.dim != -1 or lies_in_rows(node)
+        if formula.spec.groups and value(node).is_cpu and not keeps_channels_last:
+            is_laid_out = order_of(out) == order_of(value(node))  # The fake's may be wrong.
+        if is_laid_out and not is_reshaped:
             named = dict(zip(("x", "weight", "bias"), operands, strict=False))
             return _site(node, formula.spec, keeps_channels_last, **named)
     inputs = node.all_input_nodes
