@@ -137,8 +137,7 @@ def backwards(site: Site) -> Site:
     inside, others = end.users.keys() & site.nodes, end.users.keys() - site.nodes
     is_early = any(user < site.nodes[-1] for user in others)
     is_cast_too = any(is_cast(n) and not set(n.users) <= set(site.nodes) for n in inside)
-    gains_gradient = others and value(site.end).requires_grad and not value(end).requires_grad
-    if is_early or is_cast_too or gains_gradient or site.inputs.count(end) > 1:
+    if is_early or is_cast_too or site.inputs.count(end) > 1:
         return site
     for region in regions.before(end):
         leaves = regions.leaves(region)

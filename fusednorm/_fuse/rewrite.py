@@ -116,11 +116,16 @@ def _put(site: Site, is_ours: bool) -> None:
         node.meta.pop("site", None)
     outputs = [node for node in (site.end, site.summed) if node is not None]
     for index, node in enumerate(outputs):
-        node.op, node.target = "call_function", operator.getitem
+        is_constant = value(site.end).requires_grad and not value(node).requires_grad
+        node.op, node.target = "call_function", _detached if is_constant else operator.getitem
         node.args, node.kwargs = (call, index), {}
         node.meta["fusednorm"] = nodes.OPAQUE
         call.append(node)
     nodes.erase_unused(set(site.nodes) - set(outputs))
+
+
+def _detached(outputs: tuple, index: int) -> torch.Tensor:
+    return outputs[index].detach()
 
 
 def _place(block: str, node: Node) -> str:

@@ -403,8 +403,9 @@ def test_a_widened_input_may_be_overwritten_later(device, norm):
 
 
 def test_a_sum_of_constants_needs_no_gradient(device):
-    fused, _, _ = fused_and_original(Block(lambda m, x, r: (m.ln(h := x + r), h)), device)
+    fused, _, report = fused_and_original(Block(lambda m, x, r: (m.ln(h := x + r), h)), device)
     assert not fused(*torch.randn(2, *X, device=device))[1].requires_grad
+    assert report.fused == {"add_layer_norm": 1}
 
 
 @torch.no_grad()
