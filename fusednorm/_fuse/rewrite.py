@@ -77,10 +77,12 @@ def _difference(site: Site) -> str | None:
     theirs = trial.run(ends)
     ours = site.evaluate(trial, route.run)[: len(ends)]
     upstream = [trial.random(value(end)) for end in ends] if trained else []
-    results = [
-        [*outputs, *(torch.autograd.grad(outputs, trained, upstream) if trained else ())]
-        for outputs in (ours, theirs)
-    ]
+    # The GPU's autograd thread may be the one that waits for this, as it repeats a checkpoint.
+    with torch.autograd.set_multithreading_enabled(False):
+        results = [
+            [*outputs, *(torch.autograd.grad(outputs, trained, upstream) if trained else ())]
+            for outputs in (ours, theirs)
+        ]
     # Some gradients are zero but for rounding, as that of a bias before an instance norm is.
     floor = 1e-2 * float(upstream[0].norm()) if trained else 0.0
     is_same = all(regions.agree(a, b, _TOLERANCE, floor) for a, b in zip(*results, strict=True))

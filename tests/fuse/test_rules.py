@@ -168,10 +168,15 @@ def test_one_kernel_of_ours_is_all_that_is_left(device, name):
     inputs = [torch.randn(shape, device=device).to(BF16) for shape in shapes]
     with torch.no_grad():
         fused(*inputs)
-        with kernels_must_run() as names, torch.profiler.profile(record_shapes=True) as profile:
+        with (
+            kernels_must_run() as names,
+            torch.autograd.profiler.profile(record_shapes=True) as profile,
+        ):
             fused(*inputs)
     assert len(names) == 1 + (name == "joined")
-    arithmetic = [e for e in profile.events() if e.name in ("aten::mul", "aten::add", "aten::silu")]
+    arithmetic = [
+        e for e in profile.function_events if e.name in ("aten::mul", "aten::add", "aten::silu")
+    ]
     assert not [
         e.name for e in arithmetic if len(e.input_shapes[0]) > 2 and e.input_shapes[0][-2] > 1
     ]
