@@ -95,7 +95,7 @@ def _left_beside(site: Site) -> str | None:
     if site.summed is None and "add" in facts(x).ops and regions.before(x):
         return "the sum before it is used too early, or is no residual add that it can take"
     users, telling = site.end.users, nodes.ARITHMETIC - {"add"} | nodes.ACTIVATIONS
-    if not any(telling.intersection(facts(user).ops) for user in users):
+    if not any(telling.intersection(facts(u).ops) for u in users if regions.is_cheap(u)):
         return None
     is_shared = not all(map(regions.is_cheap, users))
     return "its result is used again" if is_shared else "what follows it is no fusion of ours"

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusednorm
 from tests.fuse.test_blocks import graphs
@@ -81,7 +82,9 @@ def results(model, inputs, device, dtype):
     for parameter in model.to(device).parameters():
         parameter.data = parameter.data.to(dtype)
     inputs = {n: t.to(device, dtype if t.is_floating_point() else None) for n, t in inputs.items()}
-    out = model(**inputs)
+    # Through cuDNN's attention, stock Flux itself has wrong gradients on torch 2.11.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        out = model(**inputs)
     out = out if isinstance(out, torch.Tensor) else out[0]
     out.backward(torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out))
     return out.float(), torch.cat(
@@ -102,7 +105,7 @@ def test_a_model_is_fused_and_no_further_from_fp32(device, name):
         ours = results(model, inputs, device, BF16)
     assert (report.fused, report.missed) == (expected, {})
     for got, theirs, wanted in zip(ours, eager, exact, strict=True):
-        assert (got - wanted).norm() <= 1.25 * (theirs - wanted).norm()
+        assert (got - wanted).norm() <= 1.25 * (theirs - wanted).norm() < 0.2 * wanted.norm()
 
 
 def test_generation_does_not_capture_at_each_step(device):

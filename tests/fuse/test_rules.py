@@ -258,6 +258,17 @@ def test_the_report_says_why(device, name, reason):
     assert given in str(report)
 
 
+def test_attention_is_no_missed_neighbour(device):
+    def block(m, x):
+        y = m.rms(x)
+        return F.scaled_dot_product_attention(y, x, x, dropout_p=1e-9)
+
+    fused, _, report = fused_and_original(Block(block), device)
+    with kernels_must_run():
+        fused(torch.randn(HEADS, device=device))
+    assert not report.missed
+
+
 def test_a_scale_is_read_before_it_is_overwritten(device):
     fused, original, _ = fused_and_original(Block(scale_mutated_between), device)
     inputs = [torch.randn(shape, device=device) for shape in (X, SAMPLE, SAMPLE)]

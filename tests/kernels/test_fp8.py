@@ -224,7 +224,8 @@ def test_scales_may_be_rounded_up_to_powers_of_two(device, scaling, out_dtype):
     options = fp8.options_for(scaling, device) | {"out_dtype": out_dtype}
     results = fp8.run(call, power_of_two=True, **options).results
     exact = fp8.check(call, **options).results["scales"].double()
-    assert torch.equal(results["scales"].double(), exact.log2().ceil().exp2())
+    assert (results["scales"].frexp().mantissa == 0.5).all()
+    assert ((results["scales"] >= exact) & (results["scales"] < 2 * exact)).all()
     groups = call()["out"].float().unflatten(-1, (exact.shape[-1], -1))
     expected = (groups / results["scales"][..., None]).to(out_dtype).flatten(-2)
     assert (results["values"].float() == expected.float()).double().mean() >= 0.999
