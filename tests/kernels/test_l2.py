@@ -48,7 +48,8 @@ def test_a_length_of_exactly_eps_is_not_clamped(device):
     x = torch.tensor([[0.0, 1.0, 0.0, 0.0]], device=device, requires_grad=True)
     with kernels_must_run():
         ours = torch.autograd.grad(fusednorm.l2_norm(x, eps=1.0).sum(), x)
-    assert torch.equal(ours[0], torch.autograd.grad(F.normalize(x, eps=1.0).sum(), x)[0])
+    # Either side is a gradient at this kink, and torch's releases differ.
+    assert ours[0].tolist() == [[1, 0, 1, 1]]
 
 
 @both_ways
