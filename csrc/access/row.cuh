@@ -138,7 +138,7 @@ class Row : public A {
 
   // Unsigned where it can be, so that it is one multiply-add.
   static FUSEDNORM_DEVICE int64_t byte_offset(int column, int size) {
-    if constexpr (A::kIsOffset) return int64_t{column} * size;
+    if constexpr (A::kIsOffset) return static_cast<int64_t>(column) * size;
     const uint64_t count = static_cast<unsigned>(column);
     return static_cast<int64_t>(count * static_cast<unsigned>(size));
   }

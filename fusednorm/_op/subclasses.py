@@ -42,7 +42,11 @@ def whole(tensor: Any, start: int, stop: int | None = None) -> Tensor:
     from torch.distributed.tensor import Replicate
 
     dims = range(tensor.dim())[start:stop]
-    placements = [Replicate() if getattr(p, "dim", None) in dims else p for p in tensor.placements]
+    cuts = [getattr(p, "dim", None) for p in tensor.placements]
+    if not any(dim in dims for dim in cuts):
+        return tensor  # An idle redistribution would all-reduce a parameter's gradient.
+    pairs = zip(cuts, tensor.placements, strict=True)
+    placements = [Replicate() if dim is None or dim in dims else p for dim, p in pairs]
     return tensor.redistribute(placements=placements)
 
 

@@ -54,6 +54,13 @@ class AsModule(torch.nn.Module):
         return self.function(*tensors)
 
 
+class OfTuple(AsModule):
+    """For dynamic shapes: torch 2.9 cannot run a program whose `*args` share a dynamic size."""
+
+    def forward(self, tensors):
+        return self.function(*tensors)
+
+
 def named(call, tensors):
     return dict(zip(call.tensors, tensors, strict=True))
 

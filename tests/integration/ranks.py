@@ -176,14 +176,14 @@ def check_ligers_norm_gathers_beside_a_plain_weight(mesh):
 
 
 def check_parameter_gradients_stay_partial(mesh):
-    norm = parallelize_module(
-        fusednorm.LayerNorm(16).to(mesh.device_type), mesh, SequenceParallel()
-    )
-    x = distribute_tensor(torch.randn(3, 8, 16, device=mesh.device_type), mesh, [Shard(1)])
-    with CommDebugMode() as communication:
-        norm(x).backward(x)
-    assert communication.get_total_counts() == 0
-    assert norm.weight.grad.placements == norm.bias.grad.placements == (Partial(),)
+    for shape in ((16,), (2, 8)):
+        norm = fusednorm.LayerNorm(shape).to(mesh.device_type)
+        norm = parallelize_module(norm, mesh, SequenceParallel())
+        x = distribute_tensor(torch.randn(3, 8, *shape, device=mesh.device_type), mesh, [Shard(1)])
+        with CommDebugMode() as communication:
+            norm(x).backward(x)
+        assert communication.get_total_counts() == 0
+        assert norm.weight.grad.placements == norm.bias.grad.placements == (Partial(),)
 
 
 def check_channels_last_is_kept(mesh):

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import fusednorm
 from fusednorm._build import extension as build
-from tests.integration.calls import AsModule, small_call, tensors_of
+from tests.integration.calls import AsModule, OfTuple, small_call, tensors_of
 from tests.integration.test_operator import OurCalls
 from tests.integration.test_tracing import saved_and_loaded
 from tests.support import fp8
@@ -77,12 +77,12 @@ def test_an_exported_program_runs_a_new_batch(device, fresh_compiler, strict, sc
     arguments, batch = arguments_of(call), Dim("batch")
     shapes = tuple({0: batch} if tensor.dim() > 1 else None for tensor in arguments)
     program = torch.export.export(
-        AsModule(as_function(call, scaling)), arguments, dynamic_shapes=(shapes,), strict=strict
+        OfTuple(as_function(call, scaling)), (arguments,), dynamic_shapes=(shapes,), strict=strict
     )
     loaded = saved_and_loaded(program).module()
-    assert_gives_the_eager_bits(loaded, fp8_call("add_layer", device, 5), scaling)
+    assert_gives_the_eager_bits(lambda *tensors: loaded(tensors), fp8_call("add_layer", device, 5), scaling)
     with pytest.raises(RuntimeError, match="weight needs a gradient"):
-        loaded(*arguments_of(call.requiring_grad(["weight"])))
+        loaded(arguments_of(call.requiring_grad(["weight"])))
 
 
 def test_an_exported_program_runs_where_the_kernels_cannot(device):

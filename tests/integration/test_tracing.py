@@ -12,6 +12,7 @@ from fusednorm._build import extension as build
 from fusednorm.compat import apex, liger, sana, unicore
 from tests.integration.calls import (
     AsModule,
+    OfTuple,
     as_function,
     assert_runs_kernels_rightly,
     differentiate,
@@ -39,10 +40,11 @@ def test_an_exported_program_trains_on_a_new_batch(device, fresh_compiler, fusio
     batch = Dim("batch")
     shapes = tuple({0: batch} if tensor.dim() > 1 else None for tensor in tensors_of(call))
     program = torch.export.export(
-        AsModule(as_function(call)), tensors_of(call), dynamic_shapes=(shapes,), strict=strict
+        OfTuple(as_function(call)), (tensors_of(call),), dynamic_shapes=(shapes,), strict=strict
     )
     loaded = saved_and_loaded(program).module()
-    assert_runs_kernels_rightly(loaded, small_call(fusion, device, BF16, (5, 6, 16)))
+    call = small_call(fusion, device, BF16, (5, 6, 16))
+    assert_runs_kernels_rightly(lambda *tensors: loaded(tensors), call)
 
 
 @every_fusion
@@ -211,10 +213,10 @@ def test_a_branch_scale_may_be_a_symbolic_number(device):
 
     example = tuple(torch.randn(2, 2, 6, 16, device=device))
     shapes = ({1: Dim("length", min=2)},) * 2
-    program = torch.export.export(AsModule(block), example, dynamic_shapes=(shapes,))
+    program = torch.export.export(OfTuple(block), (example,), dynamic_shapes=(shapes,))
     inputs = torch.randn(2, 2, 9, 16, device=device)
     with kernels_must_run():
-        torch.testing.assert_close(program.module()(*inputs), block(*inputs))
+        torch.testing.assert_close(program.module()(tuple(inputs)), block(*inputs))
 
 
 def test_symbolic_trace_records_a_norm_of_a_buffer(device):
