@@ -1,12 +1,20 @@
 """In place of flash-attention's `ops.triton.layer_norm`, `ops.layer_norm` and `ops.rms_norm`."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from .._op.library import needs_derivative
-from ..functional import _checks, _dropout, add, plain
+from ..functional import _checks, plain
+from ._flash_dropout import (
+    dropout_add_layer_norm,
+    dropout_add_layer_norm_parallel_residual,
+    dropout_add_layer_norm_subset,
+    dropout_add_rms_norm,
+    dropout_add_rms_norm_parallel_residual,
+    dropout_add_rms_norm_subset,
+)
+from ._flash_sum import Sum, packed, run
 
 __all__ = [
     "DropoutAddLayerNorm",
@@ -14,8 +22,10 @@ __all__ = [
     "RMSNorm",
     "dropout_add_layer_norm",
     "dropout_add_layer_norm_parallel_residual",
+    "dropout_add_layer_norm_subset",
     "dropout_add_rms_norm",
     "dropout_add_rms_norm_parallel_residual",
+    "dropout_add_rms_norm_subset",
     "layer_norm",
     "layer_norm_fn",
     "layer_norm_linear_fn",
@@ -51,13 +61,13 @@ def layer_norm_fn(
     """
     if x1 is not None and rowscale is not None:
         raise _checks.ArgumentError("layer_norm_fn: rowscale is not supported beside x1")
-    outputs, summed, masks = _run(
-        _Sum(x, x1, residual, residual_in_fp32, dropout_p, return_dropout_mask, rowscale),
+    outputs, summed, masks = run(
+        Sum(x, x1, residual, residual_in_fp32, dropout_p, return_dropout_mask, rowscale),
         [(weight, bias)] if weight1 is None else [(weight, bias), (weight1, bias1)],
         is_rms_norm, (out, residual_out), eps=eps, weight_offset=float(zero_centered_weight),
         out_dtype=out.dtype if out is not None else out_dtype or x.dtype,
     )  # fmt: skip
-    return _packed(outputs + [summed] * prenorm + masks * return_dropout_mask)
+    return packed(outputs + [summed] * prenorm + masks * return_dropout_mask)
 
 
 def rms_norm_fn(
@@ -102,10 +112,10 @@ def layer_norm_linear_fn(
     """A linear layer on `layer_norm_fn`'s result, then the sum if `prenorm`."""
     kind = x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    terms = _Sum(x, None, residual, residual_in_fp32, 0.0, False)
-    [y], summed, _ = _run(terms, [(norm_weight, norm_bias)], is_rms_norm, eps=eps, out_dtype=dtype)
+    terms = Sum(x, None, residual, residual_in_fp32, 0.0, False)
+    [y], summed, _ = run(terms, [(norm_weight, norm_bias)], is_rms_norm, eps=eps, out_dtype=dtype)
     bias = None if linear_bias is None else linear_bias.to(dtype)
-    return _packed([nn.functional.linear(y, linear_weight.to(dtype), bias)] + [summed] * prenorm)
+    return packed([nn.functional.linear(y, linear_weight.to(dtype), bias)] + [summed] * prenorm)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -116,132 +126,6 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """In x's dtype."""
     return plain.rms_norm(x, x.shape[-1], weight, epsilon, out_dtype=x.dtype)
-
-
-def _single(is_rms: bool) -> Any:
-    def dropout_add_norm(
-        x0: Tensor,
-        residual: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        dropout_p: float,
-        epsilon: float,
-        rowscale: Tensor | None = None,
-        layerscale: Tensor | None = None,
-        prenorm: bool = False,
-        residual_in_fp32: bool = False,
-        return_dropout_mask: bool = False,
-    ) -> Any:
-        """The norm of `dropout(x0 * rowscale * layerscale) + residual`, its sum and its mask."""
-        terms = _Sum(
-            x0,
-            None,
-            residual,
-            residual_in_fp32,
-            dropout_p,
-            return_dropout_mask,
-            rowscale,
-            layerscale,
-        )
-        outputs, summed, masks = _run(
-            terms, [(weight, bias)], is_rms, eps=epsilon, out_dtype=x0.dtype
-        )
-        masks = [_as_bytes(masks[0], x0)] if return_dropout_mask else []
-        return _packed(outputs + [summed] * prenorm + masks)
-
-    return dropout_add_norm
-
-
-def _parallel(is_rms: bool) -> Any:
-    def dropout_add_norm_parallel_residual(
-        x0: Tensor,
-        x1: Tensor | None,
-        residual: Tensor | None,
-        weight0: Tensor,
-        bias0: Tensor | None,
-        weight1: Tensor | None,
-        bias1: Tensor | None,
-        dropout_p: float,
-        epsilon: float,
-        prenorm: bool = False,
-        residual_in_fp32: bool = False,
-        return_dropout_mask: bool = False,
-    ) -> tuple[Any, ...]:
-        """As `layer_norm_fn`, but an absent second norm is returned as None."""
-        outputs, summed, masks = _run(
-            _Sum(x0, x1, residual, residual_in_fp32, dropout_p, return_dropout_mask),
-            [(weight0, bias0)] if weight1 is None else [(weight0, bias0), (weight1, bias1)],
-            is_rms, eps=epsilon, out_dtype=x0.dtype,
-        )  # fmt: skip
-        masks = [_as_bytes(mask, x0) for mask in masks] if return_dropout_mask else []
-        return (*[*outputs, None][:2], *[summed] * prenorm, *masks)
-
-    return dropout_add_norm_parallel_residual
-
-
-dropout_add_layer_norm, dropout_add_rms_norm = _single(False), _single(True)
-dropout_add_layer_norm_parallel_residual = _parallel(False)
-dropout_add_rms_norm_parallel_residual = _parallel(True)
-
-
-class _Sum(NamedTuple):
-    x: Tensor
-    x1: Tensor | None
-    residual: Tensor | None
-    residual_in_fp32: bool
-    dropout_p: float
-    returns_masks: bool
-    rowscale: Tensor | None = None
-    layerscale: Tensor | None = None
-
-
-def _run(
-    terms: _Sum, parameters: list[tuple], is_rms: bool, given: tuple = (None, None), **options: Any
-) -> tuple[list, Tensor, list]:
-    """(a norm for each weight and bias, the sum, both masks). The usual calls are one kernel."""
-    x, x1, residual, in_fp32, share, returns_masks, rowscale, scale = terms
-    _checks.has_rows("flash_attn", x)
-    width = x.shape[-1]
-    masks: list[Any] = [None, None]
-    dtype = residual.dtype if residual is not None else torch.float32 if in_fp32 else x.dtype
-    if rowscale is not None:
-        rowscale = rowscale.reshape(*x.shape[:-1], 1)
-        x, scale = (x, rowscale) if scale is None else (x * rowscale.float(), scale)
-    if _dropout.probability("flash_attn", share) and (returns_masks or x1 is not None):
-        x, masks[0] = torch.native_dropout(x.float(), share, True)
-        if x1 is not None:
-            x1, masks[1] = torch.native_dropout(x1.float(), share, True)
-        share = 0.0
-    if x1 is not None:
-        x = x.float() + x1
-
-    norm: Any = plain.rms_norm if is_rms else plain.layer_norm
-    add_norm: Any = add.add_rms_norm if is_rms else add.add_layer_norm
-    first = {"weight": parameters[0][0], "bias": parameters[0][1], **options}
-    # Theirs writes to given tensors in training too.
-    read = (x, residual, scale, *given, *parameters[0])
-    trains = any(t is not None and needs_derivative(t) for t in read)
-    if residual is None and scale is None and not share and x is terms.x and x.dtype == dtype:
-        summed = x if given[1] is None else given[1].copy_(x)
-        out = norm(x, width, **first, out=None if trains else given[0])
-    else:
-        first |= {"branch_scale": scale, "residual_dtype": dtype, "dropout_p": share}
-        first |= {} if trains else {"out": given[0], "residual_out": given[1]}
-        out, summed = add_norm(x, residual, width, **first)
-    out, summed = (
-        result if target is None or target is result else target.copy_(result)
-        for target, result in zip(given, (out, summed), strict=True)
-    )
-    others = [norm(summed, width, weight=w, bias=b, **options) for w, b in parameters[1:]]
-    return [out, *others], summed, masks
-
-
-def _as_bytes(mask: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ones_like(x, dtype=torch.uint8) if mask is None else mask.to(torch.uint8)
-
-
-def _packed(results: list) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
 
 
 class _Norm(nn.Module):

@@ -83,6 +83,31 @@ def test_a_parallel_residual_returns_every_slot(device):
     assert_matches([out, summed], formula(tensors, masks, 0.2, True), tensors)
 
 
+@pytest.mark.parametrize("centre", [False, True])
+@pytest.mark.parametrize("more", ["", "residual layerscale"])
+def test_the_branch_and_the_output_may_hold_only_some_samples(device, more, centre):
+    def places(samples):
+        is_held = torch.zeros(SHAPE[:-1], dtype=torch.bool, device=device)
+        is_held[samples] = True
+        return is_held.flatten().cumsum(0).int().view_as(is_held) * is_held
+
+    tensors, read, written = random(["x", "weight", *more.split()], device, BF16), [0, 2], [1, 2]
+    function = getattr(flash_attn, f"dropout_add_{'layer' if centre else 'rms'}_norm_subset")
+    operands = (tensors["x"][read], tensors.get("residual"), tensors["weight"], None, 0.3, 1e-6)
+    with kernels_must_run():
+        out, summed, mask = function(
+            *operands, tensors.get("layerscale"), places(read), places(written), 1.5, 2 * SHAPE[1],
+            prenorm=True, return_dropout_mask=True,
+        )  # fmt: skip
+    factor = torch.zeros(SHAPE, device=device)
+    factor[read] = 1.5 * mask
+    exact, exact_sum = formula(tensors, (factor, None), 0.3, centre)
+    assert mask.double().mean().item() == pytest.approx(0.7, abs=0.04)
+    assert_matches([out, summed], [exact[written], exact_sum], tensors)
+    with pytest.raises(ValueError, match="both x0_subset and out_subset"):
+        function(*operands, x0_subset=places(read))
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_the_residual_sets_the_sums_dtype_and_given_outputs_are_written(device, trains):
     x, weight = random(["x", "weight"], device, FP32).values()

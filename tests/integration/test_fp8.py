@@ -80,7 +80,9 @@ def test_an_exported_program_runs_a_new_batch(device, fresh_compiler, strict, sc
         OfTuple(as_function(call, scaling)), (arguments,), dynamic_shapes=(shapes,), strict=strict
     )
     loaded = saved_and_loaded(program).module()
-    assert_gives_the_eager_bits(lambda *tensors: loaded(tensors), fp8_call("add_layer", device, 5), scaling)
+    assert_gives_the_eager_bits(
+        lambda *tensors: loaded(tensors), fp8_call("add_layer", device, 5), scaling
+    )
     with pytest.raises(RuntimeError, match="weight needs a gradient"):
         loaded(arguments_of(call.requiring_grad(["weight"])))
 
