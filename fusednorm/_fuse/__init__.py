@@ -1,8 +1,8 @@
 """`fuse`: a model's norms and their neighbours, rewritten into single calls of ours.
 
 blocks.py finds the blocks and capture.py hands them to Dynamo. In each graph, norms.py turns each
-norm into a `Site`, growth.py tries rules.py on the regions around it, and rewrite.py checks the
-result and puts it in.
+norm into a `Site`, views.py clears the way, growth.py tries rules.py on the regions around it, and
+rewrite.py checks the result and puts it in.
 """
 
 from typing import Any

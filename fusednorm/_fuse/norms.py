@@ -19,6 +19,7 @@ from .._torch.dynamo import hints, value
 from .nodes import OPAQUE, erase_unused, is_served, written_after
 from .regions import lies_in_rows, order_of
 from .site import Operand, Site
+from .views import without_permutations
 
 _TORCHS = {
     getattr(home, name): name
@@ -32,19 +33,19 @@ def lift(graph: Graph, known: dict[str, Findings], uses_inductor: bool) -> list[
     """The nodes of the norms that may take in their neighbours."""
     # These go first, because their original code may hold one of the others.
     for node in graph.find_nodes(op="call_function", target=marks.mark):
-        _attach(node, _from_mark(node, known, uses_inductor))
+        _attach(_from_mark(node, known, uses_inductor))
     for node in list(graph.nodes):
         if node.target is operator.getitem and getattr(node.args[0], "target", 0) is library.norm:
-            _attach(node, _from_operator(node))
+            _attach(_from_operator(node))
         elif node.op == "call_function" and node.target in _TORCHS:
-            _attach(node, _from_torch(node))
+            _attach(_from_torch(node))
     return [node for node in graph.nodes if "site" in node.meta]
 
 
-def _attach(node: Node, site: Site | None) -> None:
-    if site is None or not all(map(is_served, [node, *site.inputs])):
+def _attach(site: Site | None) -> None:
+    if site is None or not all(map(is_served, [site.end, *site.inputs])):
         return
-    inputs = node.all_input_nodes
+    node, inputs = site.end, site.end.all_input_nodes
     node.target, node.args, node.kwargs = _stand_in, tuple(site.inputs), {}
     node.meta |= {"site": site, "fusednorm": OPAQUE}
     _erase_ancestors(inputs)
@@ -54,14 +55,16 @@ def _stand_in(*inputs: Tensor) -> None:
     raise AssertionError("every site is put into the graph before that runs")
 
 
-def _site(node: Node, spec: Call, keeps_channels_last: bool = False, **nodes: Any) -> Site:
+def _site(node: Node, spec: Call, keeps_channels_last: bool = False, **nodes: Any) -> Site | None:
     operands = {name: Operand((each,)) for name, each in nodes.items() if each is not None}
     for name in operands.keys() & {"weight", "bias"}:
         if value(nodes[name]).dim() > 1:
             operands[name] = Operand((nodes[name],), torch.flatten)
     empty: Any = dict.fromkeys(OPERANDS)
     spec = spec._replace(out_dtype=value(node).dtype, **empty)
-    return Site(spec, operands, node, (node,), keeps_channels_last=keeps_channels_last)
+    site = Site(spec, operands, node, (node,), keeps_channels_last=keeps_channels_last)
+    site = without_permutations(site)
+    return site if site.spec.dim != -1 or lies_in_rows(node) else None
 
 
 def _from_torch(node: Any) -> Site | None:
@@ -79,7 +82,7 @@ def _from_torch(node: Any) -> Site | None:
         spec = spec._replace(dim=1 - x.dim(), groups=given.get("num_groups", x.shape[1]))
         if given.get("running_mean") is not None or not given.get("use_input_stats", True):
             return None
-    elif len(given["normalized_shape"]) != 1 or not lies_in_rows(node):
+    elif len(given["normalized_shape"]) != 1:
         return None
     is_constant = isinstance(eps, int | float) and isinstance(spec.groups, int)
     if not is_constant or written_after(node, given["input"]):
@@ -116,12 +119,13 @@ def _from_mark(node: Any, known: dict[str, Findings], uses_inductor: bool) -> Si
         out = patched(x, tensors[1], tensors[2], tensors[3], reference.forward)
     if out is not None and operands[3] is None:
         is_reshaped = len(formula.shape) > 1 or formula.group_size or formula.by_frame
-        is_laid_out = formula.spec.dim != -1 or lies_in_rows(node)
+        is_laid_out = True
         if formula.spec.groups and value(node).is_cpu and not keeps_channels_last:
             is_laid_out = order_of(out) == order_of(value(node))  # The fake's may be wrong.
         if is_laid_out and not is_reshaped:
             named = dict(zip(("x", "weight", "bias"), operands, strict=False))
-            return _site(node, formula.spec, keeps_channels_last, **named)
+            if site := _site(node, formula.spec, keeps_channels_last, **named):
+                return site
     inputs = node.all_input_nodes
     if out is None or uses_inductor:
         node.target, node.args = operator.getitem, ([original], 0)

@@ -12,7 +12,7 @@ from .._op import reference, route
 from .._op.signature import uses_only
 from .._patch.findings import Findings
 from .._torch.dynamo import computed, restore_subgraphs, value
-from . import growth, nodes, norms, regions
+from . import growth, nodes, norms, regions, views
 from .nodes import facts
 from .report import summary
 from .site import Site, on_kernels
@@ -34,10 +34,11 @@ def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion:
         seen[place] += 1
         place += f" ({seen[place]})" * (seen[place] > 1)
         if bare := node.meta.get("site"):  # Else a concatenation has joined it to another.
+            bare = views.before_reshaping(bare)
             with growth.bias_apart(bare):
                 site, reason = _best(bare)
                 is_ours = not fusion.inductor or _beats_inductor(site)
-                has_absorbed = not all(n is node or nodes.is_idle(n) for n in site.nodes)
+                has_absorbed = not all(n is bare.end or nodes.is_idle(n) for n in site.nodes)
                 _put(site if is_ours else bare, is_ours)
             if is_ours and has_absorbed:
                 fusion.report.places[place] = site.name
@@ -93,6 +94,8 @@ def _left_beside(site: Site) -> str | None:
     """Why a neighbour that looks like part of a fusion is not."""
     [x] = site.operands["x"].nodes
     if site.summed is None and "add" in facts(x).ops and regions.before(x):
+        if site.has_rows and not regions.is_natural(x):
+            return "the sum before it is transposed in memory"
         return "the sum before it is used too early, or is no residual add that it can take"
     users, telling = site.end.users, nodes.ARITHMETIC - {"add"} | nodes.ACTIVATIONS
     if not any(telling.intersection(facts(u).ops) for u in users if regions.is_cheap(u)):

@@ -70,7 +70,21 @@ def widened_block(m, x, branch, gate, scale):
     return (m.bare(h.float()) * (1 + scale.float()) + gate.float()).type_as(h), h
 
 
+def reshaped_sum(m, x, r):
+    rows = (x + r).reshape(-1, WIDTH)
+    return rows + m.linear(m.ln(rows))
+
+
+def by_channel(norm, x):
+    return norm(x.movedim(1, -1)).movedim(-1, 1)
+
+
 FUSED = {
+    "reshaped sum": (reshaped_sum, [HEADS, HEADS], "add_layer_norm"),
+    "regrouped sum": (lambda m, x, r: m.llama((x + r).view(3, 4, -1)), [X, X], "add_rms_norm"),
+    "by channel": (lambda m, x: F.silu(by_channel(m.llama, m.conv(x))), [IMAGE], "rms_norm"),
+    "by channel, widened": (lambda m, x: by_channel(m.ln, x).relu().float(), [IMAGE], "layer_norm"),
+    "transposed twice": (lambda m, x: F.gelu(m.ln(x.mT).mT), [(2, WIDTH, WIDTH)], "layer_norm"),
     "add": (lambda m, x, r: pre_norm(m.llama, x + r), [X, X], "add_rms_norm"),
     "post-norm": (lambda m, x, r: m.ln(torch.add(r, x)), [X, X], "add_layer_norm"),
     "add in place": (added_in_place, [X, X], "add_layer_norm"),
@@ -225,6 +239,7 @@ LOOK_ALIKES = {
         [HEADS, TABLE, TABLE],
     ),
     "used again": (lambda m, x, *t: (rotated(y := m.rms(x), *t), y), [HEADS, TABLE, TABLE]),
+    "transposed sum": (lambda m, x, r: m.ln(x.mT + r), [(2, WIDTH, 6), X]),
     "nearly one": (lambda m, x, a: (y := m.ln(x)) * a + 1.001 * y, [X, SAMPLE]),
     "squared": (lambda m, x, a: (y := m.ln(x)) * y * a, [X, SAMPLE]),
     "detached": (lambda m, x, a: m.ln(x).detach() * a + x, [X, SAMPLE]),
@@ -233,6 +248,12 @@ LOOK_ALIKES = {
     "sum used early": (lambda m, x, r: (m.linear(h := x + r), m.ln(h)), [X, X]),
     "dropped sum": (lambda m, x, r: m.ln(F.dropout(x + r, 1.0)) @ x.mT, [X, X]),
     "by position": (lambda m, x, a: m.gn(x) * a, [IMAGE, (4, 6)]),
+    "other rows": (lambda m, x, r: m.head((x + r).view(2, 12, -1)), [X, X]),
+    "reshaped early": (lambda m, x, r: (m.linear(h := (x + r).flatten(0, 1)), m.ln(h)), [X, X]),
+    "permuted on": (
+        lambda m, x: F.silu(m.ln(x.permute(0, 2, 3, 1)).permute(0, 2, 3, 1)),
+        [(2, WIDTH, WIDTH, WIDTH)],
+    ),
     "late bias": (lambda m, x: (m.gn(h := m.conv(x)), h), [IMAGE]),
     "mutated between": (mutated_between, [X, X]),
     "sum mutated": (sum_mutated_through_a_view, [X, X]),
@@ -248,7 +269,12 @@ def test_a_look_alike_is_left_alone(device, name):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("used again", "used again"), ("mutated between", "modified"), ("flipped sign", "no fusion")],
+    [
+        ("used again", "used again"),
+        ("mutated between", "modified"),
+        ("flipped sign", "no fusion"),
+        ("transposed sum", "transposed"),
+    ],
 )
 def test_the_report_says_why(device, name, reason):
     report = check(*LOOK_ALIKES[name], device)
