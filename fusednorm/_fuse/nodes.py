@@ -10,7 +10,16 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from .._op.signature import KERNEL_DTYPES
-from .._torch.dynamo import Recorder, computed, hints, memory_of, tree_leaves, value, varying
+from .._torch.dynamo import (
+    Recorder,
+    computed,
+    hints,
+    memory_of,
+    tree_leaves,
+    value,
+    varying,
+    without_logging,
+)
 
 COPIES = {"to_copy", "clone", "contiguous", "alias"}
 ARITHMETIC = {"add", "sub", "rsub", "mul", "neg", "addcmul"}
@@ -85,20 +94,21 @@ def _observe(node: Node) -> Facts:
         return Facts([], memories(tensors[0]) if is_in_place else set(), float(share))
 
     recorder, stand_ins = Recorder(), {}
+    is_mixed = len({t.dtype for t in _tensors(*tensors) if t.is_floating_point()}) > 1
 
     def stand_in(example: Any) -> Any:
         if not isinstance(example, Tensor):
             is_list = isinstance(example, tuple | list)
             return tuple(map(stand_in, example)) if is_list else hints([example])[0]
-        # In one dtype, because autocast is off here.
-        dtype = torch.float32 if example.is_floating_point() else example.dtype
+        # Autocast is off here.
+        dtype = torch.float32 if is_mixed and example.is_floating_point() else example.dtype
         fake = torch.empty_strided(
             hints(example.shape), hints(example.stride()), dtype=dtype, device=example.device
         )
         stand_ins[memory_of(fake)] = memory_of(example), fake
         return fake
 
-    with recorder.fakes:
+    with recorder.fakes, without_logging():
         values = {each: stand_in(value(each)) for each in node.all_input_nodes}
         with recorder:
             call(node, values)

@@ -1,5 +1,6 @@
 """What `fuse` needs of Dynamo and its graphs beyond their public names. A slow import."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -129,6 +130,21 @@ class Recorder(TorchDispatchMode):
                 (name if torch.Tag.inplace_view in op.tags else name.strip("_"), args, kwargs)
             )
         return op(*args, **kwargs)
+
+
+@contextmanager
+def without_logging() -> Iterator[None]:
+    """An operation that fails on fake tensors logs its traceback, even if the error is caught."""
+    logger, thread = logging.getLogger(FakeTensor.__module__), threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_elsewhere)
 
 
 def has_hooks(module: Any, harmless: Callable) -> Any:

@@ -1,5 +1,6 @@
 """Each fusion in several spellings, and code that only looks like one."""
 
+import logging
 import random
 
 import pytest
@@ -293,6 +294,31 @@ def test_attention_is_no_missed_neighbour(device):
     with kernels_must_run():
         fused(torch.randn(HEADS, device=device))
     assert not report.missed
+
+
+torch.library.define("fusednorm_tests::narrow_product", "(Tensor x, Tensor scale) -> Tensor")
+
+
+@torch.library.impl("fusednorm_tests::narrow_product", ["CPU", "CUDA", "Meta"])
+def _(x, scale):
+    assert x.dtype == BF16
+    return (x * scale).to(BF16)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_an_operator_that_insists_on_its_dtypes_logs_no_error(device, caplog, monkeypatch, dtype):
+    def block(m, x, r, scale):
+        return torch.ops.fusednorm_tests.narrow_product(m.ln(x + r), scale)
+
+    monkeypatch.setattr(
+        logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler]
+    )
+    fused, _, report = fused_and_original(Block(block), device, BF16)
+    x = torch.randn(X, device=device)
+    with torch.no_grad(), kernels_must_run():
+        fused(x.to(BF16), x.to(BF16) * 2, x.to(dtype, copy=True))
+    assert report.fused == {"add_layer_norm": 1}
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 def test_a_scale_is_read_before_it_is_overwritten(device):
