@@ -46,7 +46,7 @@ def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
             (operands, options, view)
             for view in _views(site, end)
             for rule in usable
-            if view is None or rule in (rules.modulation, rules.rotation)
+            if view is None or rule in (rules.modulation, *rules.ROTATIONS)
             for operands, options in rule(site, region, end, leaves)
             if options.get("head_size") or always_equal(value(end).shape[dim], site.width)
             if not options.get("head_size") or view == order_of(value(end))
@@ -107,12 +107,12 @@ def _joined(site: Site) -> Site | None:
     dim = [*facts(cat).calls[-1][1], 0][1] % rank - rank
     if dim == -1 or len(set(ends)) < len(ends) or not all(part and part.has_rows for part in parts):
         return None
-    whole = _one_stage_on(dataclasses.replace(site, end=cat), (rules.rotation,))
+    whole = _one_stage_on(dataclasses.replace(site, end=cat), rules.ROTATIONS)
     if whole is None or whole.view or not whole.has("cos") or not is_natural(whole.end):
         return None
 
-    def share(prepare: Callable, table: Tensor, *inputs: Tensor) -> Tensor:
-        table, sizes = prepare(table), [x.shape[dim] for x in inputs]
+    def share(prepare: Callable, count: int, *tensors: Tensor) -> Tensor:
+        table, sizes = prepare(*tensors[:count]), [x.shape[dim] for x in tensors[count:]]
         is_shared = table.dim() < -dim or table.shape[dim] == 1
         return table if is_shared else table.narrow(dim, sum(sizes[:-1]), sizes[-1])
 
@@ -120,7 +120,9 @@ def _joined(site: Site) -> Site | None:
     inputs = [part.operands["x"].nodes[0] for part in parts]
     for index, part in enumerate(parts):
         tables = {
-            name: Operand((*nodes, *inputs[: index + 1]), functools.partial(share, prepare))
+            name: Operand(
+                (*nodes, *inputs[: index + 1]), functools.partial(share, prepare, len(nodes))
+            )
             for name, (nodes, prepare) in whole.operands.items()
             if name in ("cos", "sin")
         }

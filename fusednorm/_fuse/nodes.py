@@ -164,10 +164,6 @@ def is_cast(node: Node) -> bool:
     return node.op == "call_method" and node.target in _CASTS and facts(node).ops == []
 
 
-def is_idle(node: Node) -> bool:
-    return is_cast(node) and memories(node) == memories(node.all_input_nodes[0])
-
-
 def changes_mode(node: Node) -> bool:
     """As a switch of the gradient mode or the stream does. Our calls ignore autocast."""
     has_tensors = memories(node, *node.all_input_nodes)
@@ -200,6 +196,13 @@ def drop_idle_uses(graph: Graph) -> None:
                 continue
             found = [computed(size, node) for size in sizes]
             _replace(node, tuple(found) if isinstance(result, torch.Size) else found[0])
+
+
+def drop_idle_casts(graph: Graph) -> None:
+    """Those that return their input."""
+    for node in list(graph.nodes):
+        if is_cast(node) and memories(node) == memories(node.all_input_nodes[0]):
+            _replace(node, node.all_input_nodes[0])
 
 
 def _replace(node: Node, new: Any) -> None:

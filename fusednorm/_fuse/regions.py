@@ -126,7 +126,7 @@ class Trial:
         if share := facts(node).dropout:
             return x * _dropout.factors(Call(x, seed=self.seed, dropout_p=share))
         if nodes.is_cast(node):
-            return x if nodes.is_idle(node) else x.clone()
+            return x.clone()
         if site := node.meta.get("site"):
             return site.evaluate(self, reference.forward, values)[0]
         return nodes.call(node, values)

@@ -29,6 +29,7 @@ def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion:
     graph, seen = module.graph, Counter[str]()
     nodes.refuse_reshaping_in_place(graph)
     nodes.drop_idle_uses(graph)
+    nodes.drop_idle_casts(graph)
     for node in norms.lift(graph, known, fusion.inductor):
         place = _place(block, node)
         seen[place] += 1
@@ -38,9 +39,8 @@ def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion:
             with growth.bias_apart(bare):
                 site, reason = _best(bare)
                 is_ours = not fusion.inductor or _beats_inductor(site)
-                has_absorbed = not all(n is bare.end or nodes.is_idle(n) for n in site.nodes)
                 _put(site if is_ours else bare, is_ours)
-            if is_ours and has_absorbed:
+            if is_ours and len(site.nodes) > 1:
                 fusion.report.places[place] = site.name
             if reason := reason or (_left_beside(site) if is_ours else None):
                 fusion.report.missed[place] = reason

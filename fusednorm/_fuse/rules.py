@@ -87,6 +87,30 @@ def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
             yield {"cos": cos, "sin": sin}, options
 
 
+def rotation_by_matrices(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    """The leaves are the two columns of a 2 x 2 matrix for each pair, as in Flux's own code."""
+    *rows, head = value(end).shape
+    if not (
+        len(leaves) == 2 and _is_open(site) and site.has_rows and always_equal(head, site.width)
+    ):
+        return
+    shape = value(leaves[0]).shape if is_served(leaves[0]) else ()
+    is_alike = is_served(leaves[1]) and always_equal(value(leaves[1]).shape, shape)
+    if is_alike and always_equal(shape[-2:], (head // 2, 2)) and _broadcasts(shape[:-2], rows):
+        for columns in itertools.permutations(leaves):
+            tables = {"cos": Operand(columns, _diagonal), "sin": Operand(columns, _off_diagonal)}
+            yield tables, {"interleaved": True}
+
+
+def _diagonal(first: Tensor, second: Tensor) -> Tensor:
+    wide = torch.promote_types(first.dtype, torch.float32)  # Autocast refuses to stack some dtypes.
+    return torch.stack([first[..., 0].to(wide), second[..., 1].to(wide)], -1).flatten(-2)
+
+
+def _off_diagonal(first: Tensor, second: Tensor) -> Tensor:
+    return _diagonal(-second, first)
+
+
 def _is_table(t: Any) -> bool:
     return isinstance(t, Tensor) and t.dim() > 0 and (t.is_floating_point() or t.is_complex())
 
@@ -161,7 +185,8 @@ def peeled(site: Site) -> Site:
     return site
 
 
-AFTER = (cast, affine, modulation, rotation)
+ROTATIONS = (rotation, rotation_by_matrices)
+AFTER = (cast, affine, modulation, *ROTATIONS)
 BEFORE = (residual_add, pre_bias, gate_first)
 
 

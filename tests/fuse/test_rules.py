@@ -48,6 +48,17 @@ def by_complex(y, cos, sin):
     return torch.view_as_real(pairs * turns).flatten(-2).type_as(y)
 
 
+def by_matrices(y, matrices):
+    pairs = y.float().reshape(*y.shape[:-1], -1, 1, 2)
+    out = matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]
+    return out.reshape(y.shape).type_as(y)
+
+
+def two_streams_by_matrices(m, text, image, matrices):
+    heads = [m.llama(text.transpose(1, 2)).to(text), m.rms(image.transpose(1, 2)).to(image)]
+    return by_matrices(torch.cat(heads, 2), matrices)
+
+
 def partly(y, cos, sin):
     return torch.cat([rotated(y[..., :16], cos, sin), y[..., 16:]], -1)
 
@@ -138,6 +149,21 @@ FUSED = {
     ),
     "halves": (lambda m, x, *t: by_halves(m.rms(x), *t), [HEADS, PAIRS, PAIRS], "rms_norm_rope"),
     "complex": (lambda m, x, *t: by_complex(m.rms(x), *t), [HEADS, PAIRS, PAIRS], "rms_norm_rope"),
+    "matrices": (
+        lambda m, x, t: by_matrices(m.rms(x), t),
+        [HEADS, (*PAIRS, 2, 2)],
+        "rms_norm_rope",
+    ),
+    "matrices, heads first": (
+        lambda m, x, t: by_matrices(m.llama(x.transpose(1, 2)), t),
+        [HEADS, (2, 1, 6, WIDTH // 2, 2, 2)],
+        "rms_norm_rope",
+    ),
+    "matrices, joined": (
+        two_streams_by_matrices,
+        [(2, 2, 3, WIDTH), (2, 4, 3, WIDTH), (2, 1, 6, WIDTH // 2, 2, 2)],
+        "rms_norm_rope",
+    ),
     "partly": (lambda m, x, *t: partly(m.rms(x), *t), [HEADS, PAIRS, PAIRS], "rms_norm_rope"),
     "across heads": (
         lambda m, x, *t: by_assignment(m.rms(x).unflatten(2, (2, -1)), *t),
