@@ -10,7 +10,12 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .._build import extension as build
 from .._op import route
 from .._op.subclasses import has_overriding_mode, is_distributed, is_ordinary
-from .._torch.private import is_any_autocast_enabled, is_function_mode_enabled, is_fx_tracing
+from .._torch.private import (
+    is_any_autocast_enabled,
+    is_function_mode_enabled,
+    is_fx_tracing,
+    is_jit_tracing,
+)
 from . import marks
 from .findings import Findings, Kind
 from .formula import Formula, evaluate
@@ -68,7 +73,7 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
                 if out is not None:
                     return out
 
-        if is_compiling() or torch.jit.is_tracing():  # The extension has declined these.
+        if is_compiling():  # The extension has declined this.
             return None
         shape = formula.shape or (sizes[dim],)
         if len(shape) > 1 and sizes[-len(shape) :] != shape:
@@ -96,7 +101,7 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Inductor fuses the formula into its neighbours, such as a bias add or a rotation. In every
         # model measured, that was worth more than our faster kernels behind an opaque operator.
-        if is_dynamo_compiling() or is_fx_tracing():
+        if is_dynamo_compiling() or is_fx_tracing() or is_jit_tracing():
             out = original.forward(self, *args, **kwargs)
             return marked(self, out, args, kwargs) if marks.are_wanted() else out
         out = None

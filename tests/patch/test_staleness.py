@@ -249,6 +249,7 @@ def test_a_tensor_subclass_sees_the_original(x, overrider):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_a_traced_module_can_be_cast(x):
     patched, original = patched_and_original(nn.LayerNorm(WIDTH), x.device, torch.bfloat16)
     traced = torch.jit.trace(patched, x.bfloat16()).float()
