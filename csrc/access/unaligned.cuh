@@ -28,7 +28,7 @@ class UnalignedRow : public Row<A> {
     const bool spills = lane_in_run() == 0 && spill > 0;
     const auto address = reinterpret_cast<uintptr_t>(from.start);
     const bool starts_inside =
-        (address & -kVectorBytes) >= reinterpret_cast<uintptr_t>(operand.data);
+        (address & -uintptr_t{kVectorBytes}) >= reinterpret_cast<uintptr_t>(operand.data);
     if (this->exists() & starts_inside & (address < operand.covered_to)) {
       const char* source = arch::keep_global(from.start + int64_t{first} * size);
       char* target = arch::keep_shared(reinterpret_cast<char*>(this->slot(operand, {})));

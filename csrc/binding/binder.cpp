@@ -111,7 +111,7 @@ bool Binder::runs_across_output(const Tensor& tensor) const {
 void Binder::input(Operand& operand, const Tensor& tensor) {
   if (!tensor.defined()) return;
   const bool copy = conform_ ? tensor.strides() != output_.strides() : runs_across_output(tensor);
-  if (copy) copies_.push_back(at::empty_like(output_, tensor.options()).copy_(tensor));
+  if (copy) copies_.push_back(copy_into(at::empty_like(output_, tensor.options()), tensor));
   layout_.bind(operand, view_of(copy ? copies_.back() : tensor, dim_));
   operand.slot = 0;
 }
@@ -163,7 +163,9 @@ void Binder::operands(KernelParams& p, const Call& call, const Tensors* grads) {
                (role != Role::kParameter && !foreign && tensor.sizes() == output_.sizes())) {
       input(p[id], tensor);
     } else {
-      trailing(p[id], tensor, grads && (role != Role::kFactor || (*grads)[id].defined()));
+      const bool has_column_sums =
+          grads && (*grads)[id].defined() && (*grads)[id].size(-1) == output_.size(dim_);
+      trailing(p[id], tensor, role == Role::kFactor ? has_column_sums : grads != nullptr);
     }
   }
   p.options = call.options;

@@ -21,6 +21,9 @@ at::Tensor empty_output(const at::Tensor& x, int64_t dim, at::ScalarType dtype);
 at::Tensor empty_stats(const at::Tensor& out, const Options& options);
 c10::SmallVector<int64_t, 6> stats_sizes(const at::Tensor& x, const Options& options);
 
+// As target.copy_(source), for tensors of one shape and dtype on the current device.
+at::Tensor copy_into(const at::Tensor& target, const at::Tensor& source);
+
 class Binder {
  public:
   // `output` sets the order of the rows. With `conform`, every full-size input whose strides differ

@@ -26,7 +26,7 @@ Tensor laid_out(const Tensor& tensor, bool channels_last, bool reads) {
   const Tensor fresh =
       channels_last ? at::empty(tensor.movedim(1, -1).sizes(), tensor.options()).movedim(-1, 1)
                     : at::empty(tensor.sizes(), tensor.options());
-  return reads ? fresh.copy_(tensor) : fresh;
+  return reads ? copy_into(fresh, tensor) : fresh;
 }
 
 // A per-channel operand has x's rank if it differs by sample.

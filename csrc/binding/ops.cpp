@@ -170,13 +170,16 @@ Tensors backward(const Backward& given, bool in_place) {
   if (b.call.options.groups) {
     return run_groups(b.call, b.stats.contiguous(), b.grad_out, grads.x, grads, nullptr), grads;
   }
-  // The kernels sum over rows only, so a scale with one column gets its gradient per column first.
+  // The kernels sum either over rows or over columns. So a scale with one column first gets a
+  // gradient for each of its columns, or for each of x's rows, whichever takes less memory.
   Tensor& branch_scale = b.call.in.branch_scale;
-  const bool sums_columns = b.wanted.branch_scale && branch_scale.size(-1) != x.size(-1);
-  if (sums_columns) {
-    at::DimVector sizes(branch_scale.sizes());
-    sizes.back() = x.size(-1);
-    branch_scale = branch_scale.expand(sizes);
+  const int64_t width = x.size(-1);
+  const bool sums_twice = b.wanted.branch_scale && branch_scale.size(-1) != width;
+  if (sums_twice) {
+    const bool by_column = branch_scale.numel() * width <= x.numel() / width;
+    at::DimVector sizes(by_column ? branch_scale.sizes() : x.sizes());
+    sizes.back() = by_column ? width : 1;
+    if (by_column) branch_scale = branch_scale.expand(sizes);
     targets.branch_scale = allocate(sizes, at::kFloat, x);
   }
 
@@ -198,8 +201,8 @@ Tensors backward(const Backward& given, bool in_place) {
     launch_backward(p, plan, floats ? scratch.mutable_data_ptr<float>() : nullptr, x.get_device());
     return true;
   });
-  if (sums_columns)
-    grads.branch_scale = targets.branch_scale.sum(-1, true).to(*b.wanted.branch_scale);
+  if (sums_twice)
+    grads.branch_scale.copy_(targets.branch_scale.sum_to_size(grads.branch_scale.sizes()));
   if (grads.x.is_same(b.grad_out) && !b.grad_out.is_inference()) {
     b.grad_out.unsafeGetTensorImpl()->bump_version();
   }

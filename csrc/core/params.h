@@ -79,6 +79,11 @@ struct Operand {
   }
 };
 
+// DropPath's factor, say.
+FUSEDNORM_INLINE bool is_one_to_a_row(const Operand& operand) {
+  return operand && !operand.staged() && operand.column_stride == 0;
+}
+
 // How a block divides its work. In the column kernels `threads` split the channels and `rows`
 // counts the lanes that lie along adjacent rows.
 struct Tile {
@@ -183,7 +188,7 @@ enum ColumnSum : int {
 // that have the same weight, scale and branch_scale.
 struct Partials {
   float* sums[kColumnSums] = {};  // [block][pitch]; null where no gradient needs the sum.
-  // When one block has all the rows, its sums are the gradients, and are written in their dtypes.
+  // When a block has a whole group, its sums may be the gradients, and are written in their dtypes.
   DType dtypes[kColumnSums] = {};
   int pitch = 0;  // What lies between the width and the pitch is unspecified, and may be NaN.
   uint32_t group_rows = 0;
@@ -195,18 +200,23 @@ struct Partials {
   }
 };
 
+// Whether a gradient is made of column sums. The others have a value for every element or row.
+inline bool is_summed(const Operand& gradient) {
+  return gradient && !gradient.staged() && !is_one_to_a_row(gradient);
+}
+
 // `x` is what forward normalised: the sum, if there was a residual, and then `branch` is what was
-// added. A gradient with a value for every element is written here, and the others by finalize.
+// added.
 struct BackwardParams : KernelParams {
   Partials partials;
   Operand grad_out, grad_summed, branch;
   PerOperand<Operand> grad;
 
   bool needs(int sum) const {
-    const auto summed = [](const Operand& gradient) { return gradient && !gradient.staged(); };
-    if (sum == kNormedSum) return grad.weight || summed(grad.scale);
-    if (sum == kGradSum) return grad.bias || summed(grad.shift) || (summed(grad.scale) && bias);
-    return summed(grad.branch_scale) || grad.pre_bias;
+    if (sum == kNormedSum) return grad.weight || is_summed(grad.scale);
+    if (sum == kGradSum)
+      return grad.bias || is_summed(grad.shift) || (is_summed(grad.scale) && bias);
+    return is_summed(grad.branch_scale) || grad.pre_bias;
   }
 };
 

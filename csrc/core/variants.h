@@ -38,11 +38,6 @@ constexpr unsigned kForwardStages = kAdd | kDrop | kGate | kModulate;
 constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
 constexpr unsigned kImageStages = kPreBias | kL2 | kActivate;
 
-// DropPath's, say.
-FUSEDNORM_INLINE bool is_one_to_a_row(const Operand& factor) {
-  return factor && !factor.staged() && factor.column_stride == 0;
-}
-
 inline unsigned shared_stages(const KernelParams& p) {
   const bool drops = p.seed || p.options.branch_gain != 1 || is_one_to_a_row(p.branch_scale);
   const bool heads = p.cos && (p.options.centre || p.bias || p.options.head_size);

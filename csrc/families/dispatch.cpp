@@ -162,13 +162,6 @@ bool in_phase(const Operand& input, const Operand& output, int width) {
          ((start(input) - start(output)) | drift) % vector_size(DType::kFloat16) == 0;
 }
 
-// Whether one block has all the rows, and only a weight's and a bias's sums.
-bool sums_are_gradients(const BackwardParams& p, const Plan& plan) {
-  const Variant& variant = kVariants[plan.variant];
-  return plan.blocks == 1 && variant.family == Family::kRowBackward &&
-         !(variant.access & kUnaligned) && !p.scale && !p.needs(kBranchSum);
-}
-
 // Finalize is planned first, because that may refuse the call.
 template <class Launch>
 void launch_and_finalize(const BackwardParams& p, Launch launch, int device) {
@@ -231,30 +224,24 @@ Plan plan_backward(BackwardParams& p, uint32_t group_rows, bool contiguous_rows,
   problem.in_phase =
       in_phase(p.x, p.grad.x, p.shape.width) && in_phase(p.grad_out, p.grad.x, p.shape.width);
   problem.one_group = contiguous_rows && !p.scale && !p.branch_scale && group_rows == p.shape.rows;
-  const auto plan = plan_call(
+  Plan plan = plan_call(
       problem, p, [&](auto visit) { for_each(p, {&p.grad_out, &p.grad_summed, &p.branch}, visit); },
       [&](auto visit) { for_each(p.grad, {}, visit); }, {}, 0, device);
   p.partials.pitch = round_up(p.shape.width, vector_size(plan.format));
   p.partials.group_rows = group_rows;
   p.partials.step_rows = Divisor(plan.step_rows);
   p.partials.slices = Divisor(plan.slices);
+  plan.finalizes = !sum_into_gradients(p, plan);
   return plan;
 }
 
 int64_t scratch_floats(const BackwardParams& p, const Plan& plan) {
   const int sums = p.needs(kNormedSum) + p.needs(kGradSum) + p.needs(kBranchSum);
-  return sums_are_gradients(p, plan) ? 0 : int64_t{sums} * plan.blocks * p.partials.pitch;
+  return plan.finalizes ? int64_t{sums} * plan.blocks * p.partials.pitch : 0;
 }
 
 void launch_backward(BackwardParams& p, const Plan& plan, float* scratch, int device) {
-  if (sums_are_gradients(p, plan)) {
-    for (const auto& [sum, gradient] :
-         {std::pair{kNormedSum, &p.grad.weight}, std::pair{kGradSum, &p.grad.bias}}) {
-      p.partials.sums[sum] = reinterpret_cast<float*>(gradient->data);
-      p.partials.dtypes[sum] = gradient->dtype;
-    }
-    return launch(plan, &p, device);
-  }
+  if (!plan.finalizes) return launch(plan, &p, device);
   for (int sum = 0; sum < kColumnSums; ++sum) {
     if (!p.needs(sum)) continue;
     p.partials.sums[sum] = scratch;
@@ -288,10 +275,26 @@ void launch_groups(const GroupParams& p, const Plan& plan, const PerOperand<Oper
   p.grad_out ? launch_and_finalize(sums, run, device) : run();
 }
 
+void launch_transpose(const TransposeParams& p, int64_t matrices, int element_bytes, int device) {
+  const int index = choose_transposer(p, element_bytes);
+  const Transposer& kernel = kTransposers[index];
+  const unsigned blocks = matrices * p.source.tiles.value * p.target.tiles.value;
+  if (probe_state.recording) probe_state.record(kernel.name);
+  runtime::launch(device,
+                  {transpose_kernel(index),
+                   {blocks, 1},
+                   {kTransposeThreads, 1},
+                   kTransposeSide * kernel.pitch() * kernel.piece_bytes(),
+                   false,
+                   device_facts(device).overlaps_launches},
+                  &p);
+}
+
 namespace probes {
 
 std::vector<std::string> kernel_names() {
   std::vector<std::string> names{"finalize"};
+  for (const Transposer& kernel : kTransposers) names.push_back(kernel.name);
   for (const Format format : {DType::kFloat16, DType::kBFloat16, kMixed}) {
     for (int variant = 0; variant < kVariantCount; ++variant) {
       for (int v = kVariants[variant].least_vectors; v <= kVariants[variant].most_vectors; ++v)

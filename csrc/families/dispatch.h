@@ -6,6 +6,7 @@
 #pragma once
 
 #include "families/group/group.h"
+#include "families/transpose/transpose.h"
 
 namespace fusednorm {
 
@@ -19,6 +20,9 @@ void launch_backward(BackwardParams& params, const Plan& plan, float* scratch, i
 Plan plan_group_call(GroupParams& params, int device);
 void launch_groups(const GroupParams& params, const Plan& plan, const PerOperand<Operand>& grads,
                    int device);
+
+void launch_transpose(const TransposeParams& params, int64_t matrices, int element_bytes,
+                      int device);
 
 // For tests and tuning. The setters must not run beside a call in another thread.
 namespace probes {

@@ -44,6 +44,7 @@ struct Plan {
   uint32_t cold_blocks = 0;  // Forward: those that prefetch the weight and bias.
   uint32_t slices = 0;       // Backward: blocks per group.
   uint32_t step_rows = 0;    // Backward: the rows that those take in a step.
+  bool finalizes = true;     // Backward: whether the sums go to scratch first.
 };
 
 // Each family's planner. What decides a row's bits (vectors, threads, cluster, and the kernel up to
@@ -53,6 +54,9 @@ Plan plan_rows(Problem problem, const DeviceFacts& device, const std::optional<T
 // Empty unless a tile fits on chip.
 std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
                                  const std::optional<Tile>& forced);
+// Where each block has a whole group, its sums may be the gradients themselves. If so, this points
+// the partials at them, and returns true.
+bool sum_into_gradients(BackwardParams& p, const Plan& plan);
 // Fills in a job for each gradient that needs one, and returns how many there are.
 unsigned plan_finalize(const BackwardParams& p, FinalizeParams& finalize);
 

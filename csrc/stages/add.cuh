@@ -69,6 +69,14 @@ struct Add : Hooks<Row> {
     return s.p.branch_scale ? grad * read_scale(s.row, s.row.cursor(s.p.branch_scale), s.at) : grad;
   }
 
+  template <class Total>
+  static FUSEDNORM_DEVICE void finish(const BackwardParams& p, const Row& row, Total total) {
+    if (!kTrains || !kDrops || !is_one_to_a_row(p.grad.branch_scale)) return;
+    const float gradient = total();
+    if (row.exists() && threadIdx.x == 0 && blockIdx.y == 0)
+      *arch::as_global(reinterpret_cast<float*>(row.address(p.grad.branch_scale))) = gradient;
+  }
+
  private:
   static FUSEDNORM_DEVICE bool is_exact(const ForwardParams& p) {
     return kDrops && p.options.exact_sum;

@@ -68,6 +68,9 @@ struct Hooks {
   FUSEDNORM_DEVICE Vector through_before(const Site<Row>&, Vector grad, Affine, Sum) const {
     return grad;
   }
+  // After the last pass. `total()` adds up the row's terms of `sum`; all threads call it, or none.
+  template <class Total>
+  static FUSEDNORM_DEVICE void finish(const BackwardParams&, const Row&, Total) {}
 };
 
 // The ends of the pipeline, which one stage at most may take over.

@@ -48,6 +48,10 @@ def exercise(extension):
     for fusion, width, across in itertools.product(ROPES[1:], (1536, 75), (False, True)):
         call = make_call(fusion, (2, 5, width), DTYPES[1], "cpu")
         launched.update(checked(with_heads(call, 3, across), device))
+    for length, dtype in itertools.product((132, 49), DTYPES[1:]):
+        call = make_call("layer", (2, length, 72), dtype, "cpu")
+        launched.update(checked(call.mapped(lambda x: x.mT.contiguous().mT, ["x"]), device))
+    launched.update(checked(make_call("add_ada", (64, 5, 256), DTYPES[1], "cpu"), device))
     operands = ("weight", "bias", "pre_bias", "scale", "shift")
     shapes = [(2, 24, 40, 56), (2, 30, 19, 23)]
     for shape, dtype, last in itertools.product(shapes, DTYPES[1:], (False, True)):

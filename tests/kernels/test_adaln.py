@@ -57,6 +57,29 @@ def test_frames_may_be_shorter_or_longer_than_a_tile(extension, batch, frames, f
     check(make_call("ada_frame", shape, BF16, extension.device_type, frame_seqlen=frame_seqlen))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize(("length", "width"), [(16, 256), (4, 1024), (3, 36), (77, 64), (5, 2056)])
+@pytest.mark.parametrize("fusion", ["ada_sample", "add_ada"])
+def test_many_short_samples_need_no_second_launch(extension, device, fusion, length, width, dtype):
+    plan_for(extension, multiprocessors=2)
+    call = make_call(fusion, (64, length, width), dtype, device)
+    backward = check(call).backward
+    assert len(backward) == 1 + ("unaligned" in backward[0])
+
+
+@pytest.mark.parametrize("spelling", ["BF1C", "B1C", "1F1C", "C"])
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_short_frames_beside_a_branch_scale_of_another_shape_or_dtype(
+    extension, device, spelling, dtype
+):
+    plan_for(extension, multiprocessors=1)
+    operands = {"scale": "BF1C", "shift": "BF1C", "branch_scale": spelling}
+    call = make_call("add_ada", (8, 12, 72), BF16, device, operands=operands)
+    for name in operands:
+        check(call.mapped(lambda t: t.to(dtype), [name]))
+        check(call, wanted=[name])
+
+
 @pytest.mark.parametrize("table", [(2, 6), (2, 3, 6), (2, 12, 6)], ids=["sample", "frame", "token"])
 @pytest.mark.parametrize(("dtype", "rounding"), [(BF16, "stepwise"), (FP32, "once")])
 def test_modulation_may_be_chunks_of_one_projection(device, table, dtype, rounding):

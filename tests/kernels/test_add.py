@@ -9,6 +9,7 @@ from tests.support.calls import BF16, DTYPES, FP16, FP32, make_call
 from tests.support.compare import assert_matches_formula, assert_same_bits, check, random_upstream
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
+from tests.support.memory import pytorch_activity
 
 ADDS = ("add_layer", "add_rms", "layer_scale", "drop_path", "add_ada")
 
@@ -62,6 +63,28 @@ def test_the_sum_is_rounded_to_residual_dtype_and_then_normalised(
 @in_every_family("add_layer")
 def test_branch_scale_broadcasts(case, spelling):
     check(case.call(FP32, operands={"branch_scale": spelling}))
+
+
+@pytest.mark.parametrize("fusion", ["add_layer", "dropout"])
+@in_every_family("add_layer", combined=True)
+def test_a_scale_for_each_token_has_its_gradient(case, fusion):
+    check(make_call(fusion, case.shape, BF16, case.device, operands={"branch_scale": "BL1"}))
+
+
+@pytest.mark.parametrize("spelling", ["1", "B11", "BL1", "1L1"])
+@pytest.mark.parametrize(("batch", "length"), [(2, 600), (600, 2)])
+def test_the_gradient_of_a_one_column_scale_takes_a_few_bytes_a_row(
+    device, spelling, batch, length
+):
+    call = make_call(
+        "add_rms", (batch, length, 256), BF16, device, operands={"branch_scale": spelling}
+    )
+    check(call)
+    call = call.requiring_grad(["branch_scale"])
+    upstream, outputs = random_upstream(call), call()
+    with kernels_must_run(), pytorch_activity(device) as activity:
+        oracle.gradients(outputs, upstream, call.tensors)
+    assert activity.allocated < call.x.nbytes / 4
 
 
 def test_branch_scale_varying_along_separate_dimensions_is_still_right(device):

@@ -43,7 +43,9 @@ def candidates(extension):
 def test_every_kernel_is_of_a_known_format(extension):
     names = extension.kernel_names()
     assert len(names) == len(set(names))
-    assert [name for name in names if not any(f"<{f}" in name for f in FORMATS)] == ["finalize"]
+    # test_layouts.py covers the transposing copies.
+    others = [name.split("<")[0] for name in names if not any(f"<{f}" in name for f in FORMATS)]
+    assert others == ["finalize"] + ["transpose"] * 3
 
 
 @pytest.mark.parametrize("kernel_format", FORMATS)

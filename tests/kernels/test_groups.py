@@ -34,7 +34,7 @@ def test_every_group_kernel_is_launched_and_checked(extension, device, dtype):
         launched.update(outcome.forward + outcome.backward)
         assert outcome.results["out"].stride() == outcome.results["d_x"].stride() == call.x.stride()
     name = {FP16: "<fp16", BF16: "<bf16", FP32: "<mixed"}[dtype]
-    assert launched - {"finalize"} == {
+    assert {kernel for kernel in launched if "group" in kernel} == {
         kernel for kernel in extension.kernel_names() if "group" in kernel and name in kernel
     }
 

@@ -16,6 +16,11 @@ from tests.support.launches import kernels_must_run, recorded_launches
 from tests.support.memory import bytes_beyond, pytorch_activity
 
 
+def _without_one_column_scale(call):
+    """PyTorch finishes its gradient, from scratch that test_add.py bounds. DropPath needs none."""
+    return [name for name, t in call.trainable.items() if t.shape[-1] > 1]
+
+
 def test_the_activity_monitor_sees_copies_and_allocations(device):
     x = torch.randn(32, 32, device=device)
     with pytorch_activity(device) as activity:
@@ -36,8 +41,7 @@ def test_one_launch_forward_and_at_most_two_backward(case):
 @in_every_family()
 def test_pytorch_neither_copies_casts_nor_fills(case, others):
     call = case.call(others, out_dtype=others).mapped(lambda x: x.to(BF16), ["x"])
-    # PyTorch finishes the gradient of a one-column branch_scale, which a DropPath mask never needs.
-    call = call.requiring_grad([name for name, t in call.trainable.items() if t.shape[-1] > 1])
+    call = call.requiring_grad(_without_one_column_scale(call))
     upstream = random_upstream(call)
     with kernels_must_run(), pytorch_activity(case.device) as activity:
         oracle.gradients(call(), upstream, call.tensors)
@@ -76,7 +80,8 @@ def test_scratch_does_not_grow_with_the_rows(case, extension):
     _, _, width = case.shape
     scratch = []
     for multiple in (4, 8):  # Either has rows enough for as many blocks as are ever used.
-        call = case.call(BF16, (1, multiple * 6 * (1 + 2**14 // width), width)).requiring_grad()
+        call = case.call(BF16, (1, multiple * 6 * (1 + 2**14 // width), width))
+        call = call.requiring_grad(_without_one_column_scale(call))
         upstream, outputs = random_upstream(call), call()
         with kernels_must_run(), pytorch_activity(case.device) as activity:
             gradients = oracle.gradients(outputs, upstream, call.tensors)

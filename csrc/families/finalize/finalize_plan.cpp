@@ -24,7 +24,49 @@ void split_blocks(FinalizeJob& job, const Shape& shape, const Partials& partials
   job.inner = Divisor(inner_rows / partials.group_rows * partials.slices.value);
 }
 
+// The gradient that is made of one sum alone, if the modulation has no weight or bias beside it.
+const Operand& gradient_of(const BackwardParams& p, int sum) {
+  if (sum == kBranchSum) return p.grad.pre_bias ? p.grad.pre_bias : p.grad.branch_scale;
+  if (p.scale && !p.scale.staged()) return sum == kNormedSum ? p.grad.scale : p.grad.shift;
+  return sum == kNormedSum ? p.grad.weight : p.grad.bias;
+}
+
+// Whether the gradient is dense, with a row for each group and in their order.
+bool follows_groups(const Operand& gradient, const BackwardParams& p) {
+  const Shape& shape = p.shape;
+  const uint32_t inside[] = {shape.rows, shape.middle.value * shape.inner.value, shape.inner.value,
+                             1};
+  for (int dim = 0; dim < kRowDims; ++dim) {
+    const int64_t groups = inside[dim + 1] / p.partials.group_rows;
+    if (inside[dim] > inside[dim + 1] &&
+        gradient.row_strides[dim] != groups * shape.width * size_of(gradient.dtype))
+      return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+bool sum_into_gradients(BackwardParams& p, const Plan& plan) {
+  const Variant& variant = kVariants[plan.variant];
+  const bool has_factors = p.scale && !p.scale.staged() && (p.weight || p.bias);
+  if (plan.slices > 1 || variant.family != Family::kRowBackward || variant.access & kUnaligned ||
+      has_factors)
+    return false;
+  Partials direct = p.partials;
+  direct.pitch = 0;
+  for (int sum = 0; sum < kColumnSums; ++sum) {
+    if (!p.needs(sum)) continue;
+    const Operand& gradient = gradient_of(p, sum);
+    const int pitch = p.shape.width / (sizeof(float) / size_of(gradient.dtype));
+    const bool pitches_differ = plan.blocks > 1 && direct.pitch && direct.pitch != pitch;
+    if (pitches_differ || !follows_groups(gradient, p)) return false;
+    direct.sums[sum] = reinterpret_cast<float*>(gradient.data);
+    direct.dtypes[sum] = gradient.dtype, direct.pitch = pitch;
+  }
+  p.partials = direct;
+  return true;
+}
 
 // With A the sum of g * n and B that of g over a group, and s its scale:
 //   weight: s A    bias: s B    scale: weight A + bias B    shift: B
@@ -35,7 +77,7 @@ unsigned plan_finalize(const BackwardParams& p, FinalizeParams& finalize) {
   const Operand scale = p.scale.staged() ? Operand{} : p.scale;
   unsigned count = 0;
   const auto add = [&](const Operand& out, const Term& first, const Term& second = {}) {
-    if (!out || out.staged()) return;
+    if (!is_summed(out)) return;
     FinalizeJob& job = finalize.jobs[count++];
     job.out = out;
     job.terms[0] = first;

@@ -156,17 +156,23 @@ class RowBackward {
         p_, saved, gradient_means(reducer_.sum(layout.join(sums)), p_, centres()));
 
     const Cursor grad_x = row.cursor(p_.grad.x);
+    float total = 0.f;
     pass([&](const Coordinate& at, Stages& stages, Vector normed, Vector grad, auto affine) {
       grad = grad * gain(row, at);
       grad = tabulate<N>([&](int i) { return moments.input_gradient(grad[i], normed[i], means); });
       const auto sum = [&](ColumnSum which, Vector term) {
-        sums_.add(which, at, row.mask(term, at), splat<N>(1.f), first_row);
+        term = row.mask(term, at);
+        sums_.add(which, at, term, splat<N>(1.f), first_row);
+#pragma unroll
+        for (int i = 0; i < N; ++i) total += term[i];
       };
       stages.each_reversed(
           [&](auto& stage) { grad = stage.through_before({p_, row, at}, grad, affine, sum); });
       if (p_.grad.x) row.write_result(grad_x, at, grad);
     });
     if (p_.grad.x) row.finish_result(grad_x);
+    Stages().each(
+        [&](auto& stage) { stage.finish(p_, row, [&] { return reducer_.sum({total, 0.f}).x; }); });
   }
 
   const BackwardParams& p_;

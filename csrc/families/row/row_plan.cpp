@@ -79,6 +79,7 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
     tile.rows = static_cast<int>(ceil_div(tile.rows, 2));
   }
   if (!is_forward(problem)) {
+    tile = for_short_groups(problem, tile, device);
     // Few rows are better spread over the device than stacked in a few blocks.
     const int blocks = suits_one_block(problem, tile) ? 1 : device.multiprocessors;
     const int64_t share = std::min<int64_t>(problem.group_rows, ceil_div(problem.rows, blocks));

@@ -208,6 +208,24 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
   return tile;
 }
 
+// A block that has few steps is mostly starting or folding its sums. So where there are groups
+// enough, a multiprocessor takes as many rows as before, in more blocks that hide each other's
+// waits.
+Tile for_short_groups(const Problem& problem, Tile tile, const DeviceFacts& device) {
+  constexpr uint32_t kFewSteps = 16;
+  const int unit_rows = std::max(1, kWarpSize / tile.threads);
+  const int units = tile.rows / unit_rows * tile.blocks_per_multiprocessor;
+  const int64_t groups = problem.rows / problem.group_rows / device.multiprocessors;
+  if (tile.cluster > 1 || groups <= tile.blocks_per_multiprocessor ||
+      problem.group_rows >= kFewSteps * tile.rows) {
+    return tile;
+  }
+  const int block_units = static_cast<int>(ceil_div(units, groups));
+  tile.rows = block_units * unit_rows;
+  tile.blocks_per_multiprocessor = units / block_units;
+  return tile;
+}
+
 // Registers are a little faster than slots and give the same bits. Wide fp32 rows and clusters are
 // the exceptions: they need the higher occupancy that slots allow.
 bool suits_registers(const Problem& problem, const Tile& tile) {
@@ -230,6 +248,7 @@ Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps) {
   constexpr float kBytesPerCycle = 11.5f, kReadingCycles = 2000.f;
   // Blocks need a while to drift apart, and unaligned rows never saturate the memory.
   if (problem.access & kUnaligned || steps < 10) return {};
+  if (tile.blocks_per_multiprocessor > 2) return {};  // They would queue for the one counter.
   // In a cluster, any block's idling holds up the others. That costs more than it gains in padded
   // LayerNorm, and in larger clusters if rows are fp32.
   const bool mixed = problem.format == kMixed;

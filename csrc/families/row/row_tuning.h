@@ -11,8 +11,9 @@ namespace fusednorm {
 std::optional<Tile> forward_tile(const Problem& problem, int max_cluster);
 std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster);
 
-bool suits_registers(const Problem& problem, const Tile& tile);  // Forward.
-bool suits_one_block(const Problem& problem, const Tile& tile);  // Backward.
+Tile for_short_groups(const Problem& problem, Tile tile, const DeviceFacts& device);  // Backward.
+bool suits_registers(const Problem& problem, const Tile& tile);                       // Forward.
+bool suits_one_block(const Problem& problem, const Tile& tile);                       // Backward.
 uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device);
 
 // For a persistent kernel whose blocks each take about `steps` tiles.
