@@ -12,11 +12,13 @@ template <class A> class HeldRow;
 template <class A> class UnalignedRow;
 template <class A> class StreamingRow;
 template <class A> class OffsetRow;
+template <class A> class SegmentedRow;
 template <class A>
 using RowOf = std::conditional_t<A::kIsHeld, HeldRow<A>,
               std::conditional_t<A::kIsStreaming, StreamingRow<A>,
               std::conditional_t<A::kIsOffset, OffsetRow<A>,
-              std::conditional_t<A::kIsUnaligned, UnalignedRow<A>, AlignedRow<A>>>>>;
+              std::conditional_t<A::kIsSegmented, SegmentedRow<A>,
+              std::conditional_t<A::kIsUnaligned, UnalignedRow<A>, AlignedRow<A>>>>>>;
 // clang-format on
 
 template <class A>
@@ -122,6 +124,11 @@ class Row : public A {
     self().write(to, at, values);
   }
   FUSEDNORM_DEVICE void finish_result(const Cursor&) const {}
+
+  // Backward: the whole row's sums, from each thread's. Every thread of the cluster must call this.
+  static FUSEDNORM_DEVICE float2 total(const BackwardParams&, RowReducer& reducer, float2 own) {
+    return reducer.sum(own);
+  }
 
   // Where this thread stages the row's mean and rstd.
   FUSEDNORM_DEVICE void* stats_slot() const { return slots_ + p_.shared.stats_offset; }

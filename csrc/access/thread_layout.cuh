@@ -14,7 +14,7 @@ struct AccessTraits {
   static constexpr int N = P::kSize, kVectors = kVectorCount;
   static constexpr bool kIsUnaligned = kAccess & kUnaligned, kIsStreaming = kAccess & kStreaming,
                         kIsOffset = kAccess & kOffset, kIsSmall = kAccess & kSmall,
-                        kIsHeld = kAccess & (kHeld | kSmall),
+                        kIsSegmented = kAccess & kSegmented, kIsHeld = kAccess & (kHeld | kSmall),
                         kHasOneStride = kAccess & (kInPhase | kSmall),
                         kHasRowParameters = kAccess & kRowParameters,
                         kHasPlainParameters = kIsHeld || kAccess & kPlainParameters;
@@ -24,7 +24,7 @@ FUSEDNORM_DEVICE int run_lanes() { return blockDim.x < kWarpSize ? blockDim.x : 
 FUSEDNORM_DEVICE int lane_in_run() { return threadIdx.x % kWarpSize; }
 
 // What stays the same for a thread from row to row. Blocks are (threads per row, rows); blockIdx.y
-// is the block's rank in its cluster.
+// is the block's rank in its cluster, or its segment.
 template <class A>
 struct ThreadLayout {
   char* slots;

@@ -211,6 +211,8 @@ struct BackwardParams : KernelParams {
   Partials partials;
   Operand grad_out, grad_summed, branch;
   PerOperand<Operand> grad;
+  float* segment_sums = nullptr;  // [row][segment][2]
+  bool has_segment_sums = false;  // Else the launch writes them.
 
   bool needs(int sum) const {
     if (sum == kNormedSum) return grad.weight || is_summed(grad.scale);

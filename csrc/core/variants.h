@@ -37,6 +37,7 @@ inline constexpr const char* kStageNames[] = {"add",      "gate",   "modulate", 
 constexpr unsigned kForwardStages = kAdd | kDrop | kGate | kModulate;
 constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
 constexpr unsigned kImageStages = kPreBias | kL2 | kActivate;
+constexpr unsigned kSegmentedStages = kAdd | kCentre;
 
 inline unsigned shared_stages(const KernelParams& p) {
   const bool drops = p.seed || p.options.branch_gain != 1 || is_one_to_a_row(p.branch_scale);
@@ -76,10 +77,11 @@ enum Access : unsigned {
   kInPhase = 1 << 6,          // Offset rows that need no shifting.
   kSmall = 1 << 7,            // Held rows with one stride that take one wave, where latency is all.
   kChannelsLast = 1 << 8,     // Groups: a vector holds adjacent channels, not adjacent positions.
+  kSegmented = 1 << 9,        // Backward, in place of streaming: see access/segment.cuh.
 };
-inline constexpr const char* kAccessNames[] = {"unaligned", "streaming", "row_parameters",
-                                               "plain",     "offset",    "held",
-                                               "in_phase",  "small",     "channels_last"};
+inline constexpr const char* kAccessNames[] = {
+    "unaligned", "streaming", "row_parameters", "plain",         "offset",
+    "held",      "in_phase",  "small",          "channels_last", "segmented"};
 constexpr unsigned kGeneral = kUnaligned | kRowParameters;
 
 enum class Family {
@@ -155,6 +157,7 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kRotate | kHeads | kCentre, 0, 2, 2},
     {Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned, 1, 1},
     {Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned | kStreaming},
+    {Family::kRowBackward, kSegmentedStages, kSegmented, 2, 2},
     {Family::kRowBackward, 0, kSmall, 2, 3},
     {Family::kRowBackward, kCentre, kSmall, 2, 3},
     {Family::kRowBackward, kCentre, kUnaligned | kOffset | kInPhase, 2, 3},

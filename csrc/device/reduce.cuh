@@ -33,14 +33,15 @@ FUSEDNORM_DEVICE Value reduce_lanes(Value value, int lanes, Combine combine) {
 // Sums over the threads of a row. Every thread of the cluster must make the same calls.
 class RowReducer {
  public:
-  // `small` is for the kernels of that name, which have no cluster.
-  FUSEDNORM_DEVICE explicit RowReducer(const KernelParams& p, bool small = false)
+  // `small` is for the kernels of that name, which have no cluster. `rank` is the block's in its
+  // cluster.
+  FUSEDNORM_DEVICE explicit RowReducer(const KernelParams& p, bool small = false,
+                                       unsigned rank = blockIdx.y)
       : p_(p), small_(small) {
     const int warps = static_cast<unsigned>(p.tile.threads) / kWarpSize;
     char* shares = arch::shared_memory() + kBlockScratchBytes +
                    threadIdx.y * p.shared.row_shares * sizeof(float2);
-    own_ =
-        arch::keep_shared(shares + (blockIdx.y * warps + threadIdx.x / kWarpSize) * sizeof(float2));
+    own_ = arch::keep_shared(shares + (rank * warps + threadIdx.x / kWarpSize) * sizeof(float2));
     shares_ = arch::keep_shared(shares);
   }
 

@@ -162,6 +162,19 @@ bool in_phase(const Operand& input, const Operand& output, int width) {
          ((start(input) - start(output)) | drift) % vector_size(DType::kFloat16) == 0;
 }
 
+bool is_segmented(const Plan& plan) { return kVariants[plan.variant].access & kSegmented; }
+
+// The first of a segmented plan's two launches, which writes no gradient.
+void sum_segments(BackwardParams& p, const Plan& plan, float* sums, int device) {
+  p.segment_sums = sums;
+  if (!p.grad.x && !p.grad.residual) return;  // The parameters' gradients need no row's sums.
+  BackwardParams first = p;
+  first.grad = {}, first.grad_summed = {};
+  std::fill_n(first.partials.sums, kColumnSums, nullptr);
+  launch(plan, &first, device);
+  p.has_segment_sums = true;
+}
+
 // Finalize is planned first, because that may refuse the call.
 template <class Launch>
 void launch_and_finalize(const BackwardParams& p, Launch launch, int device) {
@@ -192,7 +205,7 @@ void launch(const Plan& plan, const void* params, int device) {
                     : plan.format == DType::kFloat16 ? kFinders<DType::kFloat16>
                                                      : kFinders<kMixed>;
   Launch launch{find[plan.variant % kUnits](plan.variant, plan.tile.vectors),
-                {plan.blocks, static_cast<unsigned>(plan.tile.cluster)},
+                {plan.blocks, plan.tile.cluster * plan.segments},
                 {static_cast<unsigned>(plan.tile.threads), static_cast<unsigned>(plan.tile.rows)},
                 plan.shared.bytes,
                 plan.tile.cluster > 1,
@@ -237,17 +250,21 @@ Plan plan_backward(BackwardParams& p, uint32_t group_rows, bool contiguous_rows,
 
 int64_t scratch_floats(const BackwardParams& p, const Plan& plan) {
   const int sums = p.needs(kNormedSum) + p.needs(kGradSum) + p.needs(kBranchSum);
-  return plan.finalizes ? int64_t{sums} * plan.blocks * p.partials.pitch : 0;
+  const int64_t partials = plan.finalizes ? int64_t{sums} * plan.blocks * p.partials.pitch : 0;
+  return partials + (is_segmented(plan) ? int64_t{2} * p.shape.rows * plan.segments : 0);
 }
 
 void launch_backward(BackwardParams& p, const Plan& plan, float* scratch, int device) {
-  if (!plan.finalizes) return launch(plan, &p, device);
-  for (int sum = 0; sum < kColumnSums; ++sum) {
+  for (int sum = 0; sum < kColumnSums && plan.finalizes; ++sum) {
     if (!p.needs(sum)) continue;
     p.partials.sums[sum] = scratch;
     scratch += int64_t{plan.blocks} * p.partials.pitch;
   }
-  launch_and_finalize(p, [&] { launch(plan, &p, device); }, device);
+  const auto run = [&] {
+    if (is_segmented(plan)) sum_segments(p, plan, scratch, device);
+    launch(plan, &p, device);
+  };
+  plan.finalizes ? launch_and_finalize(p, run, device) : run();
 }
 
 Plan plan_group_call(GroupParams& p, int device) { return plan_groups(p, device_facts(device)); }

@@ -40,10 +40,11 @@ struct Plan {
   Pace pace = {};
   bool along_rows = false;   // Whether threadIdx.x counts the tile's rows, not its threads.
   int stream_bytes = 0;      // Of one stream in one warp's stage.
-  uint32_t blocks = 0;       // Not counting a cluster's ranks.
+  uint32_t blocks = 0;       // Not counting a cluster's ranks or a row's segments.
   uint32_t cold_blocks = 0;  // Forward: those that prefetch the weight and bias.
   uint32_t slices = 0;       // Backward: blocks per group.
   uint32_t step_rows = 0;    // Backward: the rows that those take in a step.
+  uint32_t segments = 1;     // Backward: of each row.
   bool finalizes = true;     // Backward: whether the sums go to scratch first.
 };
 

@@ -44,6 +44,9 @@ def exercise(extension):
         case = families.Case("add_rms", family, "cpu")
         case.plan(extension)
         launched.update(checked_over_its_inputs(case.call(DTYPES[1]), device))
+    plan_for(extension, multiprocessors=8, clusters=False)
+    for fusion, dtype in itertools.product(("layer", "add_rms"), DTYPES[1:]):
+        launched.update(checked(make_call(fusion, (2, 9, 18440), dtype, "cpu"), device))
     plan_for(extension)
     for fusion, width, across in itertools.product(ROPES[1:], (1536, 75), (False, True)):
         call = make_call(fusion, (2, 5, width), DTYPES[1], "cpu")

@@ -24,6 +24,8 @@ def candidates(extension):
     yield "layer", (2, 2, 8203)
     yield "rope", (2, 2, 8203)
     yield "layer_silu", (2, 2, 8203)
+    plan_for(extension, clusters=False)
+    yield "layer", (1, 2, 18440)
     plan_for(extension)
     yield "channel_layer", (2, 72, 24)
     yield "channel_silu", (2, 72, 24)

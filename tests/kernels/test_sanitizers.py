@@ -34,6 +34,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
 
 def test_the_compute_sanitizer_driver_reaches_every_family(extension):
     def families(names):
-        return {(name.split("<")[0], "unaligned" in name, "streaming" in name) for name in names}
+        ways = ("unaligned", "streaming", "segmented")
+        return {(name.split("<")[0], *(way in name for way in ways)) for name in names}
 
     assert families(sanitize.exercise(extension)) == families(extension.kernel_names())

@@ -5,6 +5,7 @@
 #include "access/aligned.cuh"
 #include "access/offset.cuh"
 #include "access/parameter.cuh"
+#include "access/segment.cuh"
 #include "device/moments.cuh"
 #include "device/ring.cuh"
 #include "families/row/column_sums.cuh"
@@ -23,7 +24,7 @@ class RowBackward {
 
  public:
   FUSEDNORM_DEVICE explicit RowBackward(const BackwardParams& p)
-      : p_(p), reducer_(p, Row::kIsSmall), sums_(p) {}
+      : p_(p), reducer_(p, Row::kIsSmall, Row::kIsSegmented ? 0 : blockIdx.y), sums_(p) {}
 
   FUSEDNORM_DEVICE void run() {
     const Partials& partials = p_.partials;
@@ -153,7 +154,7 @@ class RowBackward {
       sums_.add(kGradSum, at, grad, splat<N>(1.f), first_row);
     });
     const float2 means = All::through_moments(
-        p_, saved, gradient_means(reducer_.sum(layout.join(sums)), p_, centres()));
+        p_, saved, gradient_means(row.total(p_, reducer_, layout.join(sums)), p_, centres()));
 
     const Cursor grad_x = row.cursor(p_.grad.x);
     float total = 0.f;

@@ -167,6 +167,21 @@ bool takes_one_wave(const Plan& plan, const Problem& problem, const DeviceFacts&
   return plan.blocks <= 1u * device.multiprocessors * resident;
 }
 
+// To the planner, each segment of a group's rows is a group of its own.
+std::optional<Plan> plan_segments(Problem problem, const DeviceFacts& device) {
+  if (is_forward(problem) || problem.access || problem.stages & ~kSegmentedStages) return {};
+  const int width = kSegmentTile.vectors * kSegmentTile.threads * vector_size(problem.format);
+  const int64_t segments = ceil_div(problem.width, width);
+  if (segments > kMostSegments || segments * problem.rows > kMaxRows) return {};
+  problem.stages = kSegmentedStages, problem.access = kSegmented;
+  problem.width = width, problem.rows *= segments;
+  std::optional<Plan> plan = realise(problem, kSegmentTile, device);
+  if (!plan) return {};
+  size_grid(*plan, problem, device);
+  plan->segments = segments, plan->blocks /= segments;
+  return plan;
+}
+
 void specialise(Plan& plan, Problem problem, const DeviceFacts& device) {
   if (!problem.flat || !problem.one_group) return;
   if (problem.is_offset()) {
@@ -188,7 +203,10 @@ Plan plan_rows(Problem problem, const DeviceFacts& device, const std::optional<T
                                  : std::nullopt;
   if (!plan && forced)
     throw std::invalid_argument("fusednorm: the forced tile cannot run this call");
-  if (!plan) plan = stream(problem, device);
+  if (!plan) {
+    if (const auto segmented = plan_segments(problem, device)) return *segmented;
+    plan = stream(problem, device);
+  }
   size_grid(*plan, problem, device);
   specialise(*plan, problem, device);
   return *plan;

@@ -220,7 +220,7 @@ Tile for_short_groups(const Problem& problem, Tile tile, const DeviceFacts& devi
       problem.group_rows >= kFewSteps * tile.rows) {
     return tile;
   }
-  const int block_units = static_cast<int>(ceil_div(units, groups));
+  const int block_units = static_cast<int>(std::max<int64_t>(1, units / groups));
   tile.rows = block_units * unit_rows;
   tile.blocks_per_multiprocessor = units / block_units;
   return tile;

@@ -11,6 +11,11 @@ namespace fusednorm {
 std::optional<Tile> forward_tile(const Problem& problem, int max_cluster);
 std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster);
 
+// The tile of width 4096, as two blocks that hide each other's start.
+constexpr Tile kSegmentTile{2, 256, 1, 1, 2, 2};
+// Each segment reads the sums of all, which past this many are more bytes than its own columns.
+constexpr int kMostSegments = 2048;
+
 Tile for_short_groups(const Problem& problem, Tile tile, const DeviceFacts& device);  // Backward.
 bool suits_registers(const Problem& problem, const Tile& tile);                       // Forward.
 bool suits_one_block(const Problem& problem, const Tile& tile);                       // Backward.
