@@ -19,64 +19,6 @@ FP8 = torch.float8_e4m3fn
 FP8_GROUP = 128
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
-CORE = [
-    *(f"rms:32768x{width}" for width in (1024, 4096, 8192)),
-    "rms:16384x16384",
-    "rms:4096x65536",
-    "rms:4096x4096",
-    "rms:16384x2240",
-    "rms:1048576x128",
-    "rms:16384x4096:fp32",
-    "rms:32x4096",
-    "ln:8192x768",
-    "ln:65536x768",
-    "ln:32768x1600:fp16",
-    "ln:16384x5120",
-    "ln:8192x12288",
-    "ln:1048576x64",
-    "ln:147456x128",
-    "ln:32768x1024:fp32",
-    "ln:32768x1001",
-    "lnT:1x768x768x128",
-    "qk:16384x32x128",
-    "add:16384x4096",
-    "gate:16384x4096",
-    "ada:1x21x1560x1536",
-    "ada:1x21x1560x5120",
-    "ada:4x1x4096x3072",
-    "chan:64x256x56x56",
-]
-MORE_FUSIONS = [
-    "token:1x16384x3072",
-    "addada:1x21x1560x1536",
-    "add32:16384x4096",
-    "chan:1x384x21x60x104",
-    *(f"{kind}:16384x32x128" for kind in ("rope", "rope32", "ropeflux")),
-    "ropewan:32760x12x128",
-    "drop:65536x768",
-    *(
-        f"{add}fp8{scaling}:16384x{width}"
-        for add in ("", "add")
-        for scaling in ("row", "group", "static")
-        for width in (4096, 7168)
-    ),
-]
-IMAGES = [
-    *(
-        f"{kind}:{sizes}"
-        for kind in ("gn", "gnL")
-        for sizes in ("8x320x128x128", "32x1280x32x32", "1x128x1024x1024")
-    ),
-    "gn:1x256x17x128x128",
-    "gnT:16x640x64x64",
-    "in:2x32x128x128x128",
-    "l2:1x96x4x480x832",
-    "l2:1x384x4x120x208",
-    "chan:1024x768x7x7",
-    "chan:128x1536x14x14",
-]
-HOST = ["rms:8x4096", "ln:8x4096"]
-
 Norm = Callable[..., Tensor | tuple[Tensor, ...]]
 Random = Callable[..., Tensor]
 Traffic = tuple[int, int]  # Bytes read and written
@@ -92,12 +34,19 @@ class Op:
     # The least traffic of forward and backward, in tensors of the input's size.
     moves: tuple[Traffic, Traffic] = ((1, 1), (2, 1))
     fp32_moves: tuple[Traffic, Traffic] = ((0, 0), (0, 0))  # The same for tensors always in fp32.
-    outputs: int = 1  # Output i has the shape and dtype of operand i.
+    outputs: int = 1  # Output i has the shape of operand i.
     constants: int = 0  # The last operands, which get no gradient.
     is_random: bool = False  # Then only the sizes of the full-size results can be checked.
     trains: bool = True  # Else only forward is timed.
     # (bytes of an element, *sizes): the traffic of other tensors, in each direction.
     other_moves: Callable[..., Traffic] = lambda *sizes: (0, 0)
+    # An output's gradient, from its operand.
+    gradient: Callable[..., Tensor] = lambda random, operand: random(*operand.shape).to(operand)
+
+
+def laid_out_alike(random: Random, operand: Tensor) -> Tensor:
+    """As attention and a channels-last convolution hand their gradients back."""
+    return torch.randn_like(operand)
 
 
 def rms(x: Tensor, weight: Tensor) -> Tensor:
@@ -197,9 +146,8 @@ def rope(about: str, eager: Norm, fp32_tables: bool, **options: Any) -> Op:
         return 2 * tokens * width * (4 if fp32_tables else size), 0
 
     ours = functools.partial(fusednorm.rms_norm_rope, eps=EPS, **options)
-    return Op(
-        about, "TOKENS HEADS WIDTH", operands, eager, ours, constants=2, other_moves=table_moves
-    )
+    more: dict[str, Any] = {"constants": 2, "other_moves": table_moves, "gradient": laid_out_alike}
+    return Op(about, "TOKENS HEADS WIDTH", operands, eager, ours, **more)
 
 
 def fp8(scaling: str, adds: bool) -> Op:
@@ -252,7 +200,24 @@ def group(about: str, channels_last: bool) -> Op:
         operands,
         lambda x, weight, bias: F.silu(F.group_norm(x, 32, weight, bias, EPS)),
         lambda x, weight, bias: fusednorm.group_norm(x, 32, weight, bias, EPS, activation="silu"),
+        gradient=laid_out_alike,
     )
+
+
+def scaled_add(about: str, by_sample: bool) -> Op:
+    def operands(random: Random, *sizes: int) -> list[Tensor]:
+        factor = [random(sizes[0], *[1] * len(sizes[1:]))] * by_sample
+        return [random(*sizes), random(*sizes), random(sizes[-1]), random(sizes[-1]), *factor]
+
+    def eager(x: Tensor, residual: Tensor, w: Tensor, b: Tensor, factor: Any = 0.5) -> Any:
+        summed = residual + x * factor
+        return layer(summed, w, b), summed
+
+    def ours(x: Tensor, residual: Tensor, w: Tensor, b: Tensor, factor: Any = 0.5) -> Any:
+        return fusednorm.add_layer_norm(x, residual, w.shape, w, b, EPS, branch_scale=factor)
+
+    moves = ((2, 2), (3, 2))
+    return Op(about, "ROWS WIDTH ...", operands, eager, ours, moves, outputs=2, constants=by_sample)
 
 
 OPS = {
@@ -266,6 +231,31 @@ OPS = {
         lambda r, *s: [r(*s).transpose(1, 2), r(s[-1]), r(s[-1])],
         layer,
         our_layer,
+    ),
+    "lnP": Op(
+        "LayerNorm of an image whose channels are permuted to the end",
+        "BATCH CHANNELS LENGTH ...",
+        lambda r, *s: [r(*s).movedim(1, -1), r(s[1]), r(s[1])],
+        layer,
+        our_layer,
+    ),
+    "lnG": Op(
+        "LayerNorm with a transposed gradient",
+        "BATCH TOKENS WIDTH",
+        lambda r, *s: [r(*s), r(s[-1]), r(s[-1])],
+        layer,
+        our_layer,
+        gradient=lambda r, x: r(*x.mT.shape).mT,
+    ),
+    "lnA": Op(
+        "LayerNorm from fp32 to the case's dtype",
+        "ROWS WIDTH ...",
+        lambda r, *s: [r(*s).float(), r(s[-1]), r(s[-1])],
+        lambda x, w, b: layer(x, w.float(), b.float()).to(w.dtype),
+        lambda x, w, b: fusednorm.layer_norm(x, w.shape, w, b, EPS, out_dtype=w.dtype),
+        moves=((0, 1), (1, 0)),
+        fp32_moves=((1, 0), (1, 1)),
+        gradient=lambda r, x: r(*x.shape),
     ),
     "qk": Op(
         "RMSNorm of query heads packed beside 8 key and 8 value heads",
@@ -303,6 +293,8 @@ OPS = {
         outputs=2,
         is_random=True,
     ),
+    "half": scaled_add("a residual add of half the branch, then LayerNorm", by_sample=False),
+    "path": scaled_add("the same with DropPath's factor for each sample", by_sample=True),
     "gate": Op(
         "RMSNorm times SiLU of a gate",
         "ROWS WIDTH ...",
@@ -352,6 +344,7 @@ OPS = {
         lambda x, weight, bias, time: fusednorm.group_norm(
             x, 32, weight, bias, EPS, pre_bias=time, activation="silu"
         ),
+        gradient=laid_out_alike,
     ),
     "l2": Op(
         "a video VAE's L2 norm over dimension 1, then SiLU",
@@ -433,17 +426,13 @@ class Case:
 
     def operands(self, device: str) -> list[Tensor]:
         """Random leaves, with the strides the case is about."""
-
-        def random(*shape: int) -> Tensor:
-            return torch.randn(shape, dtype=self.dtype, device=device)
-
-        views = self.op.operands(random, *self.sizes)
+        views = self.op.operands(self._random(device), *self.sizes)
         trained = len(views) - self.op.constants if self.op.trains else 0
         return [view.detach().requires_grad_(i < trained) for i, view in enumerate(views)]
 
     def output_gradients(self, operands: list[Tensor]) -> list[Tensor]:
-        # Attention hands back the gradient of rotated heads in the layout that it was given.
-        follows_input = "rope" in self.kind or self.kind in ("gnL", "gnT")
-        layout = torch.preserve_format if follows_input else torch.contiguous_format
         count = self.op.outputs if self.op.trains else 0
-        return [torch.randn_like(operand, memory_format=layout) for operand in operands[:count]]
+        return [self.op.gradient(self._random(t.device), t) for t in operands[:count]]
+
+    def _random(self, device: str | torch.device) -> Random:
+        return lambda *shape: torch.randn(shape, dtype=self.dtype, device=device)

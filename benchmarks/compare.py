@@ -7,8 +7,9 @@ import re
 import sys
 
 from . import report, runner
-from .cases import CORE, HOST, IMAGES, MORE_FUSIONS, OPS, Case
+from .cases import OPS, Case
 from .contenders import CONTENDERS
+from .suites import HOST, STANDARD
 
 
 def main() -> int:
@@ -24,7 +25,7 @@ def main() -> int:
         help=f"where host time is measured; give none to skip it (default: {' '.join(HOST)})",
     )
     arguments = parser.parse_args()
-    cases = arguments.cases or [Case.parse(text) for text in CORE + MORE_FUSIONS + IMAGES]
+    cases = arguments.cases or [Case.parse(text) for text in STANDARD]
     cases = [case for case in cases if re.search(arguments.only, str(case))]
     if not cases:
         parser.error(f"no case matches {arguments.only!r}")

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import timing
 from .cases import FP8, Case, Norm
 from .contenders import Contender
+from .suites import BESIDE
 
 DIRECTIONS = ("forward", "backward")
 # Relative error of a whole tensor. This only keeps a wrong kernel out of the tables; it leaves
@@ -91,12 +92,13 @@ class Workload:
         result = {"forward": forward, "error": error, "peak_bytes": peak}
         if self.case.op.trains:
             differentiate = functools.partial(torch.autograd.grad, retain_graph=True)
-            result["backward"] = timing.replay_us(
-                [
-                    functools.partial(differentiate, outputs_of(norm, xs), trained(xs), g)
-                    for xs, g in rotation
-                ]
-            )
+            calls = [
+                functools.partial(differentiate, outputs_of(norm, xs), trained(xs), g)
+                for xs, g in rotation
+            ]
+            result["backward"] = timing.replay_us(calls)
+            if str(self.case) in BESIDE:
+                result["beside"] = timing.replay_beside_us(calls, result["backward"])
         return result
 
     def host_time(self, contender: Contender) -> dict[str, float] | None:

@@ -11,10 +11,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .cases import CORE, Case
+from .cases import Case
 from .contenders import CONTENDERS
 from .measure import DIRECTIONS
 from .results import Results, Row, entrants, label, microseconds, share, timed, width_series
+from .suites import CORE
 
 BANDWIDTH_BOUND_BYTES = 1 << 22  # Below this, a launch costs about as much as the traffic.
 GROWTH = 10  # Of the row count, in the scaling benchmark.
@@ -72,6 +73,20 @@ def losses(rows: dict[str, Row]) -> list[str]:
     return [f"Slower than the best peer: {', '.join(found)}."] if found else []
 
 
+def beside_sections(rows: dict[str, Row], names: Sequence[str]) -> list[str]:
+    def slowdown(row: Row, name: str) -> str:
+        beside, alone = (microseconds(row, name, [key]) for key in ("beside", "backward"))
+        return cell(row, name, [beside / alone if beside and alone else None], digits=2)
+
+    lines = [
+        [f"`{case}`", *(slowdown(row, name) for name in names)]
+        for case, row in rows.items()
+        if any(microseconds(row, name, ["beside"]) for name in names)
+    ]
+    title = "Backward beside a kernel on another stream, as a multiple of its time alone:"
+    return [title, markdown(["Case", *map(label, names)], lines)] if lines else []
+
+
 def compare_sections(results: Results) -> list[str]:
     sections = []
     if rows := results["gpu"]:
@@ -83,7 +98,7 @@ def compare_sections(results: Results) -> list[str]:
         ]
         table = markdown(["Case", "Limit, µs", *map(label, names)], lines)
         sections += ["Percent of the limit, forward / backward:", table]
-        sections += geometric_means(rows) + losses(rows)
+        sections += geometric_means(rows) + losses(rows) + beside_sections(rows, names)
     if rows := results["host"]:
         names = entrants(rows.values())
         lines = [

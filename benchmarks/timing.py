@@ -55,8 +55,11 @@ def _release_cache() -> None:
     time.sleep((reserved - torch.cuda.memory_reserved()) / RELEASED_BYTES_PER_SECOND)
 
 
-def replay_us(calls: Sequence[Call], samples: int = 15) -> float:
-    """Median GPU microseconds per call. Each of `calls` does the same work on its own copy."""
+def replay_us(calls: Sequence[Call], samples: int = 15, before: Call = lambda: None) -> float:
+    """Median GPU microseconds per call. Each of `calls` does the same work on its own copy.
+
+    `before` runs ahead of each sample.
+    """
     for _ in range(2):
         for call in calls[:2]:
             call()
@@ -69,6 +72,7 @@ def replay_us(calls: Sequence[Call], samples: int = 15) -> float:
     milliseconds = []
     began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(2 + samples):
+        before()
         graph.replay()  # Keeps the GPU busy while the timed replay is being launched.
         began.record()
         graph.replay()
@@ -77,6 +81,22 @@ def replay_us(calls: Sequence[Call], samples: int = 15) -> float:
         milliseconds.append(began.elapsed_time(ended))
     del outputs
     return 1000 * statistics.median(milliseconds[-samples:]) / len(calls)
+
+
+def replay_beside_us(calls: Sequence[Call], alone_us: float) -> float:
+    """As replay_us, while an idle kernel on another stream holds part of one multiprocessor."""
+    side = torch.cuda.Stream()
+    # A sample is two replays. This outlasts them at four times their time, on a clock of 3 GHz.
+    cycles = int(2 * len(calls) * alone_us * 4 * 3000)
+
+    def occupy() -> None:
+        side.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(cycles)
+
+    microseconds = replay_us(calls, before=occupy)
+    side.synchronize()
+    return microseconds
 
 
 def limit_us(bytes_read: int, bytes_written: int, dtype: torch.dtype, copies: int) -> float:

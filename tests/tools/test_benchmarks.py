@@ -10,7 +10,7 @@ import torch
 
 pytest.importorskip("benchmarks.cases", reason="these tests were copied away from benchmarks/")
 
-from benchmarks import cases, report, runner, scaling, timing, widths
+from benchmarks import cases, report, runner, scaling, suites, timing, widths
 from benchmarks.cases import Case
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.measure import ALLOWED_FP8_ERROR, Workload
@@ -26,6 +26,11 @@ SMALL = [
     "rms:6x64",
     "ln:6x33:fp32",
     "lnT:1x3x4x32:fp16",
+    "lnP:2x32x4x5",
+    "lnG:2x20x32",
+    "lnA:6x64",
+    "half:6x64",
+    "path:3x2x64",
     "qk:3x4x64",
     "add:6x64",
     "add32:6x64",
@@ -59,7 +64,8 @@ def test_ours_and_eager_compute_the_same_case(device, text):
 
 
 def test_every_listed_case_parses_and_every_operation_is_tested():
-    listed = [*cases.CORE, *cases.MORE_FUSIONS, *cases.IMAGES, *cases.HOST, *scaling.CASES]
+    listed = [*suites.STANDARD, *suites.HOST, *scaling.CASES]
+    assert set(suites.BESIDE) <= set(suites.STANDARD)
     assert [str(Case.parse(text)) for text in listed] == listed
     assert {Case.parse(text).kind for text in SMALL} == set(cases.OPS)
 
@@ -85,6 +91,20 @@ def test_traffic_counts_each_tensor_in_its_own_dtype():
     assert Case.parse("add32:10x10").traffic() == [(600, 600), (1000, 600)]
     assert Case.parse("rope32:10x5x2").traffic() == [(360, 200), (560, 200)]
     assert Case.parse("addfp8group:10x128").traffic() == [(5120, 3880)]
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "strides"),
+    [
+        ("lnP:2x3x5", torch.bfloat16, (15, 3, 1)),
+        ("lnG:2x3x5", torch.bfloat16, (15, 1, 3)),
+        ("lnA:2x3x5:fp16", torch.float16, (15, 5, 1)),
+        ("gnL:2x3x5", torch.bfloat16, (15, 1, 3)),
+    ],
+)
+def test_a_gradient_has_the_layout_that_its_case_is_about(text, dtype, strides):
+    _, [gradient] = Workload(Case.parse(text), "cpu").sample()
+    assert (gradient.dtype, gradient.stride()) == (dtype, strides)
 
 
 def test_the_limit_moves_as_many_bytes_as_the_case(monkeypatch):
@@ -144,6 +164,12 @@ def test_the_summary_takes_the_best_peer_in_each_direction():
     assert "Slower than the best peer: `ln:8192x768` forward (100%)." in text
 
 
+def test_backward_beside_another_kernel_is_a_multiple_of_its_time_alone():
+    row = {"limit": times(8, 8), "ours": times(9, 10, beside=15), "eager": times(20, 20)}
+    gpu = {"rms:8x64": row, "rms:8x32": row | {"ours": times(9, 10)}}
+    assert report.render(make_results(gpu=gpu)).endswith("|---|\n| `rms:8x64` | 1.50 | – |")
+
+
 def test_the_sweep_names_its_cliffs():
     row = {"limit": times(8, 8), "ours": times(10, 10)}
     gpu = {f"rms:8x{width}": row for width in (32, 1001, 1024)}
@@ -167,6 +193,15 @@ def test_a_plot_is_drawn_from_the_json(tmp_path, kind):
     path.write_text(json.dumps(make_results(kind, {"rms:8x64": row, "rms:8x33": row})))
     report.publish(path)
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_every_replay_beside_another_kernel_finishes():
+    counter = torch.zeros((), device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        timing.replay_beside_us([lambda: counter.add_(1)], 10.0)
+        assert counter.item() == 2 + 2 * 17
 
 
 @pytest.mark.gpu
