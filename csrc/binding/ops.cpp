@@ -176,7 +176,8 @@ Tensors backward(const Backward& given, bool in_place) {
   const int64_t width = x.size(-1);
   const bool sums_twice = b.wanted.branch_scale && branch_scale.size(-1) != width;
   if (sums_twice) {
-    const bool by_column = branch_scale.numel() * width <= x.numel() / width;
+    constexpr int kFloatsPerColumn = 1 + kColumnSums;  // Each value also has partials of its own.
+    const bool by_column = kFloatsPerColumn * branch_scale.numel() * width <= x.numel() / width;
     at::DimVector sizes(by_column ? branch_scale.sizes() : x.sizes());
     sizes.back() = by_column ? width : 1;
     if (by_column) branch_scale = branch_scale.expand(sizes);

@@ -7,6 +7,7 @@ import fusednorm
 from tests.support import oracle
 from tests.support.calls import BF16, DTYPES, FP16, FP32, make_call
 from tests.support.compare import assert_matches_formula, assert_same_bits, check, random_upstream
+from tests.support.devices import plan_for
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
 from tests.support.memory import pytorch_activity
@@ -72,19 +73,22 @@ def test_a_scale_for_each_token_has_its_gradient(case, fusion):
 
 
 @pytest.mark.parametrize("spelling", ["1", "B11", "BL1", "1L1"])
-@pytest.mark.parametrize(("batch", "length"), [(2, 600), (600, 2)])
-def test_the_gradient_of_a_one_column_scale_takes_a_few_bytes_a_row(
-    device, spelling, batch, length
-):
-    call = make_call(
-        "add_rms", (batch, length, 256), BF16, device, operands={"branch_scale": spelling}
-    )
+@pytest.mark.parametrize("shape", [(2, 1200, 64), (1200, 2, 64), (64, 64, 64)], ids=str)
+def test_the_gradient_of_a_one_column_scale_takes_4_bytes_a_row(extension, device, spelling, shape):
+    plan_for(extension, multiprocessors=1)
+    call = make_call("add_layer", shape, FP32, device, operands={"branch_scale": spelling})
     check(call)
-    call = call.requiring_grad(["branch_scale"])
-    upstream, outputs = random_upstream(call), call()
-    with kernels_must_run(), pytorch_activity(device) as activity:
-        oracle.gradients(outputs, upstream, call.tensors)
-    assert activity.allocated < call.x.nbytes / 4
+
+    def allocated(*wanted):
+        trained = call.requiring_grad(wanted)
+        upstream, outputs = random_upstream(call), trained()
+        with kernels_must_run(), pytorch_activity(device) as activity:
+            oracle.gradients(outputs, upstream, trained.tensors)
+        return activity.allocated
+
+    more = allocated("weight", "bias", "branch_scale") - allocated("weight", "bias")
+    # The gradient itself is allocated twice, and PyTorch's sum may take a little.
+    assert more <= 4 * shape[0] * shape[1] + 2 * call.tensors["branch_scale"].nbytes + 1024
 
 
 def test_branch_scale_varying_along_separate_dimensions_is_still_right(device):

@@ -44,7 +44,8 @@ def draw_operands(draw, fusion):
         operands["scale"] = spelling = draw(modulation_spellings)
         operands["shift"] = draw(st.sampled_from([spelling, None]))
         if "branch_scale" in spellings:
-            operands["branch_scale"] = draw(st.sampled_from([spelling, None, "C", "B11", "B1C"]))
+            factors = [spelling, None, "C", "B11", "B1C", "BL1"]
+            operands["branch_scale"] = draw(st.sampled_from(factors))
     return operands
 
 

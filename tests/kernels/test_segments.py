@@ -62,3 +62,13 @@ def test_a_rows_bits_do_not_depend_on_its_batch_or_on_the_threads_order(extensio
         extension.reverse_threads(True)
     alone = run(call.with_tensors(x=call.x[6:]), {"out": upstream["out"][6:]}).results
     assert_same_bits({name: whole[name][6:] for name in ("out", "d_x")}, alone)
+
+
+def test_a_lone_row_has_its_bits_in_a_batch_though_its_scale_is_full_size(extension, device):
+    plan_for(extension, **LESSER_GPUS["sm_75"])
+    call = make_call("add_layer", (3, 1, WIDTH), FP32, device, operands={"branch_scale": "11C"})
+    upstream = random_upstream(call)
+    whole = run(call, upstream, ["x"]).results
+    first = {name: grad[:1] for name, grad in upstream.items()}
+    alone = run(call.mapped(lambda t: t[:1], ["x", "residual"]), first, ["x"]).results
+    assert_same_bits({name: t[:1] for name, t in whole.items()}, alone)

@@ -175,7 +175,9 @@ std::optional<Plan> plan_segments(Problem problem, const DeviceFacts& device) {
   if (segments > kMostSegments || segments * problem.rows > kMaxRows) return {};
   problem.stages = kSegmentedStages, problem.access = kSegmented;
   problem.width = width, problem.rows *= segments;
-  std::optional<Plan> plan = realise(problem, kSegmentTile, device);
+  std::optional<Plan> plan;
+  for (Tile tile = kSegmentTile; !plan && tile.stages > 0; --tile.stages)
+    plan = realise(problem, tile, device);
   if (!plan) return {};
   size_grid(*plan, problem, device);
   plan->segments = segments, plan->blocks /= segments;
