@@ -162,10 +162,11 @@ void Binder::operands(KernelParams& p, const Call& call, const Tensors* grads) {
     } else if (role == Role::kFullSize ||
                (role != Role::kParameter && !foreign && tensor.sizes() == output_.sizes())) {
       input(p[id], tensor);
+    } else if (grads && role == Role::kFactor) {
+      const Tensor& grad = (*grads)[id];  // Only column sums need groups.
+      trailing(p[id], tensor, grad.defined() && grad.size(-1) == output_.size(dim_));
     } else {
-      const bool has_column_sums =
-          grads && (*grads)[id].defined() && (*grads)[id].size(-1) == output_.size(dim_);
-      trailing(p[id], tensor, role == Role::kFactor ? has_column_sums : grads != nullptr);
+      trailing(p[id], tensor, grads != nullptr);
     }
   }
   p.options = call.options;

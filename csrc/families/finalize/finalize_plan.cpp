@@ -24,10 +24,12 @@ void split_blocks(FinalizeJob& job, const Shape& shape, const Partials& partials
   job.inner = Divisor(inner_rows / partials.group_rows * partials.slices.value);
 }
 
+bool shares_scale(const BackwardParams& p) { return p.scale && !p.scale.staged(); }
+
 // The gradient that is made of one sum alone, if the modulation has no weight or bias beside it.
 const Operand& gradient_of(const BackwardParams& p, int sum) {
   if (sum == kBranchSum) return p.grad.pre_bias ? p.grad.pre_bias : p.grad.branch_scale;
-  if (p.scale && !p.scale.staged()) return sum == kNormedSum ? p.grad.scale : p.grad.shift;
+  if (shares_scale(p)) return sum == kNormedSum ? p.grad.scale : p.grad.shift;
   return sum == kNormedSum ? p.grad.weight : p.grad.bias;
 }
 
@@ -49,7 +51,7 @@ bool follows_groups(const Operand& gradient, const BackwardParams& p) {
 
 bool sum_into_gradients(BackwardParams& p, const Plan& plan) {
   const Variant& variant = kVariants[plan.variant];
-  const bool has_factors = p.scale && !p.scale.staged() && (p.weight || p.bias);
+  const bool has_factors = shares_scale(p) && (p.weight || p.bias);
   if (plan.slices > 1 || variant.family != Family::kRowBackward || variant.access & kUnaligned ||
       has_factors)
     return false;
@@ -74,7 +76,7 @@ bool sum_into_gradients(BackwardParams& p, const Plan& plan) {
 unsigned plan_finalize(const BackwardParams& p, FinalizeParams& finalize) {
   using Term = FinalizeJob::Term;
   float* const* sums = p.partials.sums;
-  const Operand scale = p.scale.staged() ? Operand{} : p.scale;
+  const Operand scale = shares_scale(p) ? p.scale : Operand{};
   unsigned count = 0;
   const auto add = [&](const Operand& out, const Term& first, const Term& second = {}) {
     if (!is_summed(out)) return;

@@ -9,7 +9,6 @@ namespace fusednorm {
 namespace {
 
 bool is_forward(const Problem& problem) { return problem.family == Family::kRowForward; }
-int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
 
 int most_vectors(const Problem& problem) {
   int most = kMostHeldVectors;

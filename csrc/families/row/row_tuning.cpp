@@ -199,7 +199,7 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
   std::optional<Tile> tile = backward_split(problem, max_vectors, max_cluster);
   if (!tile) return {};
   const int share = static_cast<int>(ceil_div(vectors_in_row(problem), tile->cluster));
-  const int unit_rows = std::max(1, kWarpSize / tile->threads);
+  const int unit_rows = fewest_rows(*tile);
   const int unit_bytes = unit_rows * share * problem.streams * kVectorBytes;
   const int units = units_per_step(problem, *tile, unit_bytes);
   tile->blocks_per_multiprocessor = blocks_for(problem, *tile, units);
@@ -209,11 +209,10 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
 }
 
 // A block that has few steps is mostly starting or folding its sums. So where there are groups
-// enough, a multiprocessor takes as many rows as before, in more blocks that hide each other's
-// waits.
+// enough, a multiprocessor takes the tile's rows in more blocks, which hide each other's waits.
 Tile for_short_groups(const Problem& problem, Tile tile, const DeviceFacts& device) {
   constexpr uint32_t kFewSteps = 16;
-  const int unit_rows = std::max(1, kWarpSize / tile.threads);
+  const int unit_rows = fewest_rows(tile);
   const int units = tile.rows / unit_rows * tile.blocks_per_multiprocessor;
   const int64_t groups = problem.rows / problem.group_rows / device.multiprocessors;
   if (tile.cluster > 1 || groups <= tile.blocks_per_multiprocessor ||

@@ -2,9 +2,14 @@
 // the device is for row_plan.cpp to settle.
 #pragma once
 
+#include <algorithm>
+
 #include "families/plan.h"
 
 namespace fusednorm {
+
+// The rows that fill a warp.
+inline int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.threads); }
 
 // The best tile among clusters of at most `max_cluster` blocks. Backward tiles have at most
 // `max_vectors` vectors per thread, so a row may be too wide for any.
