@@ -43,9 +43,9 @@ def test_few_tokens_of_common_widths_take_one_launch(device, rows, width, dtype,
     call = make_call("rms", (1, rows, width), dtype, device)
     options = fp8.options_for(scaling, device)
     fp8.check(call, **options)
-    with kernels_must_run(), pytorch_activity(device) as activity:
+    with kernels_must_run() as names, pytorch_activity(device) as activity:
         fp8.apply(call, **options)
-    assert activity.work == []
+    assert (len(names), activity.work) == (1, [])
 
 
 @every_scaling

@@ -34,7 +34,9 @@ def test_every_group_kernel_is_launched_and_checked(extension, device, dtype):
         launched.update(outcome.forward + outcome.backward)
         assert outcome.results["out"].stride() == outcome.results["d_x"].stride() == call.x.stride()
     name = {FP16: "<fp16", BF16: "<bf16", FP32: "<mixed"}[dtype]
-    assert {kernel for kernel in launched if "group" in kernel} == {
+    # A contiguous gradient is transposed for a channels-last input.
+    copies = {"transpose<32>"} if dtype == FP32 else {"transpose<16>", "transpose<16,pieces>"}
+    assert launched - {"finalize"} == copies | {
         kernel for kernel in extension.kernel_names() if "group" in kernel and name in kernel
     }
 
