@@ -25,17 +25,22 @@ class AlignedRow : public Row<A> {
     return staged ? *this->slot(from.operand, at) : this->load_packed(from, at);
   }
 
-  // Any vector of the row: from the slot of the lane that owns it, if that is one of this warp.
-  // The warp must synchronise once the copies have landed, and before it refills them.
-  FUSEDNORM_DEVICE Values<N> read_across(const Operand& operand, int column) const {
+  // Any vector of the row, or half of one: from the slot of the lane that owns it, if that is one
+  // of this warp. The warp must synchronise once the copies have landed, and before it refills
+  // them.
+  template <int kCount = N>
+  FUSEDNORM_DEVICE Values<kCount> read_across(const Operand& operand, int column) const {
+    using Part = Pack<P::kStorage, kCount>;
     const unsigned offset = column - (this->first_column_ - lane_in_run() * N);
     if (offset >= static_cast<unsigned>(this->stretch_columns())) {
-      return P::unpack(this->load_packed({operand, this->address(operand)}, {0, column, N}),
-                       operand.dtype);
+      return load_as<Part>({operand, this->address(operand)}, {0, column, N}, 0, operand.dtype);
     }
     const int position = offset / N, lane = position & (run_lanes() - 1);
     const Bits* own = this->slot(operand, {position >> (__ffs(run_lanes()) - 1), column, N});
-    return P::unpack(own[lane - lane_in_run()], operand.dtype);
+    constexpr int kBytes = kVectorBytes * kCount / N;
+    const char* part =
+        reinterpret_cast<const char*>(own + (lane - lane_in_run())) + offset % N / kCount * kBytes;
+    return Part::unpack(load_bytes<kBytes>(part), operand.dtype);
   }
 
   // Whether the thread's two vectors are `columns` apart, and the whole row twice that.

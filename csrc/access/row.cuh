@@ -13,12 +13,14 @@ template <class A> class UnalignedRow;
 template <class A> class StreamingRow;
 template <class A> class OffsetRow;
 template <class A> class SegmentedRow;
+template <class A> class TransposedRow;
 template <class A>
 using RowOf = std::conditional_t<A::kIsHeld, HeldRow<A>,
               std::conditional_t<A::kIsStreaming, StreamingRow<A>,
               std::conditional_t<A::kIsOffset, OffsetRow<A>,
               std::conditional_t<A::kIsSegmented, SegmentedRow<A>,
-              std::conditional_t<A::kIsUnaligned, UnalignedRow<A>, AlignedRow<A>>>>>>;
+              std::conditional_t<A::kIsTransposed, TransposedRow<A>,
+              std::conditional_t<A::kIsUnaligned, UnalignedRow<A>, AlignedRow<A>>>>>>>;
 // clang-format on
 
 template <class A>
@@ -79,6 +81,13 @@ class Row : public A {
   static FUSEDNORM_DEVICE Vector mask(const Vector& values, const Coordinate&) { return values; }
   FUSEDNORM_DEVICE unsigned counted(const Coordinate&) const { return first_elements<N>(N); }
 
+  // Forward: whether `value`, which a row's threads agree on, holds for any row that shares this
+  // one's shuffles or barriers. Warps that meet at a barrier have one row.
+  static FUSEDNORM_DEVICE bool any_beside(bool value) { return arch::any_in_warp(value); }
+
+  // Waits until nobody reads what fetch will overwrite.
+  static FUSEDNORM_DEVICE void vacate() {}
+
   // A full-size input takes fetch, then once its copies have landed settle, which every lane of the
   // warp must call, and then read.
   FUSEDNORM_DEVICE void settle(const Operand&) const {}
@@ -98,15 +107,17 @@ class Row : public A {
   }
 
   // Straight from global memory. The operand may be fp32 whatever the format.
-  FUSEDNORM_DEVICE Vector load(const Cursor& from, const Coordinate& at) const {
+  template <int kCount = N>
+  FUSEDNORM_DEVICE Values<kCount> load(const Cursor& from, const Coordinate& at) const {
     if constexpr (N == 8) {
       if (from.operand.dtype == DType::kFloat32) {
-        const Values<4> low = self().template load_as<Pack<kMixed>>(from, at, 0, kMixed);
-        const Values<4> high = self().template load_as<Pack<kMixed>>(from, at, 4, kMixed);
-        return tabulate<N>([&](int i) { return i < 4 ? low[i % 4] : high[i % 4]; });
+        return from_quads<kCount>([&](int skip) {
+          return self().template load_as<Pack<kMixed>>(from, at, skip, kMixed);
+        });
       }
     }
-    return self().template load_as<P>(from, at, 0, P::resolve(from.operand.dtype));
+    using Own = Pack<P::kStorage, kCount>;
+    return self().template load_as<Own>(from, at, 0, P::resolve(from.operand.dtype));
   }
 
   // A whole, aligned vector of the format's own dtype.

@@ -6,6 +6,16 @@
 
 namespace fusednorm {
 
+// The channels that the calling block of a cluster takes.
+struct ChannelRange {
+  int first, end;
+
+  FUSEDNORM_DEVICE explicit ChannelRange(const KernelParams& p)
+      : first(blockIdx.y * p.tile.vectors * blockDim.y), end(first + p.tile.vectors * blockDim.y) {
+    if (end > p.shape.width) end = p.shape.width;
+  }
+};
+
 // One thread's share of a tile: N rows, and every blockDim.y-th channel of them.
 template <class P>
 class Strip {
@@ -30,10 +40,12 @@ class Strip {
 
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_channel(Visit visit) const {
-    const int width = exists() ? p_.shape.width : 0;
+    const ChannelRange range(p_);
+    const int end = exists() ? range.end : 0;
 #pragma unroll 2
-    for (int v = 0, channel = threadIdx.y; channel < width; ++v, channel += blockDim.y) {
-      visit(Coordinate{v, channel, width - channel});
+    for (int v = 0, channel = range.first + threadIdx.y; channel < end;
+         ++v, channel += blockDim.y) {
+      visit(Coordinate{v, channel, end - channel});
     }
   }
 

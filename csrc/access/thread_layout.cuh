@@ -14,7 +14,8 @@ struct AccessTraits {
   static constexpr int N = P::kSize, kVectors = kVectorCount;
   static constexpr bool kIsUnaligned = kAccess & kUnaligned, kIsStreaming = kAccess & kStreaming,
                         kIsOffset = kAccess & kOffset, kIsSmall = kAccess & kSmall,
-                        kIsSegmented = kAccess & kSegmented, kIsHeld = kAccess & (kHeld | kSmall),
+                        kIsSegmented = kAccess & kSegmented, kIsTransposed = kAccess & kTransposed,
+                        kIsHeld = kAccess & (kHeld | kSmall),
                         kHasOneStride = kAccess & (kInPhase | kSmall),
                         kHasRowParameters = kAccess & kRowParameters,
                         kHasPlainParameters = kIsHeld || kAccess & kPlainParameters;

@@ -88,7 +88,9 @@ class UnalignedStrip : public Strip<P> {
  private:
   static FUSEDNORM_DEVICE int lane_bits() { return __ffs(blockDim.x) - 1; }
   FUSEDNORM_DEVICE int warp_channels() const { return p_.tile.vectors * kWarpSize >> lane_bits(); }
-  FUSEDNORM_DEVICE int first_channel() const { return warp_in_block() * warp_channels(); }
+  FUSEDNORM_DEVICE int first_channel() const {
+    return ChannelRange(p_).first + warp_in_block() * warp_channels();
+  }
   FUSEDNORM_DEVICE int channels() const {
     const int left = p_.shape.width - first_channel();
     return left < warp_channels() ? left : warp_channels();
@@ -124,20 +126,22 @@ class UnalignedStrip : public Strip<P> {
   // No asynchronous copy is this narrow, so registers keep many loads in flight.
   static FUSEDNORM_DEVICE void load_halves(Trail trail) {
     constexpr int kBatch = 24;
-#pragma unroll 1
-    for (int left = trail.pieces; left > 0; left -= kBatch) {
+    const auto move = [&](int count) {
       uint32_t halves[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const uint16_t* place = trail.next_place<uint16_t>();
-        halves[i] = i < left ? *place : 0;
+        halves[i] = i < count ? *place : 0;
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         uint16_t* slot = trail.next_slot<uint16_t>();
-        if (i < left) *slot = halves[i];
+        if (i < count) *slot = halves[i];
       }
-    }
+    };
+#pragma unroll 1
+    for (; trail.pieces >= kBatch; trail.pieces -= kBatch) move(kBatch);
+    if (trail.pieces > 0) move(trail.pieces);
   }
 };
 

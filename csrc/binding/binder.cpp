@@ -6,7 +6,7 @@
 #include <ATen/ops/empty_like.h>
 #include <c10/util/strides.h>
 
-#include "core/runtime.h"
+#include "families/dispatch.h"
 
 namespace fusednorm {
 namespace {
@@ -85,10 +85,10 @@ Tensor empty_stats(const Tensor& out, const Options& options) {
 }
 
 // The output's dtype, which may be FP8, has no bearing on the order of its rows.
-Binder::Binder(const Tensor& output, int64_t dim, bool conform)
+Binder::Binder(const Tensor& output, int64_t dim, Copies copies)
     : output_(output),
       dim_(dim),
-      conform_(conform),
+      copying_(copies),
       layout_(view_of(output, dim, DType::kFloat32)) {}
 
 bool Binder::has_contiguous_rows() const {
@@ -96,7 +96,7 @@ bool Binder::has_contiguous_rows() const {
 }
 
 // Whether the tensor is transposed with respect to the output, so that a warp's loads would not
-// coalesce. A copy is then faster than reading it in place.
+// coalesce.
 bool Binder::runs_across_output(const Tensor& tensor) const {
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   int64_t along = 0, least = INT64_MAX;
@@ -110,10 +110,12 @@ bool Binder::runs_across_output(const Tensor& tensor) const {
 
 void Binder::input(Operand& operand, const Tensor& tensor) {
   if (!tensor.defined()) return;
-  const bool copy = conform_ ? tensor.strides() != output_.strides() : runs_across_output(tensor);
+  const bool transposed = runs_across_output(tensor);
+  const bool copy = copying_ == Copies::kAll ? tensor.strides() != output_.strides()
+                                             : transposed && copying_ == Copies::kTransposed;
   if (copy) copies_.push_back(copy_into(at::empty_like(output_, tensor.options()), tensor));
   layout_.bind(operand, view_of(copy ? copies_.back() : tensor, dim_));
-  operand.slot = 0;
+  operand.slot = transposed && !copy ? kTransposedSlot : 0;
 }
 
 void Binder::output(Operand& operand, const Tensor& tensor) {
@@ -124,13 +126,13 @@ void Binder::output(Operand& operand, const Tensor& tensor) {
 
 void Binder::trailing(Operand& operand, const Tensor& tensor, bool splits_groups) {
   if (!tensor.defined()) return;
-  const bool copy = conform_ && !tensor.is_contiguous();
+  const bool copy = copying_ == Copies::kAll && !tensor.is_contiguous();
   if (copy) copies_.push_back(tensor.contiguous());
   layout_.bind(operand, view_of(copy ? copies_.back() : tensor, -1), splits_groups);
 }
 
 void Binder::table(Operand& operand, const Tensor& tensor) {
-  if (!conform_) return trailing(operand, tensor);
+  if (copying_ != Copies::kAll) return trailing(operand, tensor);
   at::DimVector sizes(output_.sizes());
   sizes.back() = tensor.size(-1);
   copies_.push_back(tensor.expand(sizes).contiguous());

@@ -24,11 +24,14 @@ c10::SmallVector<int64_t, 6> stats_sizes(const at::Tensor& x, const Options& opt
 // As target.copy_(source), for tensors of one shape and dtype on the current device.
 at::Tensor copy_into(const at::Tensor& target, const at::Tensor& source);
 
+// Which full-size inputs are copied to the output's layout. All that differ from it is the last
+// resort, when row dimensions will not merge.
+enum class Copies { kNone, kTransposed, kAll };
+
 class Binder {
  public:
-  // `output` sets the order of the rows. With `conform`, every full-size input whose strides differ
-  // from its own is copied: the last resort, when row dimensions will not merge.
-  Binder(const at::Tensor& output, int64_t dim, bool conform);
+  // `output` sets the order of the rows.
+  Binder(const at::Tensor& output, int64_t dim, Copies copies);
 
   void input(Operand& operand, const at::Tensor& tensor);
   void output(Operand& operand, const at::Tensor& tensor);
@@ -48,7 +51,7 @@ class Binder {
 
   const at::Tensor& output_;
   int64_t dim_;
-  bool conform_;
+  Copies copying_;
   RowLayout layout_;
   c10::SmallVector<at::Tensor, 4> copies_;
 };

@@ -14,13 +14,16 @@ namespace {
 
 using at::Tensor;
 
-// Calls attempt(out, conform) until it finds rows that it can address: in place, then with the
+// Calls attempt(out, copies) until it finds rows that it can address: in place, then with ever more
 // inputs copied to out's layout, then through a stand-in for `out` with contiguous rows.
 template <class Attempt>
 void with_addressable_rows(const Tensor& out, int64_t dim, bool written, Attempt attempt) {
-  if (attempt(out, false) || attempt(out, true)) return;
+  for (const Copies copies : {Copies::kNone, Copies::kTransposed, Copies::kAll}) {
+    if (attempt(out, copies)) return;
+  }
   const Tensor stand_in = at::empty(out.movedim(dim, -1).sizes(), out.options()).movedim(-1, dim);
-  TORCH_CHECK(attempt(stand_in, true), "fusednorm: the operands broadcast in too many patterns");
+  TORCH_CHECK(attempt(stand_in, Copies::kAll),
+              "fusednorm: the operands broadcast in too many patterns");
   if (written) out.copy_(stand_in);
 }
 
@@ -126,9 +129,9 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
   if (options.groups)
     return run_groups(call, outputs.stats, {}, outputs.out, {}, explanation), outputs;
 
-  with_addressable_rows(outputs.out, options.dim, true, [&](const Tensor& out, bool conform) {
+  with_addressable_rows(outputs.out, options.dim, true, [&](const Tensor& out, Copies copies) {
     ForwardParams p;
-    Binder binder(out, options.dim, conform);
+    Binder binder(out, options.dim, copies);
     binder.operands(p, call, nullptr);
     if (!quantises) binder.output(p.out, out), binder.trailing(p.stats, outputs.stats);
     binder.output(p.summed, outputs.summed);
@@ -138,10 +141,11 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
       p.rounding = stepwise_rounding(p, kernel_dtype(scalar_type(options.step_dtype)));
     }
     const auto plan = plan_forward(p, binder.has_contiguous_rows() || p.residual, x.get_device());
+    if (!plan) return false;
     if (explanation) {
-      *explanation = describe(plan) + (binder.copied() ? ", after a copy of the input" : "");
+      *explanation = describe(*plan) + (binder.copied() ? ", after a copy of the input" : "");
     } else {
-      launch(plan, &p, x.get_device());
+      launch(*plan, &p, x.get_device());
     }
     return true;
   });
@@ -190,16 +194,17 @@ Tensors backward(const Backward& given, bool in_place) {
           ? grads.x
           : empty_output(at::empty_strided(x.sizes(), x.strides(), x.options().device(at::kMeta)),
                          dim, x.scalar_type());
-  with_addressable_rows(order, dim, b.wanted.x.has_value(), [&](const Tensor& out, bool conform) {
+  with_addressable_rows(order, dim, b.wanted.x.has_value(), [&](const Tensor& out, Copies copies) {
     BackwardParams p;
-    Binder binder(out, dim, conform);
+    Binder binder(out, dim, copies);
     if (b.wanted.x && !out.is_same(order)) targets.x = out;
     if (!bind_backward(binder, p, b, targets)) return false;
     const auto plan = plan_backward(p, binder.layout().group_rows(), binder.has_contiguous_rows(),
                                     x.get_device());
-    const int64_t floats = scratch_floats(p, plan);
+    if (!plan) return false;
+    const int64_t floats = scratch_floats(p, *plan);
     const Tensor scratch = floats ? allocate({floats}, at::kFloat, x) : Tensor();
-    launch_backward(p, plan, floats ? scratch.mutable_data_ptr<float>() : nullptr, x.get_device());
+    launch_backward(p, *plan, floats ? scratch.mutable_data_ptr<float>() : nullptr, x.get_device());
     return true;
   });
   if (sums_twice)

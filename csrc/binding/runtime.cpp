@@ -80,6 +80,10 @@ DeviceFacts query_device(int device) {
   facts.clusters = compiled.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device);
   facts.paces =
       compiled.ptxVersion >= 90 && attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
+  // The bus moves its width, in bits, twice in each cycle of its own clock.
+  facts.bytes_per_cycle = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 4.f *
+                          attribute(cudaDevAttrMemoryClockRate, device) /
+                          attribute(cudaDevAttrClockRate, device) / facts.multiprocessors;
   facts.resident_clusters[1] = facts.multiprocessors;
   // A cluster cannot span two groups of multiprocessors, whose sizes only the driver knows.
   for (unsigned size = 2; facts.clusters && size <= kMaxCluster; ++size) {

@@ -107,8 +107,21 @@ struct SharedLayout {
   int stats_offset = 0;  // Of the row statistics, within a stage.
   int stage_bytes = 0;   // Per warp.
   int sums_offset = 0;   // Column backward: the per-channel sums.
+  int mail_offset = 0;   // Columns: each row's sums, from every block of the cluster.
+  int tiles_offset = 0, tiles_bytes = 0;  // Of the transposed inputs' tiles, for each stage.
   int bytes = 0;
 };
+
+// A transposed input moves in pieces of adjacent rows. In its tile, a vector's columns lie side by
+// side for each piece. The padding spreads a warp's copies, and its reads, over the banks.
+constexpr int kTransposedPieceBytes = 8;
+FUSEDNORM_INLINE constexpr int transposed_piece_pitch(int vector_size) {
+  return (vector_size + 2) * kTransposedPieceBytes;
+}
+FUSEDNORM_INLINE constexpr int transposed_vector_pitch(int vector_size, int column_bytes) {
+  return column_bytes / kTransposedPieceBytes * transposed_piece_pitch(vector_size) +
+         kTransposedPieceBytes;
+}
 
 // How a persistent block that runs ahead of the others is held back.
 struct Pace {

@@ -14,9 +14,14 @@ struct DeviceFacts {
   // Both need the kernels to have been compiled for sm_90 or newer, not only to run there.
   bool clusters = false;
   bool overlaps_launches = false;
-  bool paces = false;  // Only on the architecture that the pace was measured on.
+  bool paces = false;             // Only on the architecture that the pace was measured on.
+  float bytes_per_cycle = 0.f;    // Memory's peak, for each multiprocessor.
+  int spare_multiprocessors = 0;  // Those that persistent kernels leave to other streams.
   // By cluster size: how many clusters fit at once with one block on each multiprocessor.
   int resident_clusters[kMaxCluster + 1] = {};
+
+  // Whether memory waits for the kernels' instructions. An H100 has 13 bytes a cycle, an H200 19.
+  bool is_starved() const { return bytes_per_cycle > 15.f; }
 };
 
 struct Launch {

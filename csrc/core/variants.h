@@ -1,4 +1,4 @@
-// Which kernels are compiled, and what a call needs of one. Each variant exists once per format;
+// Which kernels are compiled, and what a call needs of one. Most variants exist once per format;
 // the planner takes the first that covers a call.
 #pragma once
 
@@ -78,10 +78,11 @@ enum Access : unsigned {
   kSmall = 1 << 7,            // Held rows with one stride that take one wave, where latency is all.
   kChannelsLast = 1 << 8,     // Groups: a vector holds adjacent channels, not adjacent positions.
   kSegmented = 1 << 9,        // Backward, in place of streaming: see access/segment.cuh.
+  kTransposed = 1 << 10,      // An input runs across the rows: see access/transposed.cuh.
 };
 inline constexpr const char* kAccessNames[] = {
-    "unaligned", "streaming", "row_parameters", "plain",         "offset",
-    "held",      "in_phase",  "small",          "channels_last", "segmented"};
+    "unaligned", "streaming", "row_parameters", "plain",     "offset",    "held",
+    "in_phase",  "small",     "channels_last",  "segmented", "transposed"};
 constexpr unsigned kGeneral = kUnaligned | kRowParameters;
 
 enum class Family {
@@ -102,7 +103,13 @@ struct Variant {
   unsigned access;
   // There is a kernel for each of these counts of vectors per thread. 0 is a count set at run time.
   int least_vectors = 0, most_vectors = 0;
+  bool mixed_only = false;
+
+  constexpr Format format_for(Format wanted) const { return mixed_only ? kMixed : wanted; }
 };
+
+// For calls that models seldom make: the mixed format's kernel serves every dtype.
+constexpr Variant rare(Variant variant) { return variant.mixed_only = true, variant; }
 
 constexpr int kMostHeldVectors = 4;
 constexpr int kMostHeldThreads = 576;  // Two such blocks fit in a multiprocessor's registers.
@@ -122,20 +129,21 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kForwardStages, kGeneral},
     {Family::kRowForward, kForwardStages, kGeneral | kStreaming},
     {Family::kRowForward, kImageStages, 0},
-    {Family::kRowForward, kImageStages, kGeneral},
-    {Family::kRowForward, kImageStages, kGeneral | kStreaming},
+    rare({Family::kRowForward, kImageStages, kGeneral}),
+    rare({Family::kRowForward, kImageStages, kGeneral | kStreaming}),
     {Family::kRowForward, kRotate, 0},
     {Family::kRowForward, kRotate | kHeads, kRowParameters},
-    {Family::kRowForward, kRotate | kHeads, kGeneral},
-    {Family::kRowForward, kRotate | kHeads, kGeneral | kStreaming},
+    rare({Family::kRowForward, kRotate | kHeads, kGeneral}),
+    rare({Family::kRowForward, kRotate | kHeads, kGeneral | kStreaming}),
     {Family::kRowForward, kQuantise, kPlainParameters},
     {Family::kRowForward, kAdd | kQuantise, 0},
     {Family::kRowForward, kAdd | kQuantise, kUnaligned},
-    {Family::kRowForward, kAdd | kQuantise, kUnaligned | kStreaming},
+    rare({Family::kRowForward, kAdd | kQuantise, kUnaligned | kStreaming}),
     {Family::kRowForward, 0, kHeld, 2, 4},
     {Family::kRowForward, kModulate, kHeld, 2, 4},
     {Family::kRowForward, kQuantise, kHeld, 4, 4},
     {Family::kRowForward, 0, kSmall, 2, 4},
+    {Family::kRowForward, 0, kTransposed},
 
     {Family::kRowBackward, 0, 0, 2, 4},
     {Family::kRowBackward, kCentre, 0, 2, 4},
@@ -151,32 +159,37 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kBackwardStages & ~kGate, kUnaligned, 2, 2},
     {Family::kRowBackward, kBackwardStages, kUnaligned | kStreaming},
     {Family::kRowBackward, kCentre | kImageStages, 0, 2, 2},
-    {Family::kRowBackward, kCentre | kImageStages, kUnaligned, 2, 2},
-    {Family::kRowBackward, kCentre | kImageStages, kUnaligned | kStreaming},
-    {Family::kRowBackward, kRotate, 0, 2, 2},
+    rare({Family::kRowBackward, kCentre | kImageStages, kUnaligned, 2, 2}),
+    rare({Family::kRowBackward, kCentre | kImageStages, kUnaligned | kStreaming}),
+    {Family::kRowBackward, kRotate, 0, 2, 3},
+    {Family::kRowBackward, kRotate | kHeads, 0, 2, 3},
     {Family::kRowBackward, kRotate | kHeads | kCentre, 0, 2, 2},
-    {Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned, 1, 1},
-    {Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned | kStreaming},
-    {Family::kRowBackward, kSegmentedStages, kSegmented, 2, 2},
+    rare({Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned, 1, 1}),
+    rare({Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned | kStreaming}),
+    {Family::kRowBackward, kSegmentedStages, kSegmented, 3, 3},
+    {Family::kRowBackward, kCentre, kTransposed, 2, 3},
     {Family::kRowBackward, 0, kSmall, 2, 3},
     {Family::kRowBackward, kCentre, kSmall, 2, 3},
     {Family::kRowBackward, kCentre, kUnaligned | kOffset | kInPhase, 2, 3},
 
     {Family::kColumnForward, 0, 0},
     {Family::kColumnForward, kImageStages, 0},
-    {Family::kColumnForward, kImageStages, kUnaligned},
+    {Family::kColumnForward, 0, kUnaligned},
+    rare({Family::kColumnForward, kImageStages, kUnaligned}),
     {Family::kColumnBackward, kCentre, 0},
+    {Family::kColumnBackward, kL2 | kActivate, 0},
     {Family::kColumnBackward, kCentre | kImageStages, 0},
-    {Family::kColumnBackward, kCentre | kImageStages, kUnaligned},
+    {Family::kColumnBackward, kCentre, kUnaligned},
+    rare({Family::kColumnBackward, kCentre | kImageStages, kUnaligned}),
 
     {Family::kGroupForward, 0, 0},
     {Family::kGroupForward, 0, kChannelsLast},
     {Family::kGroupForward, 0, kUnaligned},
-    {Family::kGroupForward, 0, kUnaligned | kChannelsLast},
+    rare({Family::kGroupForward, 0, kUnaligned | kChannelsLast}),
     {Family::kGroupBackward, 0, 0},
     {Family::kGroupBackward, 0, kChannelsLast},
     {Family::kGroupBackward, 0, kUnaligned},
-    {Family::kGroupBackward, 0, kUnaligned | kChannelsLast},
+    rare({Family::kGroupBackward, 0, kUnaligned | kChannelsLast}),
 };
 constexpr int kVariantCount = static_cast<int>(std::size(kVariants));
 

@@ -65,6 +65,7 @@ FUSEDNORM_DEVICE char* keep_shared(char* pointer) {
 FUSEDNORM_DEVICE void sync_warp() { __syncwarp(); }
 FUSEDNORM_DEVICE void sync_block() { __syncthreads(); }
 FUSEDNORM_DEVICE bool any_in_warp(bool value) { return __any_sync(kAllLanes, value); }
+FUSEDNORM_DEVICE bool any_in_block(bool value) { return __syncthreads_or(value); }
 
 FUSEDNORM_DEVICE float shuffle_xor(float value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);
@@ -133,10 +134,21 @@ FUSEDNORM_DEVICE void idle(int cycles) {
 
 // Starts copying one Word from global to shared memory. The calling thread may read it once
 // wait_for_copies has covered its batch. Before sm_80 the copy is immediate.
-template <class Word>
+template <class Word, bool kLast = false>
 FUSEDNORM_DEVICE void copy_async(void* target, const void* source) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(Word) == 16) {
+  if constexpr (sizeof(Word) == 16 && kLast) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    // The mask changes no address. It keeps ptxas from folding a uniform register into it, which
+    // beside a hint gives an illegal instruction on sm_90.
+    asm volatile(
+        "{ .reg .b32 slot; and.b32 slot, %0, -16;"
+        " cp.async.cg.shared.global.L2::cache_hint [slot], [%1], 16, %2; }" ::"r"(
+            shared_address(target)),
+        "l"(source), "l"(policy)
+        : "memory");
+  } else if constexpr (sizeof(Word) == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)),
                  "l"(source)
                  : "memory");

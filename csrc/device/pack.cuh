@@ -27,6 +27,13 @@ FUSEDNORM_DEVICE Values<N> tabulate(Element element) {
   return result;
 }
 
+// The vector whose four elements from number i on are quad(i).
+template <int N, class Quad>
+FUSEDNORM_DEVICE Values<N> from_quads(Quad quad) {
+  const Values<4> low = quad(0), high = N > 4 ? quad(4) : low;
+  return tabulate<N>([&](int i) { return i < 4 ? low[i % 4] : high[i % 4]; });
+}
+
 template <int N>
 FUSEDNORM_DEVICE Values<N> splat(float value) {
   return tabulate<N>([&](int) { return value; });
@@ -190,9 +197,11 @@ struct Pack {
     });
   }
 
+  template <bool kLast = false>
   static FUSEDNORM_DEVICE void copy_async(Bits* slot, const char* source, DType dtype) {
-    with_bytes(dtype,
-               [&](auto bytes) { arch::copy_async<Word<decltype(bytes)::value>>(slot, source); });
+    with_bytes(dtype, [&](auto bytes) {
+      arch::copy_async<Word<decltype(bytes)::value>, kLast>(slot, source);
+    });
   }
 };
 

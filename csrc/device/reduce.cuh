@@ -108,37 +108,88 @@ class RowReducer {
   unsigned round_ = 0;
 };
 
-// For the column kernels, whose blocks are (lanes, threads per row) with N rows in each lane: sums
-// each row's pair over threadIdx.y, and replaces it with conclude(sum), which for row i runs only
-// in the thread whose threadIdx.y is i. Every thread of the block must call this.
+// Sums each of N pairs over the lanes of a warp that share a threadIdx.x, into shares[i * lanes].
+// While it has several, a lane keeps half of its pairs in each step, and hands over the rest.
+template <int kMask = kWarpSize / 2, int N>
+FUSEDNORM_DEVICE void fold_warp(const float2 (&sums)[N], float2* shares, bool stores = true) {
+  if (kMask < blockDim.x) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (stores) shares[i * blockDim.x] = sums[i];
+    }
+  } else if constexpr (kMask > 0) {
+    constexpr int kHalf = N / 2;
+    const bool upper = lane_in_warp() & kMask;
+    float2 kept[N - kHalf];
+#pragma unroll
+    for (int i = 0; i < N - kHalf; ++i) {
+      const float2 low = sums[i], high = sums[i + kHalf];
+      kept[i] = (upper ? high : low) + arch::shuffle_xor(upper ? low : high, kMask);
+    }
+    fold_warp<kMask / 2>(kept, shares + upper * kHalf * blockDim.x, stores && (N > 1 || !upper));
+  }
+}
+
+// For blocks that are (lanes, threads per row) with N rows in each lane: sums each row's pair over
+// threadIdx.y, and replaces it with conclude(sum), which for row i runs only in the thread whose
+// threadIdx.y is i. Every thread of the block must call this.
 template <int N, class Conclude>
 FUSEDNORM_DEVICE void sum_over_channels(float2 (&sums)[N], Conclude conclude) {
-  const int lanes = blockDim.x;
-  const int threads = lanes * blockDim.y;
-  const int count = lanes * N;
+  const int lanes = blockDim.x, count = lanes * N;
   float2* totals = reinterpret_cast<float2*>(arch::shared_memory() + kBlockScratchBytes);
   float2* shares = totals + count;
-#pragma unroll
-  for (int mask = 1; mask < kWarpSize; mask *= 2) {
-    if (mask < lanes) continue;
-#pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] = sums[i] + arch::shuffle_xor(sums[i], mask);
-  }
-  if (lane_in_warp() < lanes) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) shares[warp_in_block() * count + i * lanes + threadIdx.x] = sums[i];
-  }
+  fold_warp(sums, shares + warp_in_block() * count + threadIdx.x);
   arch::sync_block();
   if (threadIdx.y < N) {
     const int i = thread_in_block();
     float2 total{0.f, 0.f};
 #pragma unroll 4
-    for (int warp = 0; warp < threads / kWarpSize; ++warp) total = total + shares[warp * count + i];
+    for (int warp = 0; warp < threads_in_block() / kWarpSize; ++warp)
+      total = total + shares[warp * count + i];
     totals[i] = conclude(total);
   }
   arch::sync_block();
 #pragma unroll
   for (int i = 0; i < N; ++i) sums[i] = totals[i * lanes + threadIdx.x];
 }
+
+// That sum for the column kernels, in which the blocks of a cluster share out the channels. Every
+// thread of the cluster must make the same calls.
+class ColumnReducer {
+ public:
+  // Best made while loads are in flight.
+  FUSEDNORM_DEVICE explicit ColumnReducer(const KernelParams& p) : p_(p) {
+    if (gridDim.y > 1) arch::open_mailboxes(block_scratch().mailboxes, 2, thread_in_block() == 0);
+  }
+
+  template <int N, class Conclude>
+  FUSEDNORM_DEVICE void sum(float2 (&sums)[N], Conclude conclude) {
+    sum_over_channels(sums, [&](float2 own) {
+      return conclude(gridDim.y > 1 ? over_cluster(own, N * blockDim.x) : own);
+    });
+    ++round_;
+  }
+
+ private:
+  // Rounds alternate between two buffers, as a row's do.
+  FUSEDNORM_DEVICE float2 over_cluster(float2 own, int count) const {
+    const int buffer_shares = count * gridDim.y;
+    float2* shares = reinterpret_cast<float2*>(arch::shared_memory() + p_.shared.mail_offset) +
+                     (round_ & 1) * buffer_shares + thread_in_block();
+    arch::Mailbox* mailbox = block_scratch().mailboxes + (round_ & 1);
+    if (thread_in_block() == 0) arch::expect_mail(mailbox, buffer_shares * sizeof(float2));
+#pragma unroll 1
+    for (int rank = 0; rank < int(gridDim.y); ++rank)
+      arch::send_mail(shares + blockIdx.y * count, mailbox, rank, own);
+    arch::wait_for_mail(mailbox, round_ >> 1 & 1);
+    float2 total = shares[0];
+#pragma unroll 1
+    for (int i = count; i < buffer_shares; i += count) total = total + shares[i];
+    return total;
+  }
+
+  const KernelParams& p_;
+  unsigned round_ = 0;
+};
 
 }  // namespace fusednorm

@@ -7,6 +7,7 @@
 namespace fusednorm {
 
 FUSEDNORM_DEVICE int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
+FUSEDNORM_DEVICE int threads_in_block() { return blockDim.x * blockDim.y; }
 FUSEDNORM_DEVICE int lane_in_warp() { return static_cast<unsigned>(thread_in_block()) % kWarpSize; }
 FUSEDNORM_DEVICE int warp_in_block() {
   return static_cast<unsigned>(thread_in_block()) / kWarpSize;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <cstdlib>
 #include <mutex>
 #include <stdexcept>
 #include <utility>
@@ -16,6 +17,7 @@ struct Probes {
   std::vector<std::string> launches;
   int multiprocessors = 0, shared_bytes = 0;
   bool clusters = true;
+  float bytes_per_cycle = 0.f;
   std::optional<Tile> tile;
 
   void record(std::string name) {
@@ -37,6 +39,7 @@ DeviceFacts device_facts(int device) {
 
   DeviceFacts facts = known[index];
   facts.clusters &= probe_state.clusters;
+  if (probe_state.bytes_per_cycle) facts.bytes_per_cycle = probe_state.bytes_per_cycle;
   if (probe_state.shared_bytes) {
     facts.shared_bytes = std::min(facts.shared_bytes, probe_state.shared_bytes);
   }
@@ -49,6 +52,14 @@ DeviceFacts device_facts(int device) {
   return facts;
 }
 
+// A persistent block that finds its multiprocessor taken runs after all the others, which doubles
+// the kernel's time.
+int spare_multiprocessors(const DeviceFacts& device) {
+  const char* given = std::getenv("FUSEDNORM_SPARE_SMS");
+  const int wanted = given && *given ? std::atoi(given) : (device.multiprocessors + 32) / 64;
+  return std::clamp(wanted, 0, device.multiprocessors / 2);
+}
+
 // Whether every vector of `count` elements, taken along a dimension of stride `step`, is one
 // aligned access.
 bool moves_in_vectors(const Operand& operand, const int64_t& step, int count) {
@@ -59,6 +70,13 @@ bool moves_in_vectors(const Operand& operand, const int64_t& step, int count) {
     if (stride != &step) bits |= static_cast<uintptr_t>(*stride);
   }
   return step == size && (bits & (std::min(count * size, kVectorBytes) - 1)) == 0;
+}
+
+// Whether a transposed operand moves in aligned pieces, none of which leaves the innermost rows.
+bool moves_across_rows(const Operand& operand, const Shape& shape) {
+  const int count = kTransposedPieceBytes / size_of(operand.dtype);
+  return shape.inner.value % count == 0 &&
+         moves_in_vectors(operand, operand.row_strides[kRowDims - 1], count);
 }
 
 // Visits the operands that a call has: those of `all`, then `more`.
@@ -75,8 +93,8 @@ void for_each(PerOperand<Operand>& all, std::initializer_list<Operand*> more, Vi
 // Completes `problem` from the operands, plans it, and writes the plan into `p`. `inputs(visit)`
 // and `outputs(visit)` visit them. Each run of `lane_columns` columns must lie in adjacent lanes.
 template <class Inputs, class Outputs>
-Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs, const Rounding& r,
-               int lane_columns, int device) {
+std::optional<Plan> plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
+                              const Rounding& r, int lane_columns, int device) {
   const auto all = [&](auto test) {
     bool passes = true;
     inputs([&](const Operand& input) { passes &= test(input); });
@@ -89,8 +107,9 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
                           r.modulated, r.cosine, r.sine,     r.result};
   const bool uniform =
       all([&](auto& o) { return o.staged() ? o.dtype == own : convertible(o.dtype); });
-  const int rotated_run = p.rotary_width / (p.options.interleaved ? 1 : 2) | p.options.head_size;
-  // The halves of a head of 72 are made of the mixed format's shorter vectors.
+  // Partners are read in quads, and everything else in vectors.
+  const int rotated_run =
+      p.rotary_width | p.options.head_size | (p.options.interleaved ? 0 : p.rotary_width / 2 % 4);
   const bool needs_shorter = rotated_run % vector_size(own) == vector_size(kMixed);
   problem.format =
       uniform && !needs_shorter && std::all_of(roundings.begin(), roundings.end(), convertible)
@@ -102,6 +121,7 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
     return (rows ? p.shape.width | rotated_run : p.shape.inner.value) % count == 0 &&
            all([&](const Operand& o) {
              if (&o == &p.branch_scale && is_one_to_a_row(o)) return true;
+             if (o.slot == kTransposedSlot) return moves_across_rows(o, p.shape);
              if (rows) return moves_in_vectors(o, o.column_stride, count);
              return !o.staged() || moves_in_vectors(o, o.row_strides[kRowDims - 1], count);
            });
@@ -114,14 +134,22 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
   problem.width = p.shape.width;
   problem.rows = p.shape.rows;
   problem.flat = p.shape.inner.value == p.shape.rows;
-  inputs([&](const Operand& input) { problem.streams += input.staged(); });
-  const DeviceFacts facts = device_facts(device);
+  inputs([&](const Operand& input) {
+    problem.streams += input.staged(), problem.transposed_streams += input.slot == kTransposedSlot;
+  });
+  DeviceFacts facts = device_facts(device);
+  problem.is_starved = facts.is_starved();
+  if (problem.family == Family::kRowBackward || problem.family == Family::kColumnBackward)
+    facts.spare_multiprocessors = spare_multiprocessors(facts);
   std::optional<Plan> plan;
   int count = vector_size(problem.format);
   if (!aligns(count)) problem.access |= kUnaligned;
-  if (!rows) {
+  if (problem.transposed_streams) {
+    if (rows) plan = plan_transposed_rows(problem, facts);
+    if (!plan) return {};
+  } else if (!rows) {
     while (count > 1 && !aligns(count)) count /= 2;
-    p.piece_rows = count;
+    p.piece_rows = count, problem.piece_bytes = count * size_of(own);
     plan = plan_columns(problem, facts, probe_state.tile);
   }
   if (!plan) {
@@ -142,9 +170,14 @@ Plan plan_call(Problem problem, KernelParams& p, Inputs inputs, Outputs outputs,
     p.kept_scale = share < 1 ? static_cast<float>(1 / (1 - share)) : 0.f;
   }
   p.tile = plan->tile, p.shared = plan->shared, p.pace = plan->pace;
-  int stream = 0;
-  inputs([&](Operand& input) { input.slot = input.staged() ? stream++ * plan->stream_bytes : -1; });
-  return *plan;
+  int streams = 0, tiles = 0;
+  inputs([&](Operand& input) {
+    input.slot = input.slot == kTransposedSlot
+                     ? tiles++ * p.shared.tiles_bytes / problem.transposed_streams
+                 : input.staged() ? streams++ * plan->stream_bytes
+                                  : -1;
+  });
+  return plan;
 }
 
 bool varies_by_row(const Operand& operand) {
@@ -216,7 +249,7 @@ void launch(const Plan& plan, const void* params, int device) {
   runtime::launch(device, launch, params);
 }
 
-Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
+std::optional<Plan> plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
   Problem problem{contiguous_rows ? Family::kRowForward : Family::kColumnForward, {}, stages_of(p)};
   if (varies_by_row(p.weight) || varies_by_row(p.bias)) problem.access = kRowParameters;
   problem.group_rows = p.shape.rows;
@@ -225,26 +258,29 @@ Plan plan_forward(ForwardParams& p, bool contiguous_rows, int device) {
       problem, p, [&](auto visit) { for_each(p, {}, visit); },
       [&](auto visit) { visit(p.out), visit(p.summed); }, p.rounding,
       p.quantisation.scaling == Scaling::kPerGroup ? kScaleGroup : 0, device);
-  p.cold_blocks = plan.cold_blocks;
+  if (!plan) return {};
+  p.cold_blocks = plan->cold_blocks;
   p.summed.slot = p.x.slot;  // The sum replaces x on chip.
   return plan;
 }
 
-Plan plan_backward(BackwardParams& p, uint32_t group_rows, bool contiguous_rows, int device) {
+std::optional<Plan> plan_backward(BackwardParams& p, uint32_t group_rows, bool contiguous_rows,
+                                  int device) {
   Problem problem{
       contiguous_rows ? Family::kRowBackward : Family::kColumnBackward, {}, stages_of(p)};
   problem.group_rows = group_rows;
   problem.in_phase =
       in_phase(p.x, p.grad.x, p.shape.width) && in_phase(p.grad_out, p.grad.x, p.shape.width);
   problem.one_group = contiguous_rows && !p.scale && !p.branch_scale && group_rows == p.shape.rows;
-  Plan plan = plan_call(
+  auto plan = plan_call(
       problem, p, [&](auto visit) { for_each(p, {&p.grad_out, &p.grad_summed, &p.branch}, visit); },
       [&](auto visit) { for_each(p.grad, {}, visit); }, {}, 0, device);
-  p.partials.pitch = round_up(p.shape.width, vector_size(plan.format));
+  if (!plan) return {};
+  p.partials.pitch = round_up(p.shape.width, vector_size(plan->format));
   p.partials.group_rows = group_rows;
-  p.partials.step_rows = Divisor(plan.step_rows);
-  p.partials.slices = Divisor(plan.slices);
-  plan.finalizes = !sum_into_gradients(p, plan);
+  p.partials.step_rows = Divisor(plan->step_rows);
+  p.partials.slices = Divisor(plan->slices);
+  plan->finalizes = !sum_into_gradients(p, *plan);
   return plan;
 }
 
@@ -278,11 +314,11 @@ void launch_groups(const GroupParams& p, const Plan& plan, const PerOperand<Oper
   sums.shape.rows = p.samples, sums.shape.width = p.channels, sums.shape.inner = Divisor(p.samples);
   const auto run = [&] {
     const ClearParams clear{p.counters, p.samples * p.sample_units.value};
-    const unsigned blocks = ceil_div(clear.count, kGroupThreads);
+    const unsigned blocks = ceil_div(clear.count, kMostGroupThreads);
     runtime::launch(device,
                     {clear_kernel(),
                      {blocks, 1},
-                     {kGroupThreads, 1},
+                     {kMostGroupThreads, 1},
                      0,
                      false,
                      device_facts(device).overlaps_launches},
@@ -314,6 +350,7 @@ std::vector<std::string> kernel_names() {
   for (const Transposer& kernel : kTransposers) names.push_back(kernel.name);
   for (const Format format : {DType::kFloat16, DType::kBFloat16, kMixed}) {
     for (int variant = 0; variant < kVariantCount; ++variant) {
+      if (kVariants[variant].format_for(format) != format) continue;
       for (int v = kVariants[variant].least_vectors; v <= kVariants[variant].most_vectors; ++v)
         names.push_back(kernel_name(format, variant, v));
     }
@@ -328,7 +365,8 @@ std::vector<std::string> take_launches() {
   return std::exchange(probe_state.launches, {});
 }
 
-void pretend_device(int multiprocessors, int shared_bytes, bool clusters) {
+void pretend_device(int multiprocessors, int shared_bytes, bool clusters, float bytes_per_cycle) {
+  probe_state.bytes_per_cycle = bytes_per_cycle;
   probe_state.multiprocessors = multiprocessors;
   probe_state.shared_bytes = shared_bytes;
   probe_state.clusters = clusters;

@@ -1,8 +1,10 @@
 // From bound operands to launches: picks the format and access, plans, and assigns slots.
 //
-// On entry, an operand with a value for every element of x has slot 0, and one that is broadcast
-// over rows has a negative slot. `contiguous_rows` describes the outputs, and chooses between the
-// row and the column kernels. `device` must be the current device.
+// On entry, an operand with a value for every element of x has slot 0, or kTransposedSlot if it
+// runs across the outputs' memory order. One that is broadcast over rows has a negative slot.
+// `contiguous_rows` describes the outputs, and chooses between the row and the column kernels.
+// `device` must be the current device. There is no plan if no kernel can read a transposed input
+// where it lies.
 #pragma once
 
 #include "families/group/group.h"
@@ -10,10 +12,13 @@
 
 namespace fusednorm {
 
-Plan plan_forward(ForwardParams& params, bool contiguous_rows, int device);
+constexpr int kTransposedSlot = 1;
+
+std::optional<Plan> plan_forward(ForwardParams& params, bool contiguous_rows, int device);
 void launch(const Plan& plan, const void* params, int device);
 
-Plan plan_backward(BackwardParams& params, uint32_t group_rows, bool contiguous_rows, int device);
+std::optional<Plan> plan_backward(BackwardParams& params, uint32_t group_rows, bool contiguous_rows,
+                                  int device);
 int64_t scratch_floats(const BackwardParams& params, const Plan& plan);
 void launch_backward(BackwardParams& params, const Plan& plan, float* scratch, int device);
 
@@ -30,8 +35,8 @@ namespace probes {
 std::vector<std::string> kernel_names();
 void record_launches(bool on);
 std::vector<std::string> take_launches();
-// Plans for a smaller device than the real one. Zero keeps the real figure.
-void pretend_device(int multiprocessors, int shared_bytes, bool clusters);
+// Plans for another device, no larger than the real one. Zero keeps the real figure.
+void pretend_device(int multiprocessors, int shared_bytes, bool clusters, float bytes_per_cycle);
 void force_tile(const std::optional<Tile>& tile);
 
 }  // namespace probes

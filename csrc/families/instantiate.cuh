@@ -40,10 +40,17 @@ const void* entry_point(int vectors) {
   }
 }
 
+template <Format kFormat, size_t kIndex>
+const void* entry_point_if_compiled([[maybe_unused]] int vectors) {
+  if constexpr (kVariants[kIndex].format_for(kFormat) == kFormat)
+    return entry_point<kFormat, kIndex>(vectors);
+  return nullptr;
+}
+
 template <Format kFormat, int kUnit, size_t... kTurns>
 constexpr std::array<const void* (*)(int), sizeof...(kTurns)> entry_points(
     std::index_sequence<kTurns...>) {
-  return {entry_point<kFormat, kTurns * kUnits + kUnit>...};
+  return {entry_point_if_compiled<kFormat, kTurns * kUnits + kUnit>...};
 }
 
 template <Format kFormat, int kUnit>

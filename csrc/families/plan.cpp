@@ -13,6 +13,7 @@ void cover(Problem& problem) {
     if (variant.family != problem.family || problem.stages & ~variant.stages) continue;
     if (problem.access & kNeeds & ~variant.access || variant.access & ~allowed) continue;
     problem.stages = variant.stages, problem.access = variant.access;
+    problem.format = variant.format_for(problem.format);
     return;
   }
   throw std::invalid_argument("fusednorm: no kernel combines these stages");
@@ -30,12 +31,19 @@ int variant_with(const Problem& problem, int vectors) {
   return -1;
 }
 
+int largest_cluster(const DeviceFacts& device) {
+  int size = 1;
+  while (device.clusters && size < kMaxCluster && device.resident_clusters[size + 1] > 0) ++size;
+  return size;
+}
+
 int64_t resident_blocks(const Problem& problem, const Tile& tile, const DeviceFacts& device) {
   // Bounds each kind of partial sum when rows are very wide.
   constexpr int64_t kMaxPartialBytes = 64 << 20;
-  return std::clamp<int64_t>(
-      kMaxPartialBytes / (int64_t{problem.width} * sizeof(float)), 1,
-      device.resident_clusters[tile.cluster] * tile.blocks_per_multiprocessor);
+  const int64_t clusters =
+      device.resident_clusters[tile.cluster] - ceil_div(device.spare_multiprocessors, tile.cluster);
+  const int64_t affordable = kMaxPartialBytes / (int64_t{problem.width} * sizeof(float));
+  return std::max<int64_t>(1, std::min(affordable, clusters * tile.blocks_per_multiprocessor));
 }
 
 uint32_t choose_slices(int64_t groups, int64_t tiles, int64_t resident) {

@@ -24,8 +24,11 @@ struct Problem {
   int main_streams = 1;
   bool plain_parameters = false;  // The weight and bias are aligned, of x's dtype, and not offset.
   bool flat = false;              // Each operand has one stride between rows.
-  bool one_group = true;  // Backward: no scale of either kind, and rows go in the output's order.
-  bool in_phase = false;  // Backward: flat rows of every input are as misaligned as grad_x's.
+  bool one_group = true;    // Backward: no scale of either kind, and rows go in the output's order.
+  bool in_phase = false;    // Backward: flat rows of every input are as misaligned as grad_x's.
+  bool is_starved = false;  // As DeviceFacts::is_starved.
+  int transposed_streams = 0;
+  int piece_bytes = 0;    // Columns: of x, in one access.
   int least_threads = 1;  // Per row: a power of two up to a warp.
 
   bool is_odd() const { return width % vector_size(format) != 0; }
@@ -52,6 +55,8 @@ struct Plan {
 // its specialisations) never depends on the row count. A `forced` tile is for tuning; one that
 // cannot run throws std::invalid_argument.
 Plan plan_rows(Problem problem, const DeviceFacts& device, const std::optional<Tile>& forced);
+// For rows with transposed streams. Empty unless enough of them fit in a block.
+std::optional<Plan> plan_transposed_rows(Problem problem, const DeviceFacts& device);
 // Empty unless a tile fits on chip.
 std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
                                  const std::optional<Tile>& forced);
@@ -61,10 +66,12 @@ bool sum_into_gradients(BackwardParams& p, const Plan& plan);
 // Fills in a job for each gradient that needs one, and returns how many there are.
 unsigned plan_finalize(const BackwardParams& p, FinalizeParams& finalize);
 
-// Gives the problem the stages and access of the leanest kernels that can serve it.
+// Gives the problem the stages, access and format of the leanest kernels that can serve it.
 void cover(Problem& problem);
 // The variant with exactly those and this many vectors, or a negative number.
 int variant_with(const Problem& problem, int vectors);
+
+int largest_cluster(const DeviceFacts& device);
 
 // Persistent kernels: how many blocks fit on the device at once, and how many share each group's
 // tiles. Once a plan has its slices, spread_blocks completes its grid.

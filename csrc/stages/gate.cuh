@@ -21,7 +21,7 @@ FUSEDNORM_DEVICE Activated<P::kSize> sigmoid_or_silu(const typename P::Vector& x
   constexpr int N = P::kSize;
   const Values<N> s = tabulate<N>([&](int i) { return sigmoid<P>(x[i]); });
   if (!silu) return {s, tabulate<N>([&](int i) { return s[i] * (1.f - s[i]); })};
-  return {x * s, tabulate<N>([&](int i) { return s[i] * fmaf(x[i], 1.f - s[i], 1.f); })};
+  return {x * s, tabulate<N>([&](int i) { return fmaf(fmaf(-x[i], s[i], x[i]), s[i], s[i]); })};
 }
 
 template <class Row>

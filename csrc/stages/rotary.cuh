@@ -8,8 +8,9 @@
 
 namespace fusednorm {
 
-// Unless the row is unaligned, a vector lies within one half of a head's rotated columns or outside
-// them. Without `kAnyHeads`, a row is one head of an RMSNorm with no bias.
+// Unless the row is unaligned, a vector lies within a head's rotated columns or outside them, and
+// each quad of it within one half of those. Without `kAnyHeads`, a row is one head of an RMSNorm
+// with no bias.
 template <class Row, bool kAnyHeads>
 class Rotary {
   using P = typename Row::Pack;
@@ -61,12 +62,12 @@ class Rotary {
     }
     row_.for_each_vector([&](const Coordinate& at) {
       // One thread takes both vectors of a pair, so that neither is normalised twice.
-      if (!Row::kIsUnaligned && may_rotate(at) && in_head(at.column) >= half()) return;
+      if (pairs_vectors() && may_rotate(at) && in_head(at.column) >= half()) return;
       Vector y = own(at);
       if (may_rotate(at)) {
         const Vector partner = affine(staged_partners(p.x, at),
                                       [&](const Cursor& from) { return partners(from, at); });
-        if constexpr (Row::kIsUnaligned) {
+        if (!pairs_vectors()) {
           y = rotate(y, turn(partner, at), at);
         } else {
           const Coordinate second{0, at.column + half(), N};
@@ -85,8 +86,9 @@ class Rotary {
     if (!may_rotate(at)) return grad;
     const auto partners_entry = [&](int column) { return in_head(column) + to_partner(column); };
     const Vector turned =
-        holds_pairs() ? turn_neighbours(grad * table(sin_, at))
-                      : turn(staged_partners(grad_out, at) * pick(sin_, at, partners_entry), at);
+        holds_pairs()
+            ? turn_neighbours(grad * table(sin_, at))
+            : turn(staged_partners(grad_out, at) * pick_apart(sin_, at, partners_entry), at);
     return where_rotated(unrotate(grad, turned, at), grad, at);
   }
 
@@ -122,7 +124,7 @@ class Rotary {
   // Qwen3's case: whole heads in halves, with every operand and rounding in one 16-bit dtype.
   FUSEDNORM_DEVICE bool stays_packed(const ForwardParams& p) const {
     return p.rounding.result == P::kStorage && p.weight && p.options.weight_offset == 0.f &&
-           !p.options.interleaved && width() == p.shape.width;
+           !p.options.interleaved && width() == p.shape.width && pairs_vectors();
   }
 
   // The same bits as forward gives then, in a third of the instructions.
@@ -155,6 +157,10 @@ class Rotary {
     return kAnyHeads ? column - p_.head.quotient(column) * p_.head.value : column;
   }
   FUSEDNORM_DEVICE bool holds_pairs() const { return !Row::kIsUnaligned && p_.options.interleaved; }
+  // Whether a vector's partners are a vector too. In a 16-bit head of 72 they are two quads.
+  FUSEDNORM_DEVICE bool pairs_vectors() const {
+    return !Row::kIsUnaligned && (N == 4 || !(half() & 4));
+  }
   FUSEDNORM_DEVICE bool may_rotate(const Coordinate& at) const {
     return Row::kIsUnaligned || in_head(at.column) < width();
   }
@@ -179,19 +185,34 @@ class Rotary {
     });
   }
 
+  // The same, for a source in the other half.
+  template <class Source>
+  FUSEDNORM_DEVICE Vector pick_apart(const Cursor& from, const Coordinate& at,
+                                     Source source) const {
+    if constexpr (!Row::kIsUnaligned) {
+      if (!pairs_vectors()) {
+        return from_quads<N>(
+            [&](int i) { return row_.template load<4>(from, {0, source(at.column + i), N}); });
+      }
+    }
+    return pick(from, at, source);
+  }
+
   FUSEDNORM_DEVICE Vector table(const Cursor& from, const Coordinate& at) const {
     return pick(from, at, [&](int column) { return in_head(column); });
   }
 
   FUSEDNORM_DEVICE Vector partners(const Cursor& from, const Coordinate& at) const {
-    return pick(from, at, [&](int column) { return column + to_partner(column); });
+    return pick_apart(from, at, [&](int column) { return column + to_partner(column); });
   }
 
   FUSEDNORM_DEVICE Vector staged_partners(const Operand& operand, const Coordinate& at) const {
     if constexpr (Row::kIsUnaligned) {
       return partners({operand, row_.address(operand)}, at);
     } else {
-      return row_.read_across(operand, at.column + to_partner(at.column));
+      const auto source = [&](int i) { return at.column + i + to_partner(at.column + i); };
+      if (pairs_vectors()) return row_.read_across(operand, source(0));
+      return from_quads<N>([&](int i) { return row_.template read_across<4>(operand, source(i)); });
     }
   }
 
@@ -201,7 +222,8 @@ class Rotary {
 
   FUSEDNORM_DEVICE Vector turn(const Vector& partners, const Coordinate& at) const {
     return tabulate<N>([&](int i) {
-      return to_partner(at.column + (Row::kIsUnaligned ? i : 0)) > 0 ? -partners[i] : partners[i];
+      return to_partner(at.column + (Row::kIsUnaligned ? i : i & 4)) > 0 ? -partners[i]
+                                                                         : partners[i];
     });
   }
 

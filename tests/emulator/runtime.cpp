@@ -14,7 +14,7 @@ const char* const kDeviceType = "cpu";
 std::string probe(int) { return ""; }
 
 DeviceFacts query_device(int) {
-  return {4, 227 * 1024, 1 << 20, true, false, true, {0, 4, 2, 2, 2, 2, 2, 2, 2}};
+  return {4, 227 * 1024, 1 << 20, true, false, true, 13.f, 0, {0, 4, 2, 2, 2, 2, 2, 2, 2}};
 }
 
 void launch(int device, const Launch& launch, const void* params) {

@@ -25,6 +25,7 @@ EVERY_STAGE = (
     "gate_first",
     "channel_layer",
     "channel_l2",
+    "channel_silu",
     "layer_pre_bias",
     "dropout",
     "dropout_drop_path",
@@ -51,9 +52,15 @@ def exercise(extension):
     for fusion, width, across in itertools.product(ROPES[1:], (1536, 75), (False, True)):
         call = make_call(fusion, (2, 5, width), DTYPES[1], "cpu")
         launched.update(checked(with_heads(call, 3, across), device))
-    for length, dtype in itertools.product((132, 49), DTYPES[1:]):
-        call = make_call("layer", (2, length, 72), dtype, "cpu")
+    plan_for(extension, multiprocessors=1)
+    for fusion, shape, dtype in itertools.product(
+        ("layer", "layer_silu"), ((2, 132, 72), (2, 49, 72), (2, 20, 768)), DTYPES[1:]
+    ):
+        call = make_call(fusion, shape, dtype, "cpu")
         launched.update(checked(call.mapped(lambda x: x.mT.contiguous().mT, ["x"]), device))
+    plan_for(extension)
+    call = make_call("rope", (2, 5, 72), DTYPES[1], "cpu", rotary_width=72)
+    launched.update(checked(call, device))
     launched.update(checked(make_call("add_ada", (64, 5, 256), DTYPES[1], "cpu"), device))
     operands = ("weight", "bias", "pre_bias", "scale", "shift")
     shapes = [(2, 24, 40, 56), (2, 30, 19, 23)]

@@ -6,7 +6,7 @@ import pytest
 
 import fusednorm
 from tests.support import fp8
-from tests.support.calls import BF16, FP16, FP32, PLAIN, make_call
+from tests.support.calls import BF16, FP16, FP32, PLAIN, make_call, with_heads
 from tests.support.compare import check, random_upstream, run
 from tests.support.devices import KIB, has_clusters, plan_for
 from tests.support.families import ROW_FAMILIES, Case, in_every_family
@@ -19,7 +19,7 @@ WIDTHS = (8, 16, 24, 32, 64, 96, 192, 384, 768, 1024, 1600, 2048, 3072, 4096, 81
 
 
 def candidates(extension):
-    """Yields (fusion, shape), having set the plan that goes with it."""
+    """Yields (fusion, shape) and any change to the call, having set the plan that goes with it."""
     plan_for(extension, shared_bytes=5 * KIB, clusters=False)
     yield "layer", (2, 2, 8203)
     yield "rope", (2, 2, 8203)
@@ -29,7 +29,16 @@ def candidates(extension):
     plan_for(extension)
     yield "channel_layer", (2, 72, 24)
     yield "channel_silu", (2, 72, 24)
+    yield "channel_l2", (2, 72, 24)
+    yield "channel_layer", (3, 49, 24)
     yield "channel_silu", (3, 49, 24)
+    for width in (64, 96, 192, 384):
+        yield (
+            "layer",
+            (1, 8, width),
+            lambda call: call.mapped(lambda x: x.mT.contiguous().mT, ["x"]),
+        )
+        yield "rope", (1, 2, width), lambda call: with_heads(call, 2, across=True)
     for width in WIDTHS:
         for fusion in STAGES:
             yield fusion, (1, 2, width)
@@ -45,7 +54,7 @@ def candidates(extension):
 def test_every_kernel_is_of_a_known_format(extension):
     names = extension.kernel_names()
     assert len(names) == len(set(names))
-    # test_layouts.py covers the transposing copies.
+    # test_transposed.py covers the transposing copies.
     others = [name.split("<")[0] for name in names if not any(f"<{f}" in name for f in FORMATS)]
     assert others == ["finalize"] + ["transpose"] * 3
 
@@ -56,14 +65,17 @@ def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel
     # The FP8 kernels are covered below, and the group kernels in test_groups.py.
     unchecked = {name for name in unchecked if "quantise" not in name and "group" not in name}
     unchecked.add("finalize")
-    for fusion, (batch, length, width) in candidates(extension):
-        trial = make_call(fusion, (batch, length, width), FORMATS[kernel_format], device)
+
+    def call_of(shape, fusion, change=lambda call: call):
+        return change(make_call(fusion, shape, FORMATS[kernel_format], device))
+
+    for fusion, (batch, length, width), *change in candidates(extension):
+        trial = call_of((batch, length, width), fusion, *change)
         outcome = run(trial, random_upstream(trial))
         if unchecked.intersection(outcome.forward + outcome.backward):
             # As it is, and with enough rows to fill several tiles.
             for rows in (batch, batch + 2 + 2**13 // (length * width)):
-                call = make_call(fusion, (rows, length, width), FORMATS[kernel_format], device)
-                outcome = check(call)
+                outcome = check(call_of((rows, length, width), fusion, *change))
                 unchecked.difference_update(outcome.forward + outcome.backward)
         if not unchecked:
             break
@@ -82,7 +94,8 @@ def test_every_fp8_kernel_is_launched_and_checked(extension, device, kernel_form
         call = make_call("rms", (1, 3, width), FORMATS[kernel_format], device)
         launched.update(fp8.check(call).forward)
     names = [name for name in extension.kernel_names() if "quantise" in name]
-    assert launched == {name for name in names if f"<{kernel_format}" in name}
+    assert launched >= {name for name in names if f"<{kernel_format}" in name}
+    assert all("streaming" in name for name in launched if f"<{kernel_format}" not in name)
 
 
 @in_every_family("layer", "add_ada", "gate_first", "rope", "channel_layer", combined=True)

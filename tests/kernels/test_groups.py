@@ -36,7 +36,8 @@ def test_every_group_kernel_is_launched_and_checked(extension, device, dtype):
     name = {FP16: "<fp16", BF16: "<bf16", FP32: "<mixed"}[dtype]
     # A contiguous gradient is transposed for a channels-last input.
     copies = {"transpose<32>"} if dtype == FP32 else {"transpose<16>", "transpose<16,pieces>"}
-    assert launched - {"finalize"} == copies | {
+    rare = {f"group_{way}<mixed,unaligned,channels_last>" for way in ("forward", "backward")}
+    assert launched - {"finalize"} == copies | rare | {
         kernel for kernel in extension.kernel_names() if "group" in kernel and name in kernel
     }
 

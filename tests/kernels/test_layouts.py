@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from tests.support import oracle
-from tests.support.calls import BF16, FP16, FP32, FUSIONS, Call, make_call, make_group_call
-from tests.support.compare import assert_matches_formula, assert_same_bits, check, random_upstream
+from tests.support.calls import BF16, FP16, FP32, FUSIONS, Call, make_call
+from tests.support.compare import assert_matches_formula, check, random_upstream
 from tests.support.families import in_every_family
-from tests.support.launches import kernels_must_run
+from tests.support.launches import copies, kernels_must_run
 from tests.support.layouts import LAYOUTS, laid_out
-from tests.support.memory import pytorch_activity
 
 # Between them, every operand and every stage.
 EVERY_OPERAND = (
@@ -25,14 +24,6 @@ EVERY_OPERAND = (
 )
 
 
-def copies(call, upstream):
-    """PyTorch's operators and our transposing kernels that forward and backward run."""
-    call = call.requiring_grad()
-    with kernels_must_run() as names, pytorch_activity(call.x.device.type) as activity:
-        oracle.gradients(call(), upstream, call.tensors)
-    return activity.work + [name for name in names if name.startswith("transpose")]
-
-
 def assert_read_in_place(call, upstream):
     assert copies(call, upstream) == [], call
 
@@ -43,7 +34,7 @@ def test_all_operands_may_be_strided_at_once(case, layout):
     call = case.call(BF16).mapped(LAYOUTS[layout])
     upstream = {name: LAYOUTS[layout](grad) for name, grad in random_upstream(call).items()}
     check(call, upstream)
-    if layout != "transposed":  # Rows that lie across memory are faster to copy first.
+    if layout != "transposed":  # See test_transposed.py.
         assert_read_in_place(call, upstream)
 
 
@@ -92,32 +83,6 @@ def test_permuted_4d_inputs_are_read_in_place_while_their_rows_are_contiguous(de
     assert check(call).results["out"].is_contiguous()
     if order[-1] == 3:
         assert_read_in_place(call, random_upstream(call))
-
-
-@pytest.mark.parametrize("dtype", [BF16, FP32])
-@pytest.mark.parametrize(("offset", "padding"), [(0, 0), (4, 8), (1, 0), (0, 2)])
-@pytest.mark.parametrize("shape", [(1, 64, 64), (3, 196, 96), (2, 49, 136), (2, 132, 17)], ids=str)
-def test_our_own_kernel_copies_transposed_operands(device, shape, offset, padding, dtype):
-    def transposed(t):
-        return laid_out(t, order=(0, 2, 1), offset=offset, padding=padding)
-
-    call = make_call("layer", shape, dtype, device)
-    upstream = random_upstream(call)
-    expected = check(call, upstream).results
-    call, upstream = call.mapped(transposed, ["x"]), {"out": transposed(upstream["out"])}
-    assert_same_bits(check(call, upstream).results, expected)
-    in_pieces = offset % 4 == padding % 4 == shape[1] % 4 == shape[2] % 4 == 0
-    kernel = "32" if dtype == FP32 else "16,pieces" if in_pieces else "16"
-    assert copies(call, upstream) == [f"transpose<{kernel}>"] * 3
-
-
-@pytest.mark.parametrize("last", [False, True])
-def test_our_own_kernel_copies_an_images_gradient_to_its_format(device, last):
-    call = make_group_call((2, 72, 9, 12), 3, BF16, device, last=last)
-    other = torch.contiguous_format if last else torch.channels_last
-    upstream = {"out": random_upstream(call)["out"].contiguous(memory_format=other)}
-    check(call, upstream)
-    assert copies(call, upstream) == ["transpose<16,pieces>"]
 
 
 @pytest.mark.parametrize("fusion", ["layer", "add_rms", "gate_after"])

@@ -180,6 +180,7 @@ plans = st.none() | st.fixed_dictionaries(
         "multiprocessors": st.sampled_from([3, 8, 132]),
         "shared_bytes": st.sampled_from([227 * KIB, 163 * KIB, 99 * KIB, 64 * KIB, 32 * KIB]),
         "clusters": st.booleans(),
+        "bytes_per_cycle": st.sampled_from([13, 19]),
     }
 )
 
@@ -198,7 +199,7 @@ def test_random_calls_match_the_formula(extension, device, pytestconfig, shard):
     )
     @given(checks(device), plans)
     def matches_the_formula(check_problem, plan):
-        extension.pretend_device(0, 0, True)
+        extension.pretend_device(0, 0, True, 0)
         if plan:
             plan_for(extension, **plan)
         check_problem()

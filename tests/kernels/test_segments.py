@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.calls import BF16, DTYPES, FP32, make_call
 from tests.support.compare import assert_same_bits, check, random_upstream, run
-from tests.support.devices import LESSER_GPUS, plan_for
+from tests.support.devices import OTHER_GPUS, plan_for
 from tests.support.layouts import laid_out
 
 WIDTH = 18440  # Its last segment is cut short, in the middle of a warp.
@@ -25,20 +25,20 @@ def passes(outcome):
 @pytest.mark.parametrize(
     "fusion", ["layer", "rms", "add_layer", "add_rms", "ada_sample", "ada_frame"]
 )
-@pytest.mark.parametrize("shape", [(2, 21, WIDTH), (1, 6, 20480)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 21, WIDTH), (1, 6, 24576)], ids=str)
 def test_segments_match_the_formula(device, shape, fusion, dtype):
     assert passes(check(make_call(fusion, shape, dtype, device))) == 2
 
 
 @pytest.mark.parametrize("gpu", ["sm_75", "sm_80"])
 def test_gpus_without_clusters_take_segments(extension, device, gpu):
-    plan_for(extension, **LESSER_GPUS[gpu])
+    plan_for(extension, **OTHER_GPUS[gpu])
     assert passes(check(make_call("add_rms", (1, 5, 16384), BF16, device))) == 2
 
 
 def test_a_row_may_have_more_segments_than_a_block_has_threads(extension, device):
     plan_for(extension)
-    assert passes(check(make_call("layer", (1, 1, 259 * 2048 - 4), FP32, device))) == 2
+    assert passes(check(make_call("layer", (1, 1, 259 * 3072 - 4), FP32, device))) == 2
 
 
 def test_any_subset_of_the_gradients(device):
@@ -65,7 +65,7 @@ def test_a_rows_bits_do_not_depend_on_its_batch_or_on_the_threads_order(extensio
 
 
 def test_a_lone_row_has_its_bits_in_a_batch_though_its_scale_is_full_size(extension, device):
-    plan_for(extension, **LESSER_GPUS["sm_75"])
+    plan_for(extension, **OTHER_GPUS["sm_75"])
     call = make_call("add_layer", (3, 1, WIDTH), FP32, device, operands={"branch_scale": "11C"})
     upstream = random_upstream(call)
     whole = run(call, upstream, ["x"]).results

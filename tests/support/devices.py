@@ -14,16 +14,19 @@ import fusednorm
 
 KIB, GIB = 2**10, 2**30
 _MOST_SHARED_BYTES = 227 * KIB
-LESSER_GPUS = {
+OTHER_GPUS = {
     "sm_75": {"shared_bytes": 64 * KIB, "clusters": False},
     "sm_80": {"shared_bytes": 163 * KIB, "clusters": False},
     "sm_120": {"shared_bytes": 99 * KIB, "clusters": True},
+    "H200": {"bytes_per_cycle": 19},
 }
 
 
-def plan_for(extension, multiprocessors=4, shared_bytes=_MOST_SHARED_BYTES, clusters=True):
+def plan_for(
+    extension, multiprocessors=4, shared_bytes=_MOST_SHARED_BYTES, clusters=True, bytes_per_cycle=13
+):
     """Plans for a GPU so small that few rows wrap every persistent loop, and no abler than ours."""
-    extension.pretend_device(multiprocessors, shared_bytes, clusters)
+    extension.pretend_device(multiprocessors, shared_bytes, clusters, bytes_per_cycle)
 
 
 def has_clusters(extension):

@@ -20,14 +20,15 @@ COLUMN_FAMILIES = {
     "column": ((2, 72, 97), {}),
     "unaligned_column": ((3, 35, 96), {}),
     "paired_unaligned_column": ((2, 30, 40), {}),
-    "half_unaligned_column": ((2, 28, 520), {"multiprocessors": 1}),
-    "tall_unaligned_column": ((2, 8, 4104), {"shared_bytes": 48 * KIB}),
+    "deep_column": ((2, 40, 1031), {"multiprocessors": 2}),
+    "half_unaligned_cluster_column": ((2, 28, 520), {"multiprocessors": 1}),
+    "tall_unaligned_column": ((2, 8, 4104), {"shared_bytes": 48 * KIB, "clusters": False}),
 }
 # These share their code with the families above, and most are slow to emulate.
 COMBINED_FAMILIES = {
     "small": ((3, 9, 1544), {"multiprocessors": 132}),
     "narrow_unaligned": ((3, 86, 19), {}),
-    "unaligned_cluster": ((2, 2, 16391), {"shared_bytes": 32 * KIB}),
+    "unaligned_cluster": ((2, 2, 16383), {"shared_bytes": 32 * KIB}),
     "streaming_cluster": ((2, 2, 20001), {"shared_bytes": 5 * KIB}),
 }
 FAMILIES = ROW_FAMILIES | COLUMN_FAMILIES | COMBINED_FAMILIES

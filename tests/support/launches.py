@@ -3,6 +3,8 @@
 import contextlib
 
 from fusednorm._build import extension as build
+from tests.support import oracle
+from tests.support.memory import pytorch_activity
 
 
 @contextlib.contextmanager
@@ -24,3 +26,11 @@ def kernels_must_run():
     with recorded_launches() as names:
         yield names
     assert names, "no fusednorm kernel was launched: the call fell back to PyTorch"
+
+
+def copies(call, upstream):
+    """PyTorch's operators and our transposing kernels that forward and backward run."""
+    call = call.requiring_grad()
+    with kernels_must_run() as names, pytorch_activity(call.x.device.type) as activity:
+        oracle.gradients(call(), upstream, call.tensors)
+    return activity.work + [name for name in names if name.startswith("transpose")]

@@ -2,6 +2,7 @@
 // must call start and finish.
 #pragma once
 
+#include "access/strip.cuh"
 #include "device/reduce.cuh"
 #include "stages/affine.cuh"
 
@@ -13,20 +14,22 @@ template <class Strip, unsigned kStages>
 class ChannelSums {
  public:
   FUSEDNORM_DEVICE explicit ChannelSums(const BackwardParams& p)
-      : p_(p), sums_(arch::keep_shared(arch::shared_memory() + p.shared.sums_offset)) {}
+      : p_(p), range_(p), sums_(arch::keep_shared(arch::shared_memory() + p.shared.sums_offset)) {}
 
   FUSEDNORM_DEVICE bool gathers_branch() const { return kStages & kPreBias && p_.pre_bias; }
 
   FUSEDNORM_DEVICE void start() const {
-    for (int c = threadIdx.y; c < entries(); c += blockDim.y) own(c) = {0.f, 0.f};
-    for (int c = thread_in_block(); c < p_.shape.width; c += blockDim.x * blockDim.y) {
-      weights()[c] = effective_weight<1>(
+    for (int i = threadIdx.y; i < entries(); i += blockDim.y) own(0, range_.first + i) = {0.f, 0.f};
+    for (int c = range_.first + thread_in_block(); c < range_.end; c += threads_in_block()) {
+      weight(c) = effective_weight<1>(
           p_, [&] { return splat<1>(load_element(p_.weight, p_.weight.data, c)); })[0];
     }
   }
 
-  // The block must synchronise between start and this.
-  FUSEDNORM_DEVICE float weight(int channel) const { return weights()[channel]; }
+  // The block must synchronise between start and a read of this.
+  FUSEDNORM_DEVICE float& weight(int channel) const {
+    return reinterpret_cast<float*>(sums_)[2 * entries() * blockDim.x + channel - range_.first];
+  }
 
   // Calls term(at) for each of the thread's channels, and adds it to the bank of sum `which`.
   template <class Term>
@@ -34,18 +37,17 @@ class ChannelSums {
     strip.for_each_channel([&](const Coordinate& at) {
       const float2 value = term(at);
       if (which == kBranchSum && !gathers_branch()) return;
-      float2& sum = own(at.column + (which == kBranchSum ? p_.shape.width : 0));
+      float2& sum = own(which == kBranchSum, at.column);
       sum = sum + value;
     });
   }
 
   FUSEDNORM_DEVICE void finish() const {
     if constexpr (Strip::kIsUnaligned) arch::sync_block();  // It deals out the channels otherwise.
-    // Finalize reads whole vectors, padding included.
-    for (int v = 0, c = threadIdx.y; v < p_.tile.vectors + 1; ++v, c += blockDim.y) {
+    // Finalize reads whole vectors, padding included, and a block has a whole number of them.
+    for (int v = 0, c = range_.first + threadIdx.y; v < p_.tile.vectors; ++v, c += blockDim.y) {
       const auto total = [&](int bank) {
-        const bool exists = c < p_.shape.width;
-        return reduce_lanes(exists ? own(bank * p_.shape.width + c) : float2{}, blockDim.x, Sum{});
+        return reduce_lanes(c < range_.end ? own(bank, c) : float2{}, blockDim.x, Sum{});
       };
       const auto store = [&](ColumnSum which, float value) {
         if (threadIdx.x == 0 && c < p_.partials.pitch && p_.partials.sums[which])
@@ -58,15 +60,15 @@ class ChannelSums {
   }
 
  private:
-  FUSEDNORM_DEVICE int entries() const { return p_.shape.width * (1 + gathers_branch()); }
-  FUSEDNORM_DEVICE float2& own(int entry) const {
+  FUSEDNORM_DEVICE int bank_entries() const { return p_.tile.vectors * blockDim.y; }
+  FUSEDNORM_DEVICE int entries() const { return bank_entries() * (1 + gathers_branch()); }
+  FUSEDNORM_DEVICE float2& own(int bank, int channel) const {
+    const int entry = bank * bank_entries() + channel - range_.first;
     return reinterpret_cast<float2*>(sums_)[entry * blockDim.x + threadIdx.x];
-  }
-  FUSEDNORM_DEVICE float* weights() const {
-    return reinterpret_cast<float*>(sums_) + 2 * entries() * blockDim.x;
   }
 
   const BackwardParams& p_;
+  ChannelRange range_;
   char* sums_;
 };
 

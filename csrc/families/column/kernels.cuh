@@ -14,9 +14,10 @@ FUSEDNORM_DEVICE Values<N> normalise(const Values<N>& x, const Moments (&moments
   return tabulate<N>([&](int i) { return moments[i].normalise(x[i]); });
 }
 
-// Also stores them, if they are wanted. Every thread of the block must call this.
+// Also stores them, if they are wanted. Every thread of the cluster must call this.
 template <class All, class Strip, class Input>
-FUSEDNORM_DEVICE void column_moments(const ForwardParams& p, const Strip& strip, Input input,
+FUSEDNORM_DEVICE void column_moments(const ForwardParams& p, const Strip& strip,
+                                     ColumnReducer& reducer, Input input,
                                      Moments (&moments)[Strip::N]) {
   constexpr int N = Strip::N;
   // One thread settles each row. It tells the others (mean, rstd), or (pivot, -zoom) for a retry.
@@ -31,7 +32,7 @@ FUSEDNORM_DEVICE void column_moments(const ForwardParams& p, const Strip& strip,
 #pragma unroll
       for (int i = 0; i < N; ++i) MomentFinder::add(sums[i], deviation(i, values[i]));
     });
-    sum_over_channels(sums, [&](float2 total) {
+    reducer.sum(sums, [&](float2 total) {
       retry = retry && finder.refine(total, p, found) && !last;
       const Moments applied = All::applied(p, found);
       return retry ? float2{finder.pivot, -finder.zoom} : float2{applied.mean, applied.rstd};
@@ -49,7 +50,7 @@ FUSEDNORM_DEVICE void column_moments(const ForwardParams& p, const Strip& strip,
       return MomentFinder{-verdicts[row].y, verdicts[row].x}.deviation(value);
     });
   }
-  if (p.stats && threadIdx.y < N && strip.has(threadIdx.y)) {
+  if (p.stats && blockIdx.y == 0 && threadIdx.y < N && strip.has(threadIdx.y)) {
     store_moments(strip.stats(threadIdx.y), found, p.options.centre);
   }
 #pragma unroll
@@ -66,6 +67,7 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   arch::wait_for_previous_kernel(), arch::admit_next_kernel();
   strip.fetch(p.x);
   arch::end_copy_batch();
+  ColumnReducer reducer(p);
   arch::wait_for_copies(0);
   strip.settle();
 
@@ -73,7 +75,7 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const auto before = stages.composed([&](auto& stage) { return stage.before(p, strip); });
   const auto input = [&](const Coordinate& at) { return before(strip.read(p.x, at), at); };
   Moments moments[N];
-  column_moments<All>(p, strip, input, moments);
+  column_moments<All>(p, strip, reducer, input, moments);
   const Cursor out = strip.cursor(p.out);
   const auto after = stages.composed([&](auto& stage) { return stage.after(p, strip); });
   strip.for_each_channel([&](const Coordinate& at) {
@@ -92,7 +94,7 @@ template <class Strip, unsigned kStages, class Conclude>
 FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip& strip,
                                            const Moments (&moments)[Strip::N],
                                            const ChannelSums<Strip, kStages>& channels,
-                                           Conclude conclude) {
+                                           ColumnReducer& reducer, Conclude conclude) {
   constexpr int N = Strip::N;
   using Stages = typename Pipeline<Strip, kStages>::Stages;
   // Makes a function of a coordinate from one of n, the gradient of n * weight + bias, and more.
@@ -104,7 +106,8 @@ FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip&
       stages.each([&](auto& stage) { x = stage.recompute(site, x); });
       const Values<N> normed = normalise(x, moments), weight = splat<N>(channels.weight(at.column));
       const auto affine = [&] {
-        return p.bias ? normed * weight + strip.load({p.bias, p.bias.data}, at) : normed * weight;
+        const Values<N> bias = p.bias ? strip.load({p.bias, p.bias.data}, at) : splat<N>(0.f);
+        return multiply_add(normed, weight, bias);
       };
       stages.each_reversed([&](auto& stage) { grad = stage.through_after(site, grad, affine); });
       return visit(normed, grad, grad * weight, site, stages, affine);
@@ -121,17 +124,21 @@ FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip&
                    add_gradient_terms(sums[i], grad[i], normed[i]);
                    add_gradient_terms(channel, grad_out[i], normed[i]);
                  }
-                 return channel;
+                 return float2{kStages & kCentre ? channel.x : 0.f, channel.y};
                }));
-  sum_over_channels(sums, conclude);
+#pragma unroll
+  for (int i = 0; i < N && !(kStages & kCentre); ++i) sums[i].x = 0.f;
+  reducer.sum(sums, conclude);
   if (!p.grad.x && !channels.gathers_branch()) return;
 
   const Cursor grad_x = strip.cursor(p.grad.x);
   channels.add(strip, kBranchSum,
                pass([&](Values<N> normed, Values<N>, Values<N> grad, const Site<Strip>& site,
                         Stages& stages, auto affine) {
-                 grad = tabulate<N>(
-                     [&](int i) { return moments[i].input_gradient(grad[i], normed[i], sums[i]); });
+                 grad = tabulate<N>([&](int i) {
+                   const float2 means{kStages & kCentre ? sums[i].x : 0.f, sums[i].y};
+                   return moments[i].input_gradient(grad[i], normed[i], means);
+                 });
                  float2 channel{0.f, 0.f};
                  const auto sum = [&](ColumnSum, Values<N> term) {
 #pragma unroll
@@ -170,6 +177,7 @@ column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
   load(0);
   channels.start();
   if (threadIdx.y < N) hand_over();
+  ColumnReducer reducer(p);
   arch::sync_block();
   run_ring<false>(
       p, (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x,
@@ -181,13 +189,17 @@ column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
       [&](int step, int stage) {
         Moments moments[N];
 #pragma unroll
-        for (int i = 0; i < N; ++i) moments[i] = shared_moments[i * blockDim.x + threadIdx.x];
+        for (int i = 0; i < N; ++i) {
+          moments[i] = shared_moments[i * blockDim.x + threadIdx.x];
+          if (!(kStages & kCentre)) moments[i].mean = 0.f;
+        }
         const Moments saved = loaded;
         load(step + 1);
-        column_backward_tile(p, strip_at(step, stage), moments, channels, [&](float2 total) {
-          hand_over();
-          return All::through_moments(p, saved, gradient_means(total, p, p.options.centre));
-        });
+        column_backward_tile(
+            p, strip_at(step, stage), moments, channels, reducer, [&](float2 total) {
+              hand_over();
+              return All::through_moments(p, saved, gradient_means(total, p, p.options.centre));
+            });
       });
   channels.finish();
 }

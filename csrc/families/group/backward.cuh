@@ -18,37 +18,34 @@ struct ChannelTerms {
 template <class P, class Tile, bool kLast>
 struct GroupGradient {
   static constexpr int N = P::kSize, K = Tile::kChannels;
-  typename Tile::Data x, grad_out;
   ChannelTerms own[K];
 
   // `means()` gives those of the served channel.
   template <class Means>
   FUSEDNORM_DEVICE GroupGradient(const GroupParams& p, const Tile& tile, Means means) {
-    tile.template load<kLast>(p.x, x), tile.template load<kLast>(p.grad_out, grad_out);
+    tile.template fetch<true, kLast>();
     const float2 stats = tile.of_group(p.stats);
     const ChannelAffine affine(p, tile.sample, tile.served, true);
     const Moments moments{stats.x - mean_shift(p, tile.sample, tile.served), stats.y};
     tile.spread(ChannelTerms{moments, affine.gain, affine.offset, means()}, own);
-    add_if_rounded<P>(p, tile, x);
+    tile.settle();
   }
 
   // Calls visit(vector number, n, g), once.
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_vector(const GroupParams& p, const Tile& tile, Visit visit) {
-    const auto one = [&](int v, Bits input, Bits upstream, const Options& options) {
-      const Values<N> values = P::unpack(input, p.x.dtype);
+    const auto one = [&](int v, const Options& options) {
+      const Values<N> values = tile.read(p.x, v);
       const auto n = tabulate<N>([&](int i) { return own[i % K].moments.normalise(values[i]); });
       const auto y =
           tabulate<N>([&](int i) { return fmaf(n[i], own[i % K].gain, own[i % K].offset); });
-      visit(v, n, P::unpack(upstream, p.grad_out.dtype) * activate<P>(y, options).slope);
+      visit(v, n, tile.read(p.grad_out, v) * activate<P>(y, options).slope);
     };
     const auto unrolled = [&](const Options& options) {
-      tile.for_each_vector([&](int v) { one(v, x[v], grad_out[v], options); });
+      tile.for_each_vector([&](int v) { one(v, options); });
     };
     if (with_common_activation(p.options, unrolled)) return;
-#pragma unroll 1
-    for (int v = 0; v < Tile::kVectors && v < tile.vectors; ++v)
-      one(v, pop(x), pop(grad_out), p.options);
+    tile.template for_each_vector<1>([&](int v) { one(v, p.options); });
   }
 };
 
@@ -86,11 +83,11 @@ FUSEDNORM_DEVICE void merge_gradient(const GroupParams& p, const Team& team) {
     const float4* partials = arch::as_global(reinterpret_cast<const float4*>(p.partials)) +
                              (int64_t{team.sample} * p.channels + channel) * p.segments.value;
     float2 sums{0.f, 0.f}, normed{0.f, 0.f};
-#pragma unroll 8
-    for (uint32_t i = lane; i < (exists ? p.segments.value : 0); i += p.merge_lanes) {
-      const float4 partial = partials[i];
-      sums = sums + float2{partial.x, partial.y}, normed.x += partial.z;
-    }
+    const float gain = ChannelAffine(p, team.sample, exists ? channel : 0, true).gain;
+    for_each_partial(partials, lane, exists ? p.segments.value : 0, p.merge_lanes,
+                     [&](uint32_t, float4 partial) {
+                       sums = sums + float2{partial.x, partial.y}, normed.x += partial.z;
+                     });
     sums = reduce_lanes(sums, p.merge_lanes, Sum{}),
     normed = reduce_lanes(normed, p.merge_lanes, Sum{});
     if (!exists || lane > 0) return;
@@ -100,8 +97,7 @@ FUSEDNORM_DEVICE void merge_gradient(const GroupParams& p, const Team& team) {
     for (int c = p.channels; channel + 1 == p.channels && c < p.sums.pitch; ++c) {
       sum(kGradSum, c) = sum(kNormedSum, c) = sum(kBranchSum, c) = 0.f;
     }
-    const double gain = ChannelAffine(p, team.sample, channel, true).gain;
-    of_grad += gain * sums.x, of_product += gain * sums.y;
+    of_grad += double{gain} * sums.x, of_product += double{gain} * sums.y;
   });
   const double count = static_cast<double>(p.group_channels.value) * p.positions;
   of_grad = sum_over_team(p, of_grad) / count, of_product = sum_over_team(p, of_product) / count;
@@ -133,7 +129,7 @@ FUSEDNORM_DEVICE void apply_gradient(const GroupParams& p, const Tile& tile, Wai
 }
 
 template <class P, bool kChannelsLast>
-FUSEDNORM_KERNEL(kGroupThreads, 2)
+FUSEDNORM_KERNEL(kMostGroupThreads, kChannelsLast ? 2 : 4)
 group_backward(FUSEDNORM_PARAMS(GroupParams) p) {
   using Tile = GroupTile<P, kChannelsLast>;
   run_schedule<Tile>(

@@ -5,9 +5,9 @@
 namespace fusednorm {
 namespace {
 
-FUSEDNORM_KERNEL(kGroupThreads, 1) clear(FUSEDNORM_PARAMS(ClearParams) p) {
+FUSEDNORM_KERNEL(kMostGroupThreads, 1) clear(FUSEDNORM_PARAMS(ClearParams) p) {
   arch::wait_for_previous_kernel(), arch::admit_next_kernel();
-  const uint32_t index = blockIdx.x * kGroupThreads + threadIdx.x;
+  const uint32_t index = blockIdx.x * kMostGroupThreads + threadIdx.x;
   if (index < p.count) arch::as_global(p.words)[index] = 0;
 }
 

@@ -12,13 +12,12 @@ namespace fusednorm {
 template <class P, class Tile>
 FUSEDNORM_DEVICE void reduce_moments(const GroupParams& p, const Tile& tile) {
   constexpr int K = Tile::kChannels;
-  constexpr float kHeadroom = 0x1p-12f;  // No segment has more positions than its inverse.
-  typename Tile::Data x;
-  tile.template load<false>(p.x, x);
-  add_if_rounded<P>(p, tile, x);
+  constexpr float kHeadroom = 1.f / kMostSegmentPositions;
+  tile.template fetch<false, false>();
+  tile.settle();
   const auto sum_pass = [&](auto& sums, auto add) {
     tile.for_each_vector([&](int v) {
-      const auto values = P::unpack(P::kSize > 1 ? arch::keep_packed(x[v]) : x[v], p.x.dtype);
+      const auto values = tile.read(p.x, v);
 #pragma unroll
       for (int i = 0; i < P::kSize; ++i) add(sums[i % K], values[i], i % K);
     });
@@ -52,14 +51,15 @@ FUSEDNORM_DEVICE void merge_moments(const GroupParams& p, const Team& team) {
       (int64_t{team.sample} * p.channels + team.first_channel) * p.segments.value;
   const double pivot = double{partials[0].x} + mean_shift(p, team.sample, team.first_channel);
   double sum = 0, squares = 0;
-#pragma unroll 4
-  for (uint32_t i = team.thread; i < team.channels * p.segments.value; i += p.merge_threads) {
-    const uint32_t channel = p.segments.quotient(i);
-    const double count = positions_in(p, i - channel * p.segments.value), spread = partials[i].y;
-    const double mean =
-        partials[i].x - pivot + mean_shift(p, team.sample, team.first_channel + channel);
-    sum += count * mean, squares += count * (mean * mean + spread * spread);
-  }
+  for_each_partial(partials, team.thread, team.channels * p.segments.value, p.merge_threads,
+                   [&](uint32_t i, float2 partial) {
+                     const uint32_t channel = p.segments.quotient(i);
+                     const double count = positions_in(p, i - channel * p.segments.value),
+                                  spread = partial.y;
+                     const double mean = partial.x - pivot +
+                                         mean_shift(p, team.sample, team.first_channel + channel);
+                     sum += count * mean, squares += count * (mean * mean + spread * spread);
+                   });
   const double count = static_cast<double>(p.group_channels.value) * p.positions;
   const double offset = sum_over_team(p, sum) / count;
   const double variance = sum_over_team(p, squares) / count - offset * offset;
@@ -76,8 +76,7 @@ struct alignas(16) ChannelMap {
 template <class P, class Tile, class Wait>
 FUSEDNORM_DEVICE void apply_moments(const GroupParams& p, const Tile& tile, Wait wait) {
   constexpr int N = P::kSize, K = Tile::kChannels;
-  typename Tile::Data x;
-  tile.template load<true>(p.x, x);
+  tile.template fetch<false, true>();
   const Rounding& r = p.rounding;
   const bool modulates_apart = p.scale && r.affine != DType::kFloat32;
   const ChannelAffine served(p, tile.sample, tile.served, !modulates_apart);
@@ -86,9 +85,9 @@ FUSEDNORM_DEVICE void apply_moments(const GroupParams& p, const Tile& tile, Wait
   const float2 moments = tile.of_group(p.stats);
   ChannelMap own[K];
   tile.spread(ChannelMap{moments.x - shift, served.gain * moments.y, served.offset}, own);
-  add_if_rounded<P>(p, tile, x);
-  const auto affine = [&](Bits bits) {
-    const Values<N> values = P::unpack(bits, p.x.dtype);
+  tile.settle();
+  const auto affine = [&](int v) {
+    const Values<N> values = tile.read(p.x, v);
     return tabulate<N>([&](int i) {
       return fmaf(values[i] - own[i % K].mean, own[i % K].gain, own[i % K].offset);
     });
@@ -98,23 +97,22 @@ FUSEDNORM_DEVICE void apply_moments(const GroupParams& p, const Tile& tile, Wait
     tile.store(p.out, v, P::kStorage == kMixed ? P::round(result, r.result) : result);
   };
   if (!modulates_apart && with_common_activation(p.options, [&](const Options& options) {
-        tile.for_each_vector([&](int v) { finish(v, affine(x[v]), options); });
+        tile.for_each_vector([&](int v) { finish(v, affine(v), options); });
       })) {
     return;
   }
-#pragma unroll 1
-  for (int v = 0; v < Tile::kVectors && v < tile.vectors; ++v) {
-    Values<N> y = affine(pop(x));
+  tile.template for_each_vector<1>([&](int v) {
+    Values<N> y = affine(v);
     if (modulates_apart) {
       const auto factor = P::round(tile.values_of(p.scale) + p.options.scale_offset, r.factor);
       y = P::round(P::round(y, r.affine) * factor, r.modulated) + tile.values_of(p.shift);
     }
     finish(v, y, p.options);
-  }
+  });
 }
 
 template <class P, bool kChannelsLast>
-FUSEDNORM_KERNEL(kGroupThreads, kChannelsLast ? 3 : 4)
+FUSEDNORM_KERNEL(kMostGroupThreads, kChannelsLast ? 3 : 5)
 group_forward(FUSEDNORM_PARAMS(GroupParams) p) {
   using Tile = GroupTile<P, kChannelsLast>;
   run_schedule<Tile>(

@@ -10,20 +10,14 @@
 
 namespace fusednorm {
 
-constexpr int kGroupThreads = 256;
+constexpr int kMostGroupThreads = 256;
+constexpr int kMostSegmentPositions = 1 << 12;
 
-// With the channels last each element of a vector has its own coefficients, and eight would spill.
 FUSEDNORM_INLINE constexpr int group_vector_size(Format format, unsigned access) {
-  return access & kUnaligned ? 1 : access & kChannelsLast ? 4 : vector_size(format);
+  return access & kUnaligned ? 1 : vector_size(format);
 }
-FUSEDNORM_INLINE constexpr int group_vectors(Format format, int size) {
-  return size < vector_size(format) ? 16 : 8;
-}
-
-// Shared memory holds the sums over a tile of `channels`, and then each channel's coefficients.
-FUSEDNORM_INLINE constexpr int group_sums_bytes(int channels) {
-  return kBlockScratchBytes +
-         (1 + kGroupThreads / kWarpSize) * (channels < 2 ? 2 : channels) * kPair;
+FUSEDNORM_INLINE constexpr int group_slot_bytes(int vector_size) {
+  return vector_size == 1 ? sizeof(float) : kVectorBytes;
 }
 constexpr int kGroupCoefficientBytes = 32;
 
@@ -36,6 +30,9 @@ struct GroupParams {
   bool channels_last = false;
   uint32_t samples = 0, channels = 0, positions = 0;
   Divisor group_channels;
+  int vectors = 0;  // Per thread.
+  // Shared memory holds the sums over a tile's channels, their coefficients, and then the tile.
+  int coefficients_offset = 0, slots_offset = 0;
 
   // A unit is the channels of whole groups of one sample. Its tiles wait for nothing outside it.
   uint32_t unit_channels = 0, tiles = 0;

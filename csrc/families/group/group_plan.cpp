@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -6,6 +7,8 @@
 
 namespace fusednorm {
 namespace {
+
+constexpr int kLineVectors = 128 / kVectorBytes;
 
 // Whether whole aligned vectors of `count` elements serve every full-size operand.
 bool moves_in_vectors(const GroupParams& p, int count) {
@@ -17,14 +20,66 @@ bool moves_in_vectors(const GroupParams& p, int count) {
 }
 
 // Small units waste their last tile, and large ones do not stay in L2.
-uint32_t unit_channels(const GroupParams& p) {
+uint32_t unit_channels(const GroupParams& p, int tile_channels) {
   constexpr int64_t kLeastElements = 1 << 17;
-  uint32_t channels = p.channels_last ? p.channels : p.group_channels.value;
-  while (p.channels % channels != 0 ||
-         (channels < p.channels && int64_t{channels} * p.positions < kLeastElements)) {
-    channels += p.group_channels.value;
+  const int64_t step = std::lcm<int64_t>(p.group_channels.value, tile_channels);
+  int64_t channels = step;
+  while (channels < p.channels &&
+         (p.channels % channels != 0 || channels * p.positions < kLeastElements)) {
+    channels += step;
   }
-  return channels;
+  return std::min<int64_t>(channels, p.channels);
+}
+
+// Sets the segments, and returns the tile. Its `threads` are the lanes, which lie along memory.
+Tile divide(GroupParams& p, int threads, int count, const DeviceFacts& device) {
+  // More vectors spread a tile's fixed work, and fewer let more blocks hide each other's waits.
+  const bool has_few = p.channels_last ? p.positions <= 256 : bool(p.grad_out);
+  const int wanted = count == 1 ? 32 : has_few ? 8 : 16;
+  const int vector_bytes = threads * group_slot_bytes(count) * (p.grad_out ? 2 : 1);
+  const int most = std::clamp(device.shared_bytes * 7 / 16 / vector_bytes, 1, wanted);
+  const int64_t along = (p.channels_last ? p.channels : p.positions) / count;
+  const int64_t useful =
+      p.channels_last ? (count == 1 ? kWarpSize : kLineVectors)
+                      : std::max<int64_t>(ceil_div(along, most), count == 1 ? 4 : kLineVectors);
+  const int lanes = power_of_two_above(std::min<int64_t>({along, useful, kWarpSize}));
+  const int step = p.channels_last ? threads / lanes : lanes * count;
+  p.segments = Divisor(ceil_div(p.positions, std::min(step * most, kMostSegmentPositions)));
+  p.vectors = ceil_div(p.positions, int64_t{step} * p.segments.value);
+  p.segment_positions = p.vectors * step;
+  return {p.vectors, lanes, threads / lanes};
+}
+
+int64_t group_partials(const GroupParams& p) {
+  return int64_t{p.group_channels.value} * p.segments.value;
+}
+
+// Each step of the schedule trails the one before by about as many tiles as stay in L2, and so
+// seldom waits.
+void schedule(GroupParams& p, int threads, int64_t tile_elements, const DeviceFacts& device) {
+  constexpr double kShareOfL2 = 0.3;
+  const bool takes_block =
+      group_partials(p) > 256 || (p.grad_out && p.group_channels.value > kWarpSize);
+  p.merge_threads = takes_block ? threads : kWarpSize;
+  p.merge_lanes =
+      std::clamp(p.merge_threads / power_of_two_above(p.group_channels.value), 1, kWarpSize);
+  const int groups = p.unit_channels / p.group_channels.value;
+  p.merges = std::min<int64_t>(ceil_div(groups, threads / p.merge_threads), p.unit_tiles.value);
+  const int64_t moved = tile_elements * size_of(p.x.dtype) * (p.grad_out ? 3 : 2);
+  const int64_t slack =
+      std::max<int64_t>(device.l2_bytes * kShareOfL2 / moved, device.multiprocessors);
+  p.head = std::min<int64_t>(p.tiles, p.unit_tiles.value + slack);
+  p.lead = p.merges + slack / 2;
+}
+
+// Returns the size.
+int lay_out_shared_memory(GroupParams& p, int threads, int count, int tile_channels) {
+  const int sums = (1 + threads / kWarpSize) * tile_channels * kPair;
+  p.coefficients_offset = round_up(kBlockScratchBytes + sums, kVectorBytes);
+  p.slots_offset = round_up(p.coefficients_offset + tile_channels * kGroupCoefficientBytes, 128);
+  const int stream_bytes = threads * p.vectors * group_slot_bytes(count);
+  p.x.slot = 0, p.grad_out.slot = stream_bytes;
+  return p.slots_offset + (p.grad_out ? 2 : 1) * stream_bytes;
 }
 
 }  // namespace
@@ -44,48 +99,31 @@ Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
     problem.format = kMixed;
   }
 
-  // Lanes lie along memory. With the channels last, they cover a line.
   const int count = group_vector_size(problem.format, problem.access);
-  const int vectors = group_vectors(problem.format, count);
-  const int lanes = p.channels_last ? std::min(power_of_two_above(p.channels / count),
-                                               count == 1 ? kWarpSize : vectors)
-                                    : power_of_two_above(std::min<int64_t>(
-                                          ceil_div(p.positions, count * vectors), kWarpSize));
-  const int rows = kGroupThreads / lanes;
-  p.unit_channels = unit_channels(p);
+  int threads = kMostGroupThreads / 2;
+  Tile tile = divide(p, threads, count, device);
+  // Larger blocks merge a large group sooner.
+  if (group_partials(p) > 1024) tile = divide(p, threads = kMostGroupThreads, count, device);
+
+  const int tile_channels = p.channels_last ? tile.threads * count : 1;
+  p.unit_channels = unit_channels(p, tile_channels);
   p.sample_units = Divisor(p.channels / p.unit_channels);
-  p.segment_positions = vectors * (p.channels_last ? rows : lanes * count);
-  p.segments = Divisor(ceil_div(p.positions, p.segment_positions));
-  p.channel_tiles = Divisor(ceil_div(p.channels, lanes * count));
+  p.channel_tiles = Divisor(ceil_div(p.unit_channels, tile_channels));
   const int64_t segments = int64_t{p.unit_channels} * p.segments.value;
   const int64_t unit_tiles = p.channels_last ? int64_t{p.channel_tiles.value} * p.segments.value
-                                             : ceil_div(segments, rows);
+                                             : ceil_div(segments, tile.rows);
   const int64_t tiles = unit_tiles * p.sample_units.value * p.samples;
   if (std::max(tiles, segments) > 1 << 29) {
     throw std::invalid_argument(
         "fusednorm: a group norm's limit is 2^29 tiles, and 2^29 partial sums in a unit");
   }
   p.unit_tiles = Divisor(unit_tiles), p.tiles = tiles;
+  schedule(p, threads, threads * p.vectors * count, device);
 
-  p.merge_threads =
-      int64_t{p.group_channels.value} * p.segments.value > 256 ? kGroupThreads : kWarpSize;
-  p.merge_lanes = power_of_two_above(std::min<uint32_t>(p.segments.value, kWarpSize));
-  const int groups = p.unit_channels / p.group_channels.value;
-  p.merges = std::min(ceil_div(groups, kGroupThreads / p.merge_threads), unit_tiles);
-  // Each step trails the one before by about the blocks that are resident, and so seldom waits,
-  // but by less if the tiles in between would then leave L2.
-  const int64_t elements = kGroupThreads * vectors * count, written = elements * size_of(own);
-  const int64_t read = written + (p.grad_out ? elements * size_of(p.grad_out.dtype) : 0);
-  const int64_t spare = (device.l2_bytes * 0.45 - unit_tiles * read) / (2 * (read + written));
-  const int slack =
-      std::clamp<int64_t>(spare, device.multiprocessors / 4, device.multiprocessors * 3 / 2);
-  p.head = std::min(tiles, unit_tiles + slack);
-  p.lead = p.merges + slack;
-
-  Plan plan{problem.format, variant_with(problem, 0), {vectors, lanes, rows}};
+  const int variant = variant_with(problem, 0);
+  Plan plan{kVariants[variant].format_for(problem.format), variant, tile};
   plan.blocks = 2 * p.tiles + p.lead;
-  const int tile_channels = p.channels_last ? lanes * count : 0;
-  plan.shared.bytes = group_sums_bytes(tile_channels) + tile_channels * kGroupCoefficientBytes;
+  plan.shared.bytes = lay_out_shared_memory(p, threads, count, tile_channels);
   return plan;
 }
 

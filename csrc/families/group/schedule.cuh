@@ -17,9 +17,27 @@ FUSEDNORM_DEVICE double sum_over_team(const GroupParams& p, double value) {
   if (lane_in_warp() == 0) shares[warp_in_block()] = value;
   arch::sync_block();
   value = 0;
-#pragma unroll
-  for (int warp = 0; warp < kGroupThreads / kWarpSize; ++warp) value += shares[warp];
+#pragma unroll 1
+  for (int warp = 0; warp < threads_in_block() / kWarpSize; ++warp) value += shares[warp];
   return value;
+}
+
+// Other blocks wait for a merge, so it asks for many partials before it uses the first.
+template <class Partial, class Visit>
+FUSEDNORM_DEVICE void for_each_partial(const Partial* all, uint32_t first, uint32_t end,
+                                       uint32_t step, Visit visit) {
+  constexpr int kBatch = 8;
+#pragma unroll 1
+  for (; first < end; first += kBatch * step) {
+    Partial batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      batch[i] = all[first + i * step < end ? first + i * step : first];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * step < end) visit(first + i * step, batch[i]);
+    }
+  }
 }
 
 // One group, to one of the threads that merge it. A team without a group has no channels.
@@ -56,7 +74,7 @@ FUSEDNORM_DEVICE void run_schedule(const GroupParams& p, Reduce reduce, Merge me
     wait_for(p, unit, p.unit_tiles.value);
     const uint32_t size = p.group_channels.value,
                    groups = p.group_channels.quotient(p.unit_channels);
-    const uint32_t teams = p.merge_threads == kWarpSize ? kGroupThreads / kWarpSize : 1;
+    const uint32_t teams = p.merge_threads == kWarpSize ? threads_in_block() / kWarpSize : 1;
     const uint32_t sample = p.sample_units.quotient(unit);
 #pragma unroll 1
     for (uint32_t first = number * teams; first < groups; first += p.merges * teams) {
@@ -70,7 +88,9 @@ FUSEDNORM_DEVICE void run_schedule(const GroupParams& p, Reduce reduce, Merge me
     report(p, unit);
   }
   if (index < p.lead || !p.out) return;
-  const Tile tile(p, index - p.lead);
+  // Backwards through the unit, so that one too large for L2 at least finds its end there.
+  const uint32_t turn = index - p.lead, start = p.unit_tiles.quotient(turn) * p.unit_tiles.value;
+  const Tile tile(p, start + p.unit_tiles.value - 1 - (turn - start));
   apply(tile, [&] { wait_for(p, tile.unit, p.unit_tiles.value + p.merges); });
 }
 

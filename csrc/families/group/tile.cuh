@@ -30,13 +30,11 @@ struct ChannelAffine {
 template <class P, bool kChannelsLast>
 class GroupTile {
  public:
-  static constexpr int N = P::kSize, kVectors = group_vectors(P::kStorage, N);
+  static constexpr int N = P::kSize;
   static constexpr int kChannels = kChannelsLast ? N : 1;  // Of the thread, and of each vector.
-  using Data = Bits[kVectors];
 
   uint32_t unit, sample, channel, segment;
   uint32_t served;  // The channel whose coefficients the thread looks up: see `spread`.
-  int vectors;      // Those of the thread's that exist.
 
   FUSEDNORM_DEVICE GroupTile(const GroupParams& p, uint32_t tile) : p_(p) {
     unit = p.unit_tiles.quotient(tile), sample = p.sample_units.quotient(unit);
@@ -48,35 +46,53 @@ class GroupTile {
       const uint32_t index = tile * blockDim.y + threadIdx.y;
       channel = p.segments.quotient(index), segment = index - channel * p.segments.value;
     }
-    if constexpr (kChannelsLast) {
-      served = channel - threadIdx.x * N + (thread_in_block() & (blockDim.x * N - 1));
-      served = served < p.channels ? served : 0;
-    }
+    served = channel;
+    if constexpr (kChannelsLast)
+      served += (thread_in_block() & (blockDim.x * N - 1)) - threadIdx.x * N;
+    const uint32_t unit_start = (unit - sample * p.sample_units.value) * p.unit_channels;
     exists_ = channel < p.unit_channels;
-    channel = (exists_ ? channel : 0) + (unit - sample * p.sample_units.value) * p.unit_channels;
-    if constexpr (!kChannelsLast) served = channel;
+    channel = unit_start + (exists_ ? channel : 0);
+    served = unit_start + (served < p.unit_channels ? served : 0);
     const uint32_t first =
         segment * p.segment_positions + (kChannelsLast ? threadIdx.y : threadIdx.x * N);
     const uint32_t step = kChannelsLast ? blockDim.y : blockDim.x * N;
-    vectors =
+    const int left =
         exists_ && first < p.positions ? (p.positions - first + step - 1) >> (__ffs(step) - 1) : 0;
+    vectors_ = left < p.vectors ? left : p.vectors;
+    slots_ = arch::shared_memory() + p.slots_offset + thread_in_block() * kSlotBytes;
     start_ = kChannelsLast ? (int64_t{sample} * p.positions + first) * p.channels + channel
                            : (int64_t{sample} * p.channels + channel) * p.positions + first;
     step_ = kChannelsLast ? int64_t{step} * p.channels : step;
   }
 
-  template <class Visit>
+  template <int kUnroll = N == 1 ? 4 : 2, class Visit>
   FUSEDNORM_DEVICE void for_each_vector(Visit visit) const {
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      if (v < vectors) visit(v);
-    }
+#pragma unroll kUnroll
+    for (int v = 0; v < vectors_; ++v) visit(v);
   }
 
-  template <bool kLast>
-  FUSEDNORM_DEVICE void load(const Operand& from, Data& data) const {
-    for_each_vector(
-        [&](int v) { data[v] = P::template load<kLast>(address(from, v), from.dtype); });
+  // Starts the copies of x and, in backward, of the output's gradient. Each thread reads its own.
+  template <bool kBackward, bool kLast>
+  FUSEDNORM_DEVICE void fetch() const {
+    for_each_vector<N == 1 ? 8 : 4>([&](int v) {
+      copy<kLast>(p_.x, v);
+      if constexpr (kBackward) copy<kLast>(p_.grad_out, v);
+    });
+    arch::end_copy_batch();
+  }
+
+  FUSEDNORM_DEVICE Values<N> read(const Operand& from, int v) const {
+    return P::unpack(load_bytes<kSlotBytes>(slot(from, v)), from.dtype);
+  }
+
+  // Waits for the copies. Unless its sum with x is rounded, pre_bias only moves a channel's mean.
+  FUSEDNORM_DEVICE void settle() const {
+    arch::wait_for_copies(0);
+    if (!rounds_biased(p_.options)) return;
+    const auto pre_bias = values_of(p_.pre_bias);
+    for_each_vector<1>([&](int v) {
+      store_bytes<kSlotBytes>(slot(p_.x, v), P::pack(read(p_.x, v) + pre_bias, p_.x.dtype));
+    });
   }
 
   FUSEDNORM_DEVICE void store(const Operand& to, int v, const Values<N>& values) const {
@@ -106,8 +122,7 @@ class GroupTile {
     static_assert(sizeof(Coefficients) <= kGroupCoefficientBytes);
     if constexpr (kChannelsLast) {
       const int count = blockDim.x * N, t = thread_in_block();
-      auto* table =
-          reinterpret_cast<Coefficients*>(arch::shared_memory() + group_sums_bytes(count));
+      auto* table = reinterpret_cast<Coefficients*>(arch::shared_memory() + p_.coefficients_offset);
       if (t < count) table[t % N * blockDim.x + t / N] = found;
       arch::sync_block();
 #pragma unroll
@@ -138,12 +153,30 @@ class GroupTile {
   }
 
  private:
+  static constexpr int kSlotBytes = group_slot_bytes(N);
+
+  FUSEDNORM_DEVICE char* slot(const Operand& operand, int v) const {
+    return slots_ + operand.slot + v * threads_in_block() * kSlotBytes;
+  }
+
+  template <bool kLast>
+  FUSEDNORM_DEVICE void copy(const Operand& from, int v) const {
+    if constexpr (N == 1) {  // No asynchronous copy is as narrow as a 16-bit element.
+      store_bytes<kSlotBytes>(slot(from, v), P::template load<kLast>(address(from, v), from.dtype));
+    } else {
+      P::template copy_async<kLast>(reinterpret_cast<Bits*>(slot(from, v)), address(from, v),
+                                    from.dtype);
+    }
+  }
+
   FUSEDNORM_DEVICE char* address(const Operand& operand, int v) const {
     return operand.data + (start_ + v * step_) * P::element_bytes(operand.dtype);
   }
 
   const GroupParams& p_;
   bool exists_;
+  int vectors_;  // Those of the thread's that exist.
+  char* slots_;
   int64_t start_, step_;
 };
 
@@ -164,28 +197,9 @@ FUSEDNORM_DEVICE bool with_common_activation(const Options& options, Work work) 
   return run(Activation::kLeakyRelu, slope);
 }
 
-// The first vector, whose place the others move up to take: registers cannot be indexed.
-template <int kCount>
-FUSEDNORM_DEVICE Bits pop(Bits (&data)[kCount]) {
-  const Bits first = data[0];
-#pragma unroll
-  for (int v = 1; v < kCount; ++v) data[v - 1] = data[v];
-  return first;
-}
-
 FUSEDNORM_DEVICE uint32_t positions_in(const GroupParams& p, uint32_t segment) {
   return segment + 1 < p.segments.value ? p.segment_positions
                                         : p.positions - segment * p.segment_positions;
-}
-
-// Unless the sum is rounded, pre_bias only moves a channel's mean.
-template <class P, class Tile>
-FUSEDNORM_DEVICE void add_if_rounded(const GroupParams& p, const Tile& tile,
-                                     typename Tile::Data& x) {
-  if (!rounds_biased(p.options)) return;
-  const auto pre_bias = tile.values_of(p.pre_bias);
-  tile.for_each_vector(
-      [&](int v) { x[v] = P::pack(P::unpack(x[v], p.x.dtype) + pre_bias, p.x.dtype); });
 }
 
 FUSEDNORM_DEVICE float mean_shift(const GroupParams& p, uint32_t sample, uint32_t channel) {

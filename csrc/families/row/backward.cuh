@@ -6,6 +6,7 @@
 #include "access/offset.cuh"
 #include "access/parameter.cuh"
 #include "access/segment.cuh"
+#include "access/transposed.cuh"
 #include "device/moments.cuh"
 #include "device/ring.cuh"
 #include "families/row/column_sums.cuh"
@@ -95,8 +96,10 @@ class RowBackward {
   }
 
   FUSEDNORM_DEVICE void fetch(const Row& row, int stage) const {
-    if (Row::kIsStreaming || !row.exists()) return;
+    if (Row::kIsStreaming || (!Row::kIsTransposed && !row.exists())) return;
+    row.vacate();
     for_each_input([&](const Operand& operand) { row.fetch(operand); });
+    if (!row.exists()) return;
     End::prefetch(p_, row, stage);
     fetch_moments(row.stats_slot(), row.address(p_.stats), centres());
   }

@@ -3,6 +3,7 @@
 
 #include "access/aligned.cuh"
 #include "access/parameter.cuh"
+#include "access/transposed.cuh"
 #include "access/unaligned.cuh"
 #include "device/moments.cuh"
 #include "stages/pipeline.cuh"
@@ -26,9 +27,8 @@ FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Redu
   MomentFinder finder;
   Moments moments;
   bool retry = finder.refine(sum_pass([](float x) { return x; }), p, moments);
-  // The vote is the same in every warp that meets at a barrier, because those share one row.
 #pragma unroll 1
-  for (int i = 0; i < MomentFinder::kMaxRetries && __builtin_expect(arch::any_in_warp(retry), 0);
+  for (int i = 0; i < MomentFinder::kMaxRetries && __builtin_expect(row.any_beside(retry), 0);
        ++i) {
     const float2 sums = sum_pass([&](float x) { return finder.deviation(x); });
     if (retry) retry = finder.refine(sums, p, moments);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #include "families/row/row_tuning.h"
 
@@ -14,12 +15,6 @@ int most_vectors(const Problem& problem) {
   int most = kMostHeldVectors;
   while (most > 0 && variant_with(problem, most) < 0) --most;
   return most;
-}
-
-int largest_cluster(const DeviceFacts& device) {
-  int size = 1;
-  while (device.clusters && size < kMaxCluster && device.resident_clusters[size + 1] > 0) ++size;
-  return size;
 }
 
 // Negative if no kernel can run the tile.
@@ -55,10 +50,21 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
     if (tile.vectors > device.shared_bytes / kWarpBytes) return {};
     const int spare = problem.access & kUnaligned ? fewest_rows(tile) : 0;
     plan.stream_bytes = tile.vectors * kWarpBytes + spare * kVectorBytes;
-    shared.stats_offset = shared.stage_bytes = problem.streams * plan.stream_bytes;
+    shared.stats_offset = shared.stage_bytes =
+        (problem.streams - problem.transposed_streams) * plan.stream_bytes;
     // A thread's statistics lie at the position of its first slot.
     if (!is_forward(problem)) shared.stage_bytes += spare > 1 ? plan.stream_bytes : kWarpBytes;
     bytes += int64_t{warps} * tile.stages * shared.stage_bytes;
+  }
+  if (problem.transposed_streams) {
+    const int count = vector_size(problem.format);
+    shared.tiles_offset = static_cast<int>(bytes);
+    shared.tiles_bytes = problem.transposed_streams * problem.width / count *
+                         transposed_vector_pitch(count, tile.rows * size_of(problem.format));
+    bytes += int64_t{tile.stages} * shared.tiles_bytes;
+    // Backward folds its column sums from the start of the slots on.
+    const int sums = warps * kWarpSize * tile.vectors * count * sizeof(float);
+    if (!is_forward(problem)) bytes = std::max<int64_t>(bytes, shared.slots_offset + sums);
   }
   if (bytes > device.shared_bytes) return {};
   shared.bytes = static_cast<int>(bytes);
@@ -156,7 +162,7 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
     plan.slices = ceil_div(std::min(plan.step_rows, problem.rows), tile.rows);
   }
   spread_blocks(plan, problem, device);
-  if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / plan.slices);
+  if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / plan.slices, device);
 }
 
 // Whether every tile can have a block of its own at once, despite a small kernel's registers.
@@ -211,6 +217,23 @@ Plan plan_rows(Problem problem, const DeviceFacts& device, const std::optional<T
   size_grid(*plan, problem, device);
   specialise(*plan, problem, device);
   return *plan;
+}
+
+// A row is split as a contiguous one is, which gives it the same bits.
+std::optional<Plan> plan_transposed_rows(Problem problem, const DeviceFacts& device) {
+  if (problem.access || problem.stages & ~kCentre || !problem.one_group) return {};
+  const int transposed_streams = std::exchange(problem.transposed_streams, 0);
+  cover(problem);
+  const std::optional<Plan> contiguous = fit_on_chip(problem, device);
+  if (!contiguous) return {};
+  problem.transposed_streams = transposed_streams;
+  problem.stages = is_forward(problem) ? 0u : kCentre, problem.access = kTransposed;
+  std::optional<Tile> tile = transposed_tile(problem, contiguous->tile);
+  if (!tile) return {};
+  std::optional<Plan> plan = realise(problem, *tile, device);
+  if (!plan && tile->stages > 2) tile->stages = 2, plan = realise(problem, *tile, device);
+  if (plan) size_grid(*plan, problem, device);
+  return plan;
 }
 
 }  // namespace fusednorm

@@ -1,8 +1,10 @@
-// The figures come from `python -m benchmarks.tune` on an H100 (docs/performance.md).
+// The figures come from `python -m benchmarks.tune` on an H100, and those for a starved
+// device on an H200 (docs/performance.md).
 #include "families/row/row_tuning.h"
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace fusednorm {
 namespace {
@@ -49,7 +51,7 @@ constexpr Tuned kTuned[] = {
 // clang-format on
 
 const Tuned* find_tuned(const Problem& problem) {
-  if (problem.format == kMixed) return nullptr;
+  if (problem.format == kMixed || problem.is_starved) return nullptr;
   const auto found = std::find_if(std::begin(kTuned), std::end(kTuned),
                                   [&](const Tuned& tuned) { return tuned.width == problem.width; });
   return found == std::end(kTuned) ? nullptr : found;
@@ -62,8 +64,8 @@ int vectors_in_row(const Problem& problem) {
 // The split of `vectors` with the least cost(vectors per thread, threads); none if no split has few
 // enough threads. Each warp's share of the row leaves `spare` vectors free.
 template <class Cost>
-std::optional<Tile> cheapest_split(int vectors, int spare, int most_each, int most_threads,
-                                   Cost cost) {
+std::optional<Tile> cheapest_split(const Problem& problem, int vectors, int spare, int most_each,
+                                   int most_threads, Cost cost) {
   std::optional<Tile> best;
   double best_cost = 0;
   for (int each = std::min(2, most_each); each <= most_each; ++each) {
@@ -72,7 +74,8 @@ std::optional<Tile> cheapest_split(int vectors, int spare, int most_each, int mo
     const int threads = needed <= kWarpSize ? power_of_two_above(needed) : warps * kWarpSize;
     if (threads > most_threads) continue;
     // With very few lanes to a row, a request covers parts of too many lines.
-    const int enough = vectors >= 8 ? 4 : std::min(2, vectors - 1);
+    const bool rotates = problem.family == Family::kRowForward && problem.stages & kRotate;
+    const int enough = vectors >= (rotates ? 10 : 8) ? 4 : std::min(2, vectors - 1);
     const double total = cost(each, threads) + (threads < enough ? 1 : 0);
     if (!best || total < best_cost) best = Tile{each, threads}, best_cost = total;
   }
@@ -99,15 +102,20 @@ bool is_busy(const Problem& problem) {
 
 Appetite forward_appetite(const Problem& problem) {
   if (problem.is_odd()) return {5, 0.3, 1280};
-  if (is_busy(problem)) return {4, 0.12, 1024};
+  if (is_busy(problem)) return {problem.stages & kHeads ? 6. : 4., 0.12, 1024};
   const bool wide = int64_t{vectors_in_row(problem)} * problem.main_streams > 1024;
-  return {wide ? 4. : problem.main_streams == 1 ? 3. : 2., 0.2, 1536};
+  return {wide || problem.is_starved ? 4. : problem.main_streams == 1 ? 3. : 2., 0.2, 1536};
+}
+
+// Whether more vectors to a thread are worth their registers. Narrow rows need their lanes instead.
+bool counts_steps(const Problem& problem) {
+  return problem.is_starved && vectors_in_row(problem) > kWarpSize;
 }
 
 // Instructions for each vector of the row, roughly, as a multiple of the fewest possible. Padding
 // counts, and so does a step's own work, as that of some more vectors.
 double backward_work(const Problem& problem, const Tile& tile) {
-  const double step = problem.is_offset() ? 2 : 0.5;
+  const double step = problem.is_offset() || counts_steps(problem) ? 2 : 0.5;
   return (tile.vectors + step) * tile.threads * tile.cluster / vectors_in_row(problem);
 }
 
@@ -117,7 +125,8 @@ double backward_cost(const Problem& problem, const Tile& tile, bool wide) {
   constexpr double kUsable[kMaxCluster + 1] = {0, 1, 1, 0.83, 0.91, 0.83, 0.77, 0.8, 0.91};
   const double work = backward_work(problem, tile),
                warps = filled(kMaxBackwardThreads, tile.threads);
-  if (!wide && !problem.is_offset()) return work / warps + (tile.vectors == 4 ? 0.2 : 0);
+  if (!wide && !problem.is_offset())
+    return work / warps + (tile.vectors == 4 && !counts_steps(problem) ? 0.2 : 0);
   const double time = work / std::sqrt(warps) / kUsable[tile.cluster];
   // Two rows in a block halve the partial sums, which matters less where arithmetic is the limit.
   const bool alone = 2 * tile.threads > kMaxBackwardThreads;
@@ -138,7 +147,7 @@ std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int 
   for (int cluster = 1; cluster <= largest; ++cluster) {
     const int share = static_cast<int>(ceil_div(vectors, cluster));
     std::optional<Tile> tile =
-        cheapest_split(share, problem.is_offset(), max_vectors, kMaxBackwardThreads,
+        cheapest_split(problem, share, problem.is_offset(), max_vectors, kMaxBackwardThreads,
                        [&](int each, int threads) { return cost({each, threads, 1, cluster}); });
     if (!tile) continue;
     tile->cluster = cluster;
@@ -153,12 +162,13 @@ int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
   const bool bound_by_arithmetic =
       problem.stages & kRotate || (!problem.is_offset() && problem.is_odd());
   if (tile.cluster > 1 || bound_by_arithmetic) return most;
-  const int bytes = (problem.is_offset() ? 32 : 48) * 1024;
+  const int bytes = (problem.is_offset() ? 32 : problem.is_starved ? 64 : 48) * 1024;
   return std::clamp<int>((bytes + unit_bytes / 2) / unit_bytes, ceil_div(256, unit), most);
 }
 
 // Several blocks on a multiprocessor fill each other's waits at barriers.
 int blocks_for(const Problem& problem, const Tile& tile, int units) {
+  if (problem.stages & kRotate && tile.cluster == 1) return std::gcd(units, 4);
   const bool halves = problem.is_odd() ? tile.threads > kWarpSize && tile.threads <= 128
                                        : tile.threads >= 8 && tile.threads <= 64;
   return halves && tile.cluster == 1 && units % 2 == 0 ? 2 : 1;
@@ -181,8 +191,8 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
   };
   const bool holdable = plain && share <= kMostHeldVectors * kMostHeldThreads && cluster == 1;
   std::optional<Tile> tile =
-      holdable ? cheapest_split(share, 0, kMostHeldVectors, kMostHeldThreads, cost)
-               : cheapest_split(share, 0, 16, kMaxForwardThreads, cost);
+      holdable ? cheapest_split(problem, share, 0, kMostHeldVectors, kMostHeldThreads, cost)
+               : cheapest_split(problem, share, 0, 16, kMaxForwardThreads, cost);
   if (!tile) return {};
   tile->cluster = cluster;
   tile->rows = tile->threads <= kWarpSize ? 128 / tile->threads : 1;
@@ -205,6 +215,18 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
   tile->blocks_per_multiprocessor = blocks_for(problem, *tile, units);
   tile->rows = units / tile->blocks_per_multiprocessor * unit_rows;
   tile->stages = !problem.is_offset() && units * unit_bytes <= 28 * 1024 ? 3 : 2;
+  return tile;
+}
+
+// A column of the tile should be two sectors long. Under half of one, a copy is faster.
+std::optional<Tile> transposed_tile(const Problem& problem, Tile tile) {
+  constexpr int kLeastThreads = 128, kMostThreads = kMaxBackwardThreads;
+  const int size = size_of(problem.format);
+  tile.rows = std::max(2 * kSectorBytes / size, kLeastThreads / tile.threads);
+  while (tile.rows * tile.threads > kMostThreads) tile.rows /= 2;
+  if (tile.cluster > 1 || tile.threads < 2 || 2 * tile.rows * size < kSectorBytes) return {};
+  tile.stages = problem.family == Family::kRowForward ? 1 : 2;
+  tile.blocks_per_multiprocessor = kMostThreads / (tile.rows * tile.threads);
   return tile;
 }
 
@@ -242,11 +264,13 @@ uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device) {
   return tile.cluster == 1 ? 2 * device.multiprocessors : 0;
 }
 
-Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps) {
-  // A multiprocessor's share of the bandwidth, and how old a reading of the others' progress is.
-  constexpr float kBytesPerCycle = 11.5f, kReadingCycles = 2000.f;
-  // Blocks need a while to drift apart, and unaligned rows never saturate the memory.
-  if (problem.access & kUnaligned || steps < 10) return {};
+Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,
+                    const DeviceFacts& device) {
+  // The share of the peak bandwidth that is reached, and how old a reading of the others' progress
+  // is.
+  constexpr float kEfficiency = 0.9f, kReadingCycles = 2000.f;
+  // Blocks need a while to drift apart, and only whole aligned rows saturate the memory.
+  if (problem.access & (kUnaligned | kTransposed | kSegmented) || steps < 10) return {};
   if (tile.blocks_per_multiprocessor > 2) return {};  // They would queue for the one counter.
   // In a cluster, any block's idling holds up the others. That costs more than it gains in padded
   // LayerNorm, and in larger clusters if rows are fp32.
@@ -257,7 +281,7 @@ Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps) {
   if (tile.cluster > (mixed ? 4 : kMaxCluster)) return {};
   const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
                       tile.cluster * size_of(problem.format) * (problem.streams + 1);
-  const float step_cycles = bytes / kBytesPerCycle;
+  const float step_cycles = bytes / (kEfficiency * device.bytes_per_cycle);
   return {step_cycles / 2, kReadingCycles / step_cycles, tile.threads <= kWarpSize};
 }
 

@@ -16,8 +16,11 @@ inline int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.t
 std::optional<Tile> forward_tile(const Problem& problem, int max_cluster);
 std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster);
 
-// The tile of width 4096, as two blocks that hide each other's start.
-constexpr Tile kSegmentTile{2, 256, 1, 1, 2, 2};
+// The rows and depth for a row's split, where an input is transposed. Empty if a copy is faster.
+std::optional<Tile> transposed_tile(const Problem& problem, Tile split);
+
+// Two blocks, which hide each other's start.
+constexpr Tile kSegmentTile{3, 256, 1, 1, 2, 2};
 // Each segment reads the sums of all, which past this many are more bytes than its own columns.
 constexpr int kMostSegments = 2048;
 
@@ -27,6 +30,7 @@ bool suits_one_block(const Problem& problem, const Tile& tile);                 
 uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device);
 
 // For a persistent kernel whose blocks each take about `steps` tiles.
-Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps);
+Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,
+                    const DeviceFacts& device);
 
 }  // namespace fusednorm

@@ -54,6 +54,14 @@ inline bool any_in_warp(bool value) {
   return value;
 }
 
+inline bool any_in_block(bool value) {
+  static bool votes[8];  // One for each block of a cluster.
+  bool& vote = votes[blockIdx.y % 8];
+  sync_block(), vote = false;
+  sync_block(), vote |= value;
+  return sync_block(), vote;
+}
+
 inline float2 from_lane(float2 value, int lane) {
   uint4 bits{};
   std::memcpy(&bits, &value, sizeof(value));
@@ -89,7 +97,7 @@ void store_last(Word* target, Word word) {
 }
 inline void idle(int) {}
 
-template <class Word>
+template <class Word, bool kLast = false>
 void copy_async(void* target, const void* source) {
   emulator::touch_global_memory();
   emulator::copy_later(target, source, sizeof(Word));

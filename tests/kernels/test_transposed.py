@@ -1,0 +1,81 @@
+"""Inputs and gradients that run across their rows' memory order."""
+
+import pytest
+import torch
+
+from tests.support.calls import BF16, DTYPES, FP32, make_call, make_group_call
+from tests.support.compare import assert_same_bits, check, random_upstream, run
+from tests.support.devices import OTHER_GPUS, plan_for
+from tests.support.launches import copies
+from tests.support.layouts import laid_out
+
+
+def transposed(tensor, **layout):
+    return laid_out(tensor, order=(0, 2, 1), **layout)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("which", ["x", "gradient", "both"])
+@pytest.mark.parametrize("fusion", ["layer", "rms"])
+@pytest.mark.parametrize("shape", [(1, 20, 64), (3, 196, 96), (5, 12, 520), (2, 36, 768)], ids=str)
+def test_a_plain_norm_reads_them_in_place(extension, device, shape, fusion, which, dtype):
+    plan_for(extension, multiprocessors=1)
+    call = make_call(fusion, shape, dtype, device)
+    upstream = random_upstream(call)
+    expected = run(call, upstream).results
+    if which != "gradient":
+        call = call.mapped(lambda x: transposed(x, offset=4, padding=8), ["x"])
+    if which != "x":
+        upstream = {"out": transposed(upstream["out"])}
+    results = check(call, upstream).results
+    assert_same_bits({name: results[name] for name in ("out", "d_x")}, expected)
+    assert copies(call, upstream) == []
+
+
+@pytest.mark.parametrize("gpu", OTHER_GPUS)
+@pytest.mark.parametrize("width", [8, 16, 384, 1280, 4096])
+@pytest.mark.parametrize(("dtype", "out_dtype"), [(BF16, BF16), (FP32, BF16), (BF16, FP32)])
+def test_any_width_and_mix_of_dtypes(extension, device, gpu, width, dtype, out_dtype):
+    plan_for(extension, multiprocessors=1, **OTHER_GPUS[gpu])
+    call = make_call("layer", (3, 20, width), dtype, device, out_dtype=out_dtype)
+    check(call.mapped(transposed, ["x"]), {"out": transposed(random_upstream(call)["out"])})
+
+
+def test_one_row_of_a_block_may_need_another_pass(device):
+    call = make_call("layer", (1, 24, 768), FP32, device)
+    call.x[0, 5] += 1e4
+    call.x[0, 18] *= 1e30
+    assert "transposed" in check(call.mapped(transposed, ["x"])).forward[0]
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize(("offset", "padding"), [(0, 0), (4, 8), (1, 0), (0, 2)])
+@pytest.mark.parametrize("shape", [(1, 64, 64), (3, 196, 96), (2, 49, 136), (2, 132, 17)], ids=str)
+def test_our_own_kernel_copies_them_for_a_fusion(device, shape, offset, padding, dtype):
+    layout = {"offset": offset, "padding": padding}
+    call = make_call("layer_silu", shape, dtype, device)
+    upstream = random_upstream(call)
+    expected = check(call, upstream).results
+    call = call.mapped(lambda x: transposed(x, **layout), ["x"])
+    upstream = {"out": transposed(upstream["out"], **layout)}
+    assert_same_bits(check(call, upstream).results, expected)
+    in_pieces = offset % 4 == padding % 4 == shape[1] % 4 == shape[2] % 4 == 0
+    kernel = "32" if dtype == FP32 else "16,pieces" if in_pieces else "16"
+    assert copies(call, upstream) == [f"transpose<{kernel}>"] * 3
+
+
+@pytest.mark.parametrize(("length", "offset"), [(49, 0), (50, 0), (48, 2)])
+def test_a_plain_norm_copies_what_has_no_aligned_pieces(device, length, offset):
+    call = make_call("layer", (2, length, 64), BF16, device)
+    call = call.mapped(lambda x: transposed(x, offset=offset), ["x"])
+    check(call)
+    assert copies(call, random_upstream(call)) == ["transpose<16>"] * 2
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_our_own_kernel_copies_an_images_gradient_to_its_format(device, last):
+    call = make_group_call((2, 72, 9, 12), 3, BF16, device, last=last)
+    other = torch.contiguous_format if last else torch.channels_last
+    upstream = {"out": random_upstream(call)["out"].contiguous(memory_format=other)}
+    check(call, upstream)
+    assert copies(call, upstream) == ["transpose<16,pieces>"]
