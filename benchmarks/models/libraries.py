@@ -122,6 +122,7 @@ def swin(size: Size) -> Built:
     import timm
 
     model = timm.create_model("swin_tiny_patch4_window7_224", depths=(2, 2, 2, 2))
+    model.to(DTYPE)  # Its masks too, which it adds to the attention's scores.
     return ready(model, True, x=random(1 if size is Size.TINY else 128, 3, 224, 224))
 
 

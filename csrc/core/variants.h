@@ -157,7 +157,7 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kAdd | kCentre, kUnaligned, 2, 2},
     {Family::kRowBackward, kGate | kCentre, kUnaligned, 2, 2},
     {Family::kRowBackward, kBackwardStages & ~kGate, kUnaligned, 2, 2},
-    {Family::kRowBackward, kBackwardStages, kUnaligned | kStreaming},
+    rare({Family::kRowBackward, kBackwardStages, kUnaligned | kStreaming}),
     {Family::kRowBackward, kCentre | kImageStages, 0, 2, 2},
     rare({Family::kRowBackward, kCentre | kImageStages, kUnaligned, 2, 2}),
     rare({Family::kRowBackward, kCentre | kImageStages, kUnaligned | kStreaming}),
@@ -168,7 +168,7 @@ inline constexpr Variant kVariants[] = {
     rare({Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned | kStreaming}),
     {Family::kRowBackward, kSegmentedStages, kSegmented, 3, 3},
     {Family::kRowBackward, kCentre, kTransposed, 2, 3},
-    {Family::kRowBackward, 0, kSmall, 2, 3},
+    {Family::kRowBackward, 0, kSmall, 2, 4},
     {Family::kRowBackward, kCentre, kSmall, 2, 3},
     {Family::kRowBackward, kCentre, kUnaligned | kOffset | kInPhase, 2, 3},
 

@@ -56,7 +56,7 @@ DeviceFacts device_facts(int device) {
 // the kernel's time.
 int spare_multiprocessors(const DeviceFacts& device) {
   const char* given = std::getenv("FUSEDNORM_SPARE_SMS");
-  const int wanted = given && *given ? std::atoi(given) : (device.multiprocessors + 32) / 64;
+  const int wanted = given && *given ? std::atoi(given) : device.multiprocessors >= 32;
   return std::clamp(wanted, 0, device.multiprocessors / 2);
 }
 

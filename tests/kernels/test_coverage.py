@@ -8,7 +8,7 @@ import fusednorm
 from tests.support import fp8
 from tests.support.calls import BF16, FP16, FP32, PLAIN, make_call, with_heads
 from tests.support.compare import check, random_upstream, run
-from tests.support.devices import KIB, has_clusters, plan_for
+from tests.support.devices import KIB, OTHER_GPUS, has_clusters, plan_for
 from tests.support.families import ROW_FAMILIES, Case, in_every_family
 
 FORMATS = {"fp16": FP16, "bf16": BF16, "mixed": FP32}
@@ -43,6 +43,8 @@ def candidates(extension):
         for fusion in STAGES:
             yield fusion, (1, 2, width)
             yield fusion, (1, 2, width - 1)
+    plan_for(extension, **OTHER_GPUS["H200"])
+    yield "rms", (1, 2, 1024)
     # Too many rows for the small kernels, and then one row, which is never in phase.
     plan_for(extension, multiprocessors=1)
     for width, fusion in itertools.product(WIDTHS, PLAIN):

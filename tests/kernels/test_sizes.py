@@ -155,3 +155,11 @@ def test_sizes_past_the_limits_are_refused_before_allocating(device, function, s
     ):
         function(x, shape[-1:])
     assert (launches, activity.allocated) == ([], 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [2**29, 2**30 - 1])
+def test_the_most_channels_have_a_plan(device, channels):
+    with large_memory(34):
+        x = reserve(4 * channels, torch.float32, device).view(1, channels, 4)
+        assert "streaming" in fusednorm.explain(x, channels, dim=1)

@@ -6,38 +6,37 @@
 namespace fusednorm {
 namespace {
 
-// Threads take about six channels each, and the rest of the block lies along the rows. Where that
-// would leave a channel too short a piece of memory, a cluster shares out the channels.
-Tile preferred_tile(const Problem& problem, bool forward, int max_cluster) {
+// Past some width a block's piece of each channel is too short, and a cluster shares them out.
+int preferred_cluster(const Problem& problem, bool forward, int max_cluster) {
+  const bool unaligned = problem.access & kUnaligned;
+  if (forward && !unaligned) return 1;
+  const int most_channels = !unaligned ? 1024 : forward && problem.piece_bytes > 2 ? 256 : 512;
+  return std::min(power_of_two_above(ceil_div(problem.width, most_channels)), max_cluster);
+}
+
+// Threads take six to eight channels each, and the rest of the block lies along the rows.
+Tile preferred_tile(const Problem& problem, bool forward, int cluster) {
   constexpr int kThreads = 512, kLeastBlock = 128;
   const bool unaligned = problem.access & kUnaligned;
-  const int most_channels = !unaligned                           ? (forward ? problem.width : 768)
-                            : forward && problem.piece_bytes > 2 ? 192
-                                                                 : 384;
-  const int cluster = std::min<int64_t>(
-      power_of_two_above(ceil_div(problem.width, most_channels * 4 / 3 + 1)), max_cluster);
   const int width = ceil_div(problem.width, cluster);
   // Where instructions set the time, small blocks wait for each other less.
-  const bool is_heavy = problem.stages & kImageStages && width <= 256;
+  const bool is_heavy =
+      width <= 256 && (problem.stages & kImageStages || (forward && problem.is_starved));
   const int least =
       forward || unaligned || is_heavy || width <= 64 ? vector_size(problem.format) : 32;
-  const int each = (forward && width > 768) || unaligned ? 8 : 6;
+  const int each = unaligned || is_heavy || (forward && width > 768) ? 8 : 6;
   const int threads = std::clamp(power_of_two_above(ceil_div(width, each)), least,
                                  width <= 2048 ? kThreads / 2 : kThreads);
   int lanes = forward && threads == kThreads / 2 ? 4 : kThreads / threads;
   if (unaligned) {
-    lanes = std::min(
-        lanes, std::max(threads < 64 && problem.piece_bytes > 2 ? 8 : 4, kLeastBlock / threads));
+    const int wanted = threads < 64 && problem.piece_bytes > 2 ? 8 : 4;
+    lanes = std::min(lanes, std::max(wanted, kLeastBlock / threads));
   } else if (is_heavy) {
     lanes = std::max(4, (forward ? 2 : 1) * kLeastBlock / threads);
   }
   lanes = std::min(lanes, kWarpSize);
-  return {static_cast<int>(ceil_div(width, threads)),
-          threads,
-          lanes,
-          cluster,
-          forward || unaligned ? 1 : 2,
-          std::max(kThreads / (threads * lanes), 1)};
+  const int vectors = ceil_div(width, threads), stages = forward || unaligned ? 1 : 2;
+  return {vectors, threads, lanes, cluster, stages, std::max(kThreads / (threads * lanes), 1)};
 }
 
 }  // namespace
@@ -48,7 +47,8 @@ std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
   if (problem.access & ~kUnaligned) return {};
   const int banks = problem.stages & kPreBias ? 2 : 1;  // Of ChannelSums.
   cover(problem);
-  Tile tile = forced.value_or(preferred_tile(problem, forward, largest_cluster(device)));
+  const int cluster = preferred_cluster(problem, forward, largest_cluster(device));
+  Tile tile = forced.value_or(preferred_tile(problem, forward, cluster));
   if (tile.vectors != ceil_div(problem.width, tile.threads * tile.cluster) ||
       tile.cluster > largest_cluster(device) || tile.threads < vector_size(problem.format) ||
       tile.threads * tile.rows > (forward ? kMaxForwardThreads : kMaxBackwardThreads)) {

@@ -64,6 +64,7 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   using All = Pipeline<Strip, kStages>;
   constexpr int N = Strip::N;
   const Strip strip(p, blockIdx.x, 0);
+  const Cursor out = strip.cursor(p.out);
   arch::wait_for_previous_kernel(), arch::admit_next_kernel();
   strip.fetch(p.x);
   arch::end_copy_batch();
@@ -76,7 +77,6 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const auto input = [&](const Coordinate& at) { return before(strip.read(p.x, at), at); };
   Moments moments[N];
   column_moments<All>(p, strip, reducer, input, moments);
-  const Cursor out = strip.cursor(p.out);
   const auto after = stages.composed([&](auto& stage) { return stage.after(p, strip); });
   strip.for_each_channel([&](const Coordinate& at) {
     const Values<N> y = apply_affine<P>(

@@ -168,7 +168,8 @@ int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
 
 // Several blocks on a multiprocessor fill each other's waits at barriers.
 int blocks_for(const Problem& problem, const Tile& tile, int units) {
-  if (problem.stages & kRotate && tile.cluster == 1) return std::gcd(units, 4);
+  const bool waits_often = problem.stages & kRotate || (problem.is_starved && problem.is_offset());
+  if (waits_often && tile.cluster == 1) return std::gcd(units, 4);
   const bool halves = problem.is_odd() ? tile.threads > kWarpSize && tile.threads <= 128
                                        : tile.threads >= 8 && tile.threads <= 64;
   return halves && tile.cluster == 1 && units % 2 == 0 ? 2 : 1;
@@ -279,6 +280,9 @@ Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,
       backward_work(problem, tile) > 1.35 * filled(kMaxBackwardThreads, tile.threads);
   if (tile.cluster > 1 && problem.stages & kCentre && !mixed && padded) return {};
   if (tile.cluster > (mixed ? 4 : kMaxCluster)) return {};
+  // On a starved device, these kernels do not keep up with memory anyway.
+  const int most_cluster = problem.stages & kCentre ? 1 : 2;
+  if (problem.is_starved && (tile.threads < kWarpSize || tile.cluster > most_cluster)) return {};
   const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
                       tile.cluster * size_of(problem.format) * (problem.streams + 1);
   const float step_cycles = bytes / (kEfficiency * device.bytes_per_cycle);
