@@ -115,6 +115,7 @@ class UnalignedRow : public Row<A> {
   // Up to `count` elements from `column` on, leaving out any before the row's start.
   static FUSEDNORM_DEVICE Bits gather_at(const Cursor& from, int column, int count, DType dtype) {
     const int64_t stride = from.operand.column_stride;
+    if (N == 4 && count > N) count = N;  // What follows is another thread's, and may be unwritten.
     return gather(from.start + column * stride, stride, -column, count, dtype == DType::kFloat32);
   }
 };
