@@ -54,6 +54,8 @@ class Strip {
     return {operand, arch::keep_global(operand.row(index_))};
   }
 
+  // `kRegisters` are free for loads that cannot be asynchronous.
+  template <int kRegisters>
   FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
     const Cursor from = cursor(operand);
     for_each_channel([&](const Coordinate& at) {

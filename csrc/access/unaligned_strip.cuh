@@ -50,6 +50,7 @@ class UnalignedStrip : public Strip<P> {
     }
   }
 
+  template <int kRegisters>
   FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
     arch::sync_warp();  // The slots' last readers are done.
     for_each_trail(operand, operand.slot, [&](Trail trail, auto word) {
@@ -62,7 +63,7 @@ class UnalignedStrip : public Strip<P> {
         for (int i = 0; i < trail.pieces; ++i)
           arch::copy_async<W>(trail.next_slot<W>(), trail.next_place<W>());
       } else {
-        load_halves(trail);
+        load_halves<kRegisters>(trail);
       }
     });
   }
@@ -124,8 +125,8 @@ class UnalignedStrip : public Strip<P> {
   }
 
   // No asynchronous copy is this narrow, so registers keep many loads in flight.
+  template <int kBatch>
   static FUSEDNORM_DEVICE void load_halves(Trail trail) {
-    constexpr int kBatch = 24;
     const auto move = [&](int count) {
       uint32_t halves[kBatch];
 #pragma unroll
@@ -141,7 +142,11 @@ class UnalignedStrip : public Strip<P> {
     };
 #pragma unroll 1
     for (; trail.pieces >= kBatch; trail.pieces -= kBatch) move(kBatch);
-    if (trail.pieces > 0) move(trail.pieces);
+    if constexpr (kBatch > 24) {
+      load_halves<kBatch / 2>(trail);
+    } else if (trail.pieces > 0) {
+      move(trail.pieces);
+    }
   }
 };
 

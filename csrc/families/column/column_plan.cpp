@@ -10,7 +10,7 @@ namespace {
 int preferred_cluster(const Problem& problem, bool forward, int max_cluster) {
   const bool unaligned = problem.access & kUnaligned;
   if (forward && !unaligned) return 1;
-  const int most_channels = !unaligned ? 1024 : forward && problem.piece_bytes > 2 ? 256 : 512;
+  const int most_channels = !unaligned ? 1024 : forward ? 128 : problem.piece_bytes > 2 ? 256 : 512;
   return std::min(power_of_two_above(ceil_div(problem.width, most_channels)), max_cluster);
 }
 
@@ -29,7 +29,10 @@ Tile preferred_tile(const Problem& problem, bool forward, int cluster) {
                                  width <= 2048 ? kThreads / 2 : kThreads);
   int lanes = forward && threads == kThreads / 2 ? 4 : kThreads / threads;
   if (unaligned) {
-    const int wanted = threads < 64 && problem.piece_bytes > 2 ? 8 : 4;
+    // Pieces that straddle sectors should be long, but single elements need many blocks instead.
+    const int wanted = problem.piece_bytes > 2 ? (forward && threads > 16 ? 8 : 16)
+                       : forward               ? 8
+                                               : 4;
     lanes = std::min(lanes, std::max(wanted, kLeastBlock / threads));
   } else if (is_heavy) {
     lanes = std::max(4, (forward ? 2 : 1) * kLeastBlock / threads);

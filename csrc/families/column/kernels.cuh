@@ -66,7 +66,7 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const Strip strip(p, blockIdx.x, 0);
   const Cursor out = strip.cursor(p.out);
   arch::wait_for_previous_kernel(), arch::admit_next_kernel();
-  strip.fetch(p.x);
+  strip.template fetch<24>(p.x);
   arch::end_copy_batch();
   ColumnReducer reducer(p);
   arch::wait_for_copies(0);
@@ -183,7 +183,7 @@ column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
       p, (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x,
       [&](int step, int stage) {
         const Strip strip = strip_at(step, stage);
-        strip.fetch(p.x), strip.fetch(p.grad_out);
+        strip.template fetch<48>(p.x), strip.template fetch<48>(p.grad_out);
       },
       [] {},
       [&](int step, int stage) {

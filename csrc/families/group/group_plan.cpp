@@ -32,12 +32,9 @@ uint32_t unit_channels(const GroupParams& p, int tile_channels) {
 }
 
 // Sets the segments, and returns the tile. Its `threads` are the lanes, which lie along memory.
-Tile divide(GroupParams& p, int threads, int count, const DeviceFacts& device) {
-  // More vectors spread a tile's fixed work, and fewer let more blocks hide each other's waits.
-  const bool has_few = p.channels_last ? p.positions <= 256 : bool(p.grad_out);
-  const int wanted = count == 1 ? 32 : has_few ? 8 : 16;
+Tile divide(GroupParams& p, int threads, int wanted_vectors, int count, const DeviceFacts& device) {
   const int vector_bytes = threads * group_slot_bytes(count) * (p.grad_out ? 2 : 1);
-  const int most = std::clamp(device.shared_bytes * 7 / 16 / vector_bytes, 1, wanted);
+  const int most = std::clamp(device.shared_bytes * 7 / 16 / vector_bytes, 1, wanted_vectors);
   const int64_t along = (p.channels_last ? p.channels : p.positions) / count;
   const int64_t useful =
       p.channels_last ? (count == 1 ? kWarpSize : kLineVectors)
@@ -54,10 +51,20 @@ int64_t group_partials(const GroupParams& p) {
   return int64_t{p.group_channels.value} * p.segments.value;
 }
 
-// Each step of the schedule trails the one before by about as many tiles as stay in L2, and so
-// seldom waits.
+Tile choose_tile(GroupParams& p, int count, const DeviceFacts& device) {
+  constexpr int kThreads = kMostGroupThreads / 2;
+  // More vectors spread a tile's fixed work, and fewer let more blocks hide each other's waits.
+  const int many = count == 1 ? 32 : 16;
+  const bool has_few = count > 1 && (p.channels_last ? p.positions <= 256 : bool(p.grad_out));
+  const Tile tile = divide(p, kThreads, has_few ? many / 2 : many, count, device);
+  if (group_partials(p) < 1024) return tile;
+  // Longer segments leave a large group fewer partials to merge.
+  return divide(p, p.channels_last ? kMostGroupThreads : kThreads, many, count, device);
+}
+
+// Each step of the schedule trails the one before, and so seldom waits, but by no more tiles than
+// stay in L2 beside a unit.
 void schedule(GroupParams& p, int threads, int64_t tile_elements, const DeviceFacts& device) {
-  constexpr double kShareOfL2 = 0.3;
   const bool takes_block =
       group_partials(p) > 256 || (p.grad_out && p.group_channels.value > kWarpSize);
   p.merge_threads = takes_block ? threads : kWarpSize;
@@ -65,9 +72,10 @@ void schedule(GroupParams& p, int threads, int64_t tile_elements, const DeviceFa
       std::clamp(p.merge_threads / power_of_two_above(p.group_channels.value), 1, kWarpSize);
   const int groups = p.unit_channels / p.group_channels.value;
   p.merges = std::min<int64_t>(ceil_div(groups, threads / p.merge_threads), p.unit_tiles.value);
-  const int64_t moved = tile_elements * size_of(p.x.dtype) * (p.grad_out ? 3 : 2);
-  const int64_t slack =
-      std::max<int64_t>(device.l2_bytes * kShareOfL2 / moved, device.multiprocessors);
+  const double written = tile_elements * size_of(p.x.dtype), read = written * (p.grad_out ? 2 : 1);
+  const double room =
+      std::max(0.27 * device.l2_bytes - 0.7 * p.unit_tiles.value * read, 0.1 * device.l2_bytes);
+  const int64_t slack = std::max<int64_t>(room / (read + written), device.multiprocessors / 4);
   p.head = std::min<int64_t>(p.tiles, p.unit_tiles.value + slack);
   p.lead = p.merges + slack / 2;
 }
@@ -100,10 +108,8 @@ Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
   }
 
   const int count = group_vector_size(problem.format, problem.access);
-  int threads = kMostGroupThreads / 2;
-  Tile tile = divide(p, threads, count, device);
-  // Larger blocks merge a large group sooner.
-  if (group_partials(p) > 1024) tile = divide(p, threads = kMostGroupThreads, count, device);
+  const Tile tile = choose_tile(p, count, device);
+  const int threads = tile.threads * tile.rows;
 
   const int tile_channels = p.channels_last ? tile.threads * count : 1;
   p.unit_channels = unit_channels(p, tile_channels);

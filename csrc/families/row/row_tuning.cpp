@@ -74,8 +74,9 @@ std::optional<Tile> cheapest_split(const Problem& problem, int vectors, int spar
     const int threads = needed <= kWarpSize ? power_of_two_above(needed) : warps * kWarpSize;
     if (threads > most_threads) continue;
     // With very few lanes to a row, a request covers parts of too many lines.
-    const bool rotates = problem.family == Family::kRowForward && problem.stages & kRotate;
-    const int enough = vectors >= (rotates ? 10 : 8) ? 4 : std::min(2, vectors - 1);
+    const bool is_slow =
+        problem.is_starved && problem.family == Family::kRowForward && problem.stages & kRotate;
+    const int enough = vectors >= (is_slow ? 10 : 8) ? 4 : std::min(2, vectors - 1);
     const double total = cost(each, threads) + (threads < enough ? 1 : 0);
     if (!best || total < best_cost) best = Tile{each, threads}, best_cost = total;
   }
@@ -168,8 +169,11 @@ int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
 
 // Several blocks on a multiprocessor fill each other's waits at barriers.
 int blocks_for(const Problem& problem, const Tile& tile, int units) {
-  const bool waits_often = problem.stages & kRotate || (problem.is_starved && problem.is_offset());
-  if (waits_often && tile.cluster == 1) return std::gcd(units, 4);
+  // Four cannot be paced, which matters only where memory sets the time.
+  const bool rotates = problem.stages & kRotate;
+  const bool is_slow = problem.is_starved ? rotates || problem.is_offset()
+                                          : rotates && backward_work(problem, tile) > 1.3;
+  if (is_slow && tile.cluster == 1) return std::gcd(units, 4);
   const bool halves = problem.is_odd() ? tile.threads > kWarpSize && tile.threads <= 128
                                        : tile.threads >= 8 && tile.threads <= 64;
   return halves && tile.cluster == 1 && units % 2 == 0 ? 2 : 1;
