@@ -1,7 +1,6 @@
 // A strip whose rows do not move in whole vectors, as in a 7 x 7 image. The slots hold vectors all
 // the same: the warp fills and empties them together, in smaller pieces, with adjacent lanes on
-// adjacent pieces. For that, each warp has one stretch of the channels. Rows past the end are
-// zeros.
+// adjacent pieces. So each warp has one stretch of the channels. Rows past the end are zeros.
 #pragma once
 
 #include "access/strip.cuh"

@@ -34,6 +34,7 @@ uint32_t unit_channels(const GroupParams& p, int tile_channels) {
 // Sets the segments, and returns the tile. Its `threads` are the lanes, which lie along memory.
 Tile divide(GroupParams& p, int threads, int wanted_vectors, int count, const DeviceFacts& device) {
   const int vector_bytes = threads * group_slot_bytes(count) * (p.grad_out ? 2 : 1);
+  // At least two blocks must fit on a multiprocessor.
   const int most = std::clamp(device.shared_bytes * 7 / 16 / vector_bytes, 1, wanted_vectors);
   const int64_t along = (p.channels_last ? p.channels : p.positions) / count;
   const int64_t useful =
@@ -73,6 +74,7 @@ void schedule(GroupParams& p, int threads, int64_t tile_elements, const DeviceFa
   const int groups = p.unit_channels / p.group_channels.value;
   p.merges = std::min<int64_t>(ceil_div(groups, threads / p.merge_threads), p.unit_tiles.value);
   const double written = tile_elements * size_of(p.x.dtype), read = written * (p.grad_out ? 2 : 1);
+  // The shares are fitted to timings on an H100.
   const double room =
       std::max(0.27 * device.l2_bytes - 0.7 * p.unit_tiles.value * read, 0.1 * device.l2_bytes);
   const int64_t slack = std::max<int64_t>(room / (read + written), device.multiprocessors / 4);

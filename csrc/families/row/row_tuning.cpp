@@ -169,7 +169,7 @@ int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
 
 // Several blocks on a multiprocessor fill each other's waits at barriers.
 int blocks_for(const Problem& problem, const Tile& tile, int units) {
-  // Four cannot be paced, which matters only where memory sets the time.
+  // Four blocks cannot be paced, which matters only where memory sets the time.
   const bool rotates = problem.stages & kRotate;
   const bool is_slow = problem.is_starved ? rotates || problem.is_offset()
                                           : rotates && backward_work(problem, tile) > 1.3;
@@ -271,8 +271,7 @@ uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device) {
 
 Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,
                     const DeviceFacts& device) {
-  // The share of the peak bandwidth that is reached, and how old a reading of the others' progress
-  // is.
+  // How much of the peak bandwidth is reached, and the age of a reading of the others' progress.
   constexpr float kEfficiency = 0.9f, kReadingCycles = 2000.f;
   // Blocks need a while to drift apart, and only whole aligned rows saturate the memory.
   if (problem.access & (kUnaligned | kTransposed | kSegmented) || steps < 10) return {};
