@@ -64,7 +64,7 @@ class AlignedRow : public Row<A> {
   // A function that prefetches one column's sector. Each touch in flight needs its own word.
   FUSEDNORM_DEVICE auto toucher(const Cursor& from, Prefetch number) const {
     const SharedLayout& shared = this->p_.shared;
-    const int pitch = arch::keep(blockDim.x * blockDim.y * sizeof(float));
+    const int pitch = arch::keep(threads_in_block() * sizeof(float));
     char* words = arch::keep_shared(arch::shared_memory() + shared.extra_offset +
                                     number * shared.prefetch_words * pitch +
                                     thread_in_block() * sizeof(float));

@@ -15,6 +15,7 @@ from tests.support.calls import DTYPES, ROPES, make_call, make_group_call, with_
 from tests.support.compare import assert_matches_formula, random_upstream
 from tests.support.devices import plan_for
 from tests.support.launches import kernels_must_run
+from tests.support.layouts import transposed
 
 EVERY_STAGE = (
     "layer",
@@ -57,7 +58,7 @@ def exercise(extension):
         ("layer", "layer_silu"), ((2, 132, 72), (2, 49, 72), (2, 20, 768)), DTYPES[1:]
     ):
         call = make_call(fusion, shape, dtype, "cpu")
-        launched.update(checked(call.mapped(lambda x: x.mT.contiguous().mT, ["x"]), device))
+        launched.update(checked(call.mapped(transposed, ["x"]), device))
     plan_for(extension)
     call = make_call("rope", (2, 5, 72), DTYPES[1], "cpu", rotary_width=72)
     launched.update(checked(call, device))

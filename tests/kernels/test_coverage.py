@@ -10,6 +10,7 @@ from tests.support.calls import BF16, FP16, FP32, PLAIN, make_call, with_heads
 from tests.support.compare import check, random_upstream, run
 from tests.support.devices import KIB, OTHER_GPUS, has_clusters, plan_for
 from tests.support.families import ROW_FAMILIES, Case, in_every_family
+from tests.support.layouts import transposed
 
 FORMATS = {"fp16": FP16, "bf16": BF16, "mixed": FP32}
 STAGES = ("layer", "rms", "add_layer", "ada_sample", "add_ada", "gate_first", "rope", "layer_silu")
@@ -33,11 +34,7 @@ def candidates(extension):
     yield "channel_layer", (3, 49, 24)
     yield "channel_silu", (3, 49, 24)
     for width in (64, 96, 192, 384):
-        yield (
-            "layer",
-            (1, 8, width),
-            lambda call: call.mapped(lambda x: x.mT.contiguous().mT, ["x"]),
-        )
+        yield "layer", (1, 8, width), lambda call: call.mapped(transposed, ["x"])
         yield "rope", (1, 2, width), lambda call: with_heads(call, 2, across=True)
     for width in WIDTHS:
         for fusion in STAGES:
@@ -96,8 +93,8 @@ def test_every_fp8_kernel_is_launched_and_checked(extension, device, kernel_form
         call = make_call("rms", (1, 3, width), FORMATS[kernel_format], device)
         launched.update(fp8.check(call).forward)
     names = [name for name in extension.kernel_names() if "quantise" in name]
-    assert launched >= {name for name in names if f"<{kernel_format}" in name}
-    assert all("streaming" in name for name in launched if f"<{kernel_format}" not in name)
+    rare = {"row_forward<mixed,add,quantise,unaligned,streaming>"}
+    assert launched == rare | {name for name in names if f"<{kernel_format}" in name}
 
 
 @in_every_family("layer", "add_ada", "gate_first", "rope", "channel_layer", combined=True)

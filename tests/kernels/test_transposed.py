@@ -7,11 +7,7 @@ from tests.support.calls import BF16, DTYPES, FP32, make_call, make_group_call
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.devices import OTHER_GPUS, plan_for
 from tests.support.launches import copies
-from tests.support.layouts import laid_out
-
-
-def transposed(tensor, **layout):
-    return laid_out(tensor, order=(0, 2, 1), **layout)
+from tests.support.layouts import transposed
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -17,6 +17,11 @@ def laid_out(values, *, order=None, offset=0, step=1, padding=0):
     return storage.as_strided(values.shape, strides, offset).copy_(values)
 
 
+def transposed(values, **layout):
+    """A batch of matrices, each with its rows innermost."""
+    return laid_out(values, order=(0, 2, 1), **layout)
+
+
 def _leading_reversed(values):
     last = values.dim() - 1
     return laid_out(values, order=[*reversed(range(last)), last])

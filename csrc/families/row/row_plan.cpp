@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
-#include <utility>
 
 #include "families/row/row_tuning.h"
 
@@ -222,16 +221,15 @@ Plan plan_rows(Problem problem, const DeviceFacts& device, const std::optional<T
 // A row is split as a contiguous one is, which gives it the same bits.
 std::optional<Plan> plan_transposed_rows(Problem problem, const DeviceFacts& device) {
   if (problem.access || problem.stages & ~kCentre || !problem.one_group) return {};
-  const int transposed_streams = std::exchange(problem.transposed_streams, 0);
-  cover(problem);
-  const std::optional<Plan> contiguous = fit_on_chip(problem, device);
+  Problem copied = problem;
+  copied.transposed_streams = 0;
+  cover(copied);
+  const std::optional<Plan> contiguous = fit_on_chip(copied, device);
   if (!contiguous) return {};
-  problem.transposed_streams = transposed_streams;
   problem.stages = is_forward(problem) ? 0u : kCentre, problem.access = kTransposed;
-  std::optional<Tile> tile = transposed_tile(problem, contiguous->tile);
+  const std::optional<Tile> tile = transposed_tile(problem, contiguous->tile);
   if (!tile) return {};
   std::optional<Plan> plan = realise(problem, *tile, device);
-  if (!plan && tile->stages > 2) tile->stages = 2, plan = realise(problem, *tile, device);
   if (plan) size_grid(*plan, problem, device);
   return plan;
 }
