@@ -28,18 +28,20 @@ class AlignedRow : public Row<A> {
   // Any vector of the row, or half of one: from the slot of the lane that owns it, if that is one
   // of this warp. The warp must synchronise once the copies have landed, and before it refills
   // them.
-  template <int kCount = N>
+  template <int kCount = N, bool kIsInOneWarp = false>
   FUSEDNORM_DEVICE Values<kCount> read_across(const Operand& operand, int column) const {
     using Part = Pack<P::kStorage, kCount>;
-    const unsigned offset = column - (this->first_column_ - lane_in_run() * N);
-    if (offset >= static_cast<unsigned>(this->stretch_columns())) {
+    const unsigned offset =
+        kIsInOneWarp ? column : column - (this->first_column_ - lane_in_run() * N);
+    if (!kIsInOneWarp && offset >= static_cast<unsigned>(this->stretch_columns())) {
       return load_as<Part>({operand, this->address(operand)}, {0, column, N}, 0, operand.dtype);
     }
-    const int position = offset / N, lane = position & (run_lanes() - 1);
-    const Bits* own = this->slot(operand, {position >> (__ffs(run_lanes()) - 1), column, N});
+    // Of each line of the warp's slots, the run has `run_bytes`.
+    const int run_bytes = run_lanes() * kVectorBytes, byte = offset * (kVectorBytes / N);
+    const int skipped = (byte >> (__ffs(run_bytes) - 1)) * (kWarpSize * kVectorBytes - run_bytes);
+    const Bits* first = this->slot(operand, {0, column, N}) - lane_in_run();
+    const char* part = reinterpret_cast<const char*>(first) + byte + skipped;
     constexpr int kBytes = kVectorBytes * kCount / N;
-    const char* part =
-        reinterpret_cast<const char*>(own + (lane - lane_in_run())) + offset % N / kCount * kBytes;
     return Part::unpack(load_bytes<kBytes>(part), operand.dtype);
   }
 

@@ -10,12 +10,14 @@ namespace fusednorm {
 
 // Unless the row is unaligned, a vector lies within a head's rotated columns or outside them, and
 // each quad of it within one half of those. Without `kAnyHeads`, a row is one head of an RMSNorm
-// with no bias.
-template <class Row, bool kAnyHeads>
+// with no bias. With `kIsPlain`, it also lies in one warp, every operand has the format's dtype,
+// the weight has no offset, and only the result is rounded. That takes fewer instructions.
+template <class Row, bool kAnyHeads, bool kIsPlain = false>
 class Rotary {
   using P = typename Row::Pack;
   static constexpr int N = P::kSize;
   using Vector = Values<N>;
+  static constexpr bool kMayBePlain = !kIsPlain && !kAnyHeads && P::kStorage != kMixed;
 
  public:
   FUSEDNORM_DEVICE Rotary(const KernelParams& p, const Row& row)
@@ -32,9 +34,16 @@ class Rotary {
 
   // Normalises, weights, rotates and stores the row. Every lane of the warp must call this.
   FUSEDNORM_DEVICE void forward(const ForwardParams& p, Moments moments) const {
+    if constexpr (kMayBePlain) {
+      if (suits_plain() && p.weight && p.weight.dtype == P::kStorage &&
+          p.options.weight_offset == 0.f && p.rounding.normed == DType::kFloat32) {
+        return Rotary<Row, false, true>(p, row_).forward(p, moments);
+      }
+    }
     const Cursor out = row_.cursor(p.out), weight = parameter(p.weight), bias = parameter(p.bias);
     const auto affine = [&](const Vector& x, auto read) {
       const auto read_weight = [&] { return read(weight); };
+      if constexpr (kIsPlain) return Moments{0.f, moments.rstd}.normalise(x) * read_weight();
       if constexpr (!kAnyHeads)
         return apply_weight<P>(Moments{0.f, moments.rstd}.normalise(x), p, read_weight);
       const Vector y =
@@ -42,15 +51,15 @@ class Rotary {
       return P::round(y, p.rounding.affine);
     };
     const auto rotate = [&](const Vector& y, const Vector& turned, const Coordinate& at) {
-      const Vector sum = P::round(y * table(cos_, at), p.rounding.cosine) +
-                         P::round(turned * table(sin_, at), p.rounding.sine);
+      const Vector sum = round(y * table(cos_, at), p.rounding.cosine) +
+                         round(turned * table(sin_, at), p.rounding.sine);
       return where_rotated(sum, y, at);
     };
     const auto own = [&](const Coordinate& at) {
-      return affine(row_.read(p.x, at), [&](const Cursor& from) { return row_.load(from, at); });
+      return affine(row_.read(p.x, at), [&](const Cursor& from) { return load(from, at); });
     };
     arch::sync_warp();
-    if constexpr (P::kStorage != kMixed && !kAnyHeads) {
+    if constexpr (kMayBePlain) {
       if (stays_packed(p)) return forward_packed(p, moments.rstd, weight, out);
     }
     if (holds_pairs()) {
@@ -94,6 +103,9 @@ class Rotary {
 
   // backward() of each of the thread's vectors. Every lane of the warp must call this.
   FUSEDNORM_DEVICE void backward_all(const Operand& grad_out, Vector* all) const {
+    if constexpr (kMayBePlain) {
+      if (suits_plain()) return Rotary<Row, false, true>(p_, row_).backward_all(grad_out, all);
+    }
     if constexpr (!Row::kIsUnaligned) {
       // As in the usual heads of 64, 128 and 256.
       if (row_.halves_at(half())) return backward_both(grad_out, all[0], all[Row::kVectors - 1]);
@@ -172,6 +184,19 @@ class Rotary {
     return in_head(column) < half() ? half() : -half();
   }
 
+  FUSEDNORM_DEVICE bool suits_plain() const {
+    return blockDim.x <= kWarpSize && p_.cos.dtype == P::kStorage && p_.sin.dtype == P::kStorage;
+  }
+  static FUSEDNORM_DEVICE Vector round(const Vector& values, DType dtype) {
+    return kIsPlain ? values : P::round(values, dtype);
+  }
+  template <int kCount = N>
+  FUSEDNORM_DEVICE Values<kCount> load(const Cursor& from, const Coordinate& at) const {
+    if constexpr (kIsPlain)
+      return Row::template load_as<Pack<P::kStorage, kCount>>(from, at, 0, P::kStorage);
+    return row_.template load<kCount>(from, at);
+  }
+
   FUSEDNORM_DEVICE Cursor parameter(const Operand& operand) const {
     return Row::kHasRowParameters ? row_.cursor(operand) : Cursor{operand, operand.data};
   }
@@ -179,7 +204,7 @@ class Rotary {
   // For each rotated column, the element at source(column).
   template <class Source>
   FUSEDNORM_DEVICE Vector pick(const Cursor& from, const Coordinate& at, Source source) const {
-    if constexpr (!Row::kIsUnaligned) return row_.load(from, {0, source(at.column), N});
+    if constexpr (!Row::kIsUnaligned) return load(from, {0, source(at.column), N});
     return tabulate<N>([&](int i) {
       return rotates(at, i) ? load_element(from.operand, from.start, source(at.column + i)) : 0.f;
     });
@@ -191,8 +216,7 @@ class Rotary {
                                      Source source) const {
     if constexpr (!Row::kIsUnaligned) {
       if (!pairs_vectors()) {
-        return from_quads<N>(
-            [&](int i) { return row_.template load<4>(from, {0, source(at.column + i), N}); });
+        return from_quads<N>([&](int i) { return load<4>(from, {0, source(at.column + i), N}); });
       }
     }
     return pick(from, at, source);
@@ -211,8 +235,9 @@ class Rotary {
       return partners({operand, row_.address(operand)}, at);
     } else {
       const auto source = [&](int i) { return at.column + i + to_partner(at.column + i); };
-      if (pairs_vectors()) return row_.read_across(operand, source(0));
-      return from_quads<N>([&](int i) { return row_.template read_across<4>(operand, source(i)); });
+      if (pairs_vectors()) return row_.template read_across<N, kIsPlain>(operand, source(0));
+      return from_quads<N>(
+          [&](int i) { return row_.template read_across<4, kIsPlain>(operand, source(i)); });
     }
   }
 
