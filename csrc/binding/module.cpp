@@ -1,5 +1,7 @@
 // The Python module. It is private: fusednorm's Python layer is its only caller.
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
@@ -176,6 +178,17 @@ py::object run_eagerly(const py::tuple& fields, bool in_place) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// A contiguous copy with no autograd history, or None as for run_eagerly.
+py::object contiguous_copy(Object object) {
+  HANDLE_TH_ERRORS
+  Tensor x;
+  if (!in_plain_eager_mode() || !take_plain(object, x)) return py::none();
+  const at::NoGradGuard no_grad;
+  const c10::DeviceGuard guard(x.device());
+  return to_python(unlocked([&] { return copy_into(at::empty(x.sizes(), x.options()), x); }));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 py::object run_forward(const py::tuple& fields, bool explains) {
   HANDLE_TH_ERRORS
   const at::NoGradGuard no_grad;
@@ -248,6 +261,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("device_type") = runtime::kDeviceType;
   module.def("plain", plain);
   module.def("apply", run_eagerly);
+  module.def("contiguous_copy", contiguous_copy);
   module.def("forward", run_forward);
   module.def("forward_into", run_into);
   module.def("backward", run_backward);

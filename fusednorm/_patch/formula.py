@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .._op.copies import contiguous
 from .._op.signature import Call, operands
 from ..functional._common import grouped, merged, reshaped
 
@@ -53,7 +54,7 @@ def evaluate(
         return None
     if formula.by_frame:
         inner = formula._replace(spec=spec._replace(dim=spec.dim + 1), by_frame=False)
-        frames = x.transpose(1, 2).contiguous().flatten(0, 1)
+        frames = contiguous(x.transpose(1, 2)).flatten(0, 1)
         out = evaluate(pipeline, inner, frames, weight, bias, None)
         if out is None:
             return None
@@ -75,9 +76,9 @@ def evaluate(
             if spec.dim == -1:  # Along any other dimension, the output has the input's layout.
                 x, spec = x.unsqueeze(-1), spec._replace(dim=-2)
     if formula.spec.dim != -1 and formula.layout == "contiguous":
-        x = x.contiguous()
+        x = contiguous(x)
     elif formula.spec.dim != -1 and formula.layout == "rows":
-        x = x.movedim(spec.dim, -1).contiguous().movedim(-1, spec.dim)
+        x = contiguous(x.movedim(spec.dim, -1)).movedim(-1, spec.dim)
 
     call = merged("patched norm", spec._replace(x=x, gate=second), formula.shape or (1,))
     call = call._replace(weight=_flat(weight), bias=_flat(bias))
@@ -97,7 +98,7 @@ def _for_groups(formula: Formula, x: Tensor, keep_channels_last: bool) -> Any:
     keeps = formula.layout == "input" and not x.is_cuda and x.dim() in (4, 5)
     if (keeps or keep_channels_last) and _has_channels_last(x, formula.spec.dim):
         return x
-    return None if keeps and not x.is_contiguous() else x.contiguous()
+    return None if keeps and not x.is_contiguous() else contiguous(x)
 
 
 def _order(x: Tensor) -> Literal["natural", "permuted", "ambiguous"]:
