@@ -2,7 +2,7 @@
 
 blocks.py finds the blocks and capture.py hands them to Dynamo. In each graph, norms.py turns each
 norm into a `Site`, views.py clears the way, growth.py tries rules.py on the regions around it, and
-rewrite.py checks the result and puts it in.
+rewrite.py checks the result and puts it in. layout.py keeps the channels last around it.
 """
 
 from typing import Any

@@ -105,8 +105,8 @@ class _Frame:
         self.are_methods_the_same = all_hold(self._methods)
         # A new thread has none of the caller's modes, autocast or saved-tensor hooks.
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(rewrite, module, known, kind.name, fusion).result()
-        run = dynamo.inductor(module, inputs) if fusion.inductor else module.forward
+            has_layouts = thread.submit(rewrite, module, known, kind.name, fusion).result()
+        run = dynamo.inductor(module, inputs, has_layouts) if fusion.inductor else module.forward
 
         def started(*tensors: Any) -> Any:
             self._state.has_run, marks.state.block = True, None

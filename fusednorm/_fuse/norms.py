@@ -17,7 +17,7 @@ from .._patch.findings import Findings, Kind
 from .._patch.formula import evaluate
 from .._torch.dynamo import hints, value
 from .nodes import OPAQUE, erase_unused, is_served, written_after
-from .regions import lies_in_rows, order_of
+from .regions import lies_in_rows
 from .site import Operand, Site
 from .views import without_permutations
 
@@ -87,7 +87,10 @@ def _from_torch(node: Any) -> Site | None:
     is_constant = isinstance(eps, int | float) and isinstance(spec.groups, int)
     if not is_constant or written_after(node, given["input"]):
         return None
-    return _site(node, spec, x=given["input"], weight=given["weight"], bias=given.get("bias"))
+    keeps = name == "group_norm" and x.is_cpu  # As torch's does, whatever its fake says.
+    return _site(
+        node, spec, keeps, x=given["input"], weight=given["weight"], bias=given.get("bias")
+    )
 
 
 def _from_operator(node: Any) -> Site | None:
@@ -119,12 +122,10 @@ def _from_mark(node: Any, known: dict[str, Findings], uses_inductor: bool) -> Si
         out = patched(x, tensors[1], tensors[2], tensors[3], reference.forward)
     if out is not None and operands[3] is None:
         is_reshaped = len(formula.shape) > 1 or formula.group_size or formula.by_frame
-        is_laid_out = True
-        if formula.spec.groups and value(node).is_cpu and not keeps_channels_last:
-            is_laid_out = order_of(out) == order_of(value(node))  # The fake's may be wrong.
-        if is_laid_out and not is_reshaped:
+        keeps = formula.spec.groups and formula.layout == "input" and value(node).is_cpu
+        if not is_reshaped:
             named = dict(zip(("x", "weight", "bias"), operands, strict=False))
-            if site := _site(node, formula.spec, keeps_channels_last, **named):
+            if site := _site(node, formula.spec, keeps_channels_last or bool(keeps), **named):
                 return site
     inputs = node.all_input_nodes
     if out is None or uses_inductor:

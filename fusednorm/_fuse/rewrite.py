@@ -12,7 +12,7 @@ from .._op import reference, route
 from .._op.signature import uses_only
 from .._patch.findings import Findings
 from .._torch.dynamo import computed, restore_subgraphs, value
-from . import growth, nodes, norms, regions, views
+from . import growth, layout, nodes, norms, regions, views
 from .nodes import facts
 from .report import summary
 from .site import Site, on_kernels
@@ -20,12 +20,12 @@ from .site import Site, on_kernels
 _TOLERANCE = 2e-3  # In fp32. A ReLU's slope may differ where its input rounds to the other side.
 
 
-def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion: Any) -> None:
+def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion: Any) -> bool:
+    """Returns whether it has chosen any convolution's layout."""
     if not fusion.inductor:
         restore_subgraphs(module)
-    for child in module.children():  # Such as the code under a checkpoint.
-        if isinstance(child, GraphModule):
-            rewrite(child, known, block, fusion)
+    children = [child for child in module.children() if isinstance(child, GraphModule)]
+    converted = [rewrite(child, known, block, fusion) for child in children]  # As of a checkpoint.
     graph, seen = module.graph, Counter[str]()
     nodes.refuse_reshaping_in_place(graph)
     nodes.drop_idle_uses(graph)
@@ -39,13 +39,15 @@ def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion:
             with growth.bias_apart(bare):
                 site, reason = _best(bare)
                 is_ours = not fusion.inductor or _beats_inductor(site)
-                _put(site if is_ours else bare, is_ours)
+                _put(layout.freed(site, fusion.inductor) if is_ours else bare, is_ours)
             if is_ours and len(site.nodes) > 1:
                 fusion.report.places[place] = site.name
             if reason := reason or (_left_beside(site) if is_ours else None):
                 fusion.report.missed[place] = reason
+    converted.append(layout.convert(graph))
     graph.lint()
     module.recompile()
+    return any(converted)
 
 
 def _best(bare: Site) -> tuple[Site, str | None]:

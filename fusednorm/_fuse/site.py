@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._op import route
+from .._op.copies import contiguous
 from .._op.signature import Call
-from .._torch.dynamo import value
+from .._torch.dynamo import counts_as_channels_last, value
 from ..functional import _dropout
 from .regions import order_of
 
@@ -68,10 +69,11 @@ class Site:
 
     def function(self, pipeline: Callable[[Call], Any]) -> Callable[..., tuple[Tensor, Any]]:
         """From (the output's sizes, *inputs) to (out, summed). It keeps no node alive."""
-        spec, view, keeps = self.spec, self.view, self.keeps_channels_last
+        spec, view = self.spec, self.view
         steps = [(name, len(nodes), prepare) for name, (nodes, prepare) in self.operands.items()]
         order = order_of(value(self.end))
         rank, back, is_natural = len(order), inverse(order), list(order) == sorted(order)
+        keeps = self.keeps_channels_last and spec.dim == 1 - rank
 
         def fused_norm(sizes: Sequence[int], *tensors: Tensor) -> tuple[Tensor, Any]:
             fields: dict[str, Any] = {}
@@ -81,8 +83,8 @@ class Site:
             x = fields["x"]
             if view is not None:
                 x = x.reshape([sizes[dim] for dim in view]).permute(inverse(view))
-            if spec.dim != -1 and not (keeps and x.movedim(1, -1).is_contiguous()):
-                x = x.contiguous() if is_natural else x.permute(order).contiguous().permute(back)
+            if spec.dim != -1 and not (keeps and counts_as_channels_last(x)):
+                x = contiguous(x) if is_natural else contiguous(x.permute(order)).permute(back)
             fields["x"] = x
             if permutes := spec.dim == -1 and not is_natural:  # The kernels write contiguous rows.
                 wide = [(n, t) for n, t in fields.items() if t.dim() != 1]

@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 from torch import Tensor
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -22,7 +23,6 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 __all__ = ["FakeTensor", "tree_leaves"]
 
 without_compiling = torch._dynamo.run
-inductor = torch._dynamo.lookup_backend("inductor")
 _settings_lock = threading.RLock()  # Else one thread would restore what another had set.
 
 
@@ -30,6 +30,13 @@ _settings_lock = threading.RLock()  # Else one thread would restore what another
 def guarding_everything() -> Iterator[None]:
     with _settings_lock, torch._dynamo.config.patch(skip_fsdp_guards=False, suppress_errors=False):
         yield
+
+
+def inductor(module: GraphModule, inputs: list, keeps_layouts: bool) -> Any:
+    """Inductor's own choice of layouts would undo the graph's in 3-D convolutions."""
+    settings = {"layout_optimization": False} if keeps_layouts else None
+    backend: Any = torch._dynamo.lookup_backend("inductor")
+    return backend(module, inputs, config_patches=settings)
 
 
 def may_compile(function: Callable) -> bool:
@@ -59,6 +66,11 @@ def always_equal(a: Any, b: Any) -> bool:
     """Sizes or shapes."""
     is_comparable = not isinstance(a, tuple) or len(a) == len(b)
     return is_comparable and statically_known_true(sym_eq(a, b))
+
+
+def counts_as_channels_last(tensor: Tensor) -> bool:
+    """To torch's own operators, which look at the strides of dimensions of size 1 too."""
+    return suggest_memory_format(tensor) != torch.contiguous_format
 
 
 def memory_of(tensor: Tensor) -> int:
