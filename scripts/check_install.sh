@@ -1,17 +1,20 @@
 #!/usr/bin/env bash
-# On a GPU machine: installs fusednorm twice into a scratch folder, once compiled by pip and once
-# left to compile at first use, and runs the tests on each from outside the checkout.
+# On a GPU machine: installs fusednorm into a scratch folder in three ways (compiled by pip from a
+# git URL, from a wheel, and left to compile at first use), and runs the tests on each from outside
+# the checkout.
 #
 # Usage: scripts/check_install.sh [PYTEST ARGUMENTS]
 #   PYTHON          has torch and the `test` extra (default: python3)
-#   WAYS            "pip jit" by default
+#   WAYS            "git wheel jit" by default
+#   WHEEL           one that `make wheel` has built, perhaps elsewhere; by default it is built here
 #   CHECK_DIR       keeps the builds here for later runs; the default is a temporary folder
 #   PIP_FIND_LINKS  for a machine with no network: a folder with wheels of setuptools and ninja
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
-read -ra ways <<<"${WAYS:-pip jit}"
+read -ra ways <<<"${WAYS:-git wheel jit}"
+wheel=${WHEEL:+$(realpath "$WHEEL")}
 if [ -n "${CHECK_DIR:-}" ]; then
   scratch=$(realpath -m "$CHECK_DIR")
 else
@@ -39,15 +42,23 @@ as_user() (
 )
 
 build() {
-  local folder=$scratch/$1 skip=0 expected=prebuilt
+  local folder=$scratch/$1 skip=0 expected=prebuilt target=.
   if [ "$1" = jit ]; then skip=1 expected=JIT; fi
   # Times alone cannot be trusted to show a change: the checkout may come from another machine.
   diff -rq "$root/csrc" "$folder/source/csrc" >/dev/null 2>&1 || rm -rf "$folder/source"
-  copy "$folder/source" csrc fusednorm setup.py pyproject.toml MANIFEST.in README.md
+  copy "$folder/source" csrc fusednorm setup.py pyproject.toml MANIFEST.in README.md Makefile scripts
   copy "$folder/run" tests benchmarks examples scripts docs pyproject.toml README.md
   rm -rf "$folder/site"
-  (cd "$folder/source" &&
-    FUSEDNORM_SKIP_BUILD=$skip "$python" -m pip install --no-deps --target "$folder/site" .)
+  cd "$folder/source"
+  if [ "$1" = git ]; then
+    rm -rf .git && git init -q && git add -A
+    git -c user.name=check -c user.email=check@localhost commit -qm "The working tree"
+    target=git+file://$PWD
+  elif [ "$1" = wheel ]; then
+    [ -n "$wheel" ] || { rm -rf dist && make wheel PYTHON="$python"; }
+    target=${wheel:-$(echo dist/*.whl)}
+  fi
+  FUSEDNORM_SKIP_BUILD=$skip "$python" -m pip install --no-deps --target "$folder/site" "$target"
   as_user "$1" -m fusednorm | tee "$folder/diagnosis"
   grep -q "^kernels  *$expected ($folder/" "$folder/diagnosis" ||
     { echo "Expected $expected kernels from $folder"; return 1; }
@@ -55,7 +66,7 @@ build() {
 
 builds=()
 for way in "${ways[@]}"; do
-  [[ $way =~ ^(pip|jit)$ ]] || { echo "WAYS takes pip and jit, not $way" >&2; exit 2; }
+  [[ $way =~ ^(git|wheel|jit)$ ]] || { echo "WAYS takes git, wheel and jit, not $way" >&2; exit 2; }
 done
 for way in "${ways[@]}"; do
   mkdir -p "$scratch/$way"

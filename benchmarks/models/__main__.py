@@ -2,9 +2,9 @@
 
 A training step is forward, backward and fused AdamW, in bf16. "Compiled" is torch.compile on each
 repeated block, or for `fuse` its `inductor=True`. The first call is that of a few layers.
-Every contender compiles in its own process, all at once, and is checked against the stock model.
-Those of one model are then timed in turns, so that drifting clocks favour none. Exits with 1 if
-ours fails, or if patched and compiled it is over 2% slower than stock compiled.
+Every contender compiles in its own process, several at once, and is checked against the stock
+model. Those of one model are then timed in turns, so that drifting clocks favour none. Exits with 1
+if ours fails, or if patched and compiled it is over 2% slower than stock compiled.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from .worker import Failure, Worker
 from .zoo import MODELS
 
 ROUNDS = 5
+CORES_PER_MODEL = 4
 STEP_PATIENCE = 120  # Seconds; only a hung process takes as long.
 
 
@@ -64,7 +66,7 @@ def plan(names: list[str]) -> dict[str, Any]:
 
 
 def check(row: table.Row, workers: dict[str, Worker], deadline: float) -> None:
-    """Collects the answers to the checks that main() asked for."""
+    """Collects the answers to the checks that measure() asked for."""
     for library, worker in workers.items():
         for entry in row[library].values():
             try:
@@ -109,6 +111,34 @@ def save(results: dict[str, Any], path: Path) -> None:
     path.with_suffix(".md").write_text(table.render(results) + "\n")
 
 
+def measure(
+    models: dict[str, table.Row], arguments: argparse.Namespace, say: Callable[[str], None]
+) -> None:
+    deadline = time.monotonic() + arguments.patience
+    say(f"Compiling {', '.join(models)} in {sum(map(len, models.values()))} processes")
+    workers = {
+        name: {library: Worker(name, library, arguments.tiny) for library in row}
+        for name, row in models.items()
+    }
+    everyone = [worker for team in workers.values() for worker in team.values()]
+    try:
+        for worker in everyone:
+            for mode in MODES:
+                worker.ask("check", mode)
+        for name, row in models.items():
+            check(row, workers[name], deadline)
+        # The first model needs the most memory, and finished processes give theirs back.
+        for name, row in reversed(models.items()):
+            race(row, workers[name], arguments.seconds)
+            for worker in workers[name].values():
+                worker.stop()
+            cells = (f"{lib} {mode} {table.cell(row[lib][mode])}" for mode in MODES for lib in row)
+            say(f"{name}: {'; '.join(cells)}")
+    finally:
+        for worker in everyone:
+            worker.stop()
+
+
 def main() -> int:
     began, arguments = time.monotonic(), parse_arguments()
     if torch.cuda.is_available() or not arguments.tiny:
@@ -125,29 +155,10 @@ def main() -> int:
         save(results, arguments.out)
         print(f"[{time.monotonic() - began:.0f} s] {text}", flush=True)
 
-    say(f"Compiling in {sum(map(len, models.values()))} processes")
-    workers = {
-        name: {library: Worker(name, library, arguments.tiny) for library in row}
-        for name, row in models.items()
-    }
-    everyone = [worker for team in workers.values() for worker in team.values()]
-    try:
-        for worker in everyone:
-            for mode in MODES:
-                worker.ask("check", mode)
-        for name, row in models.items():
-            check(row, workers[name], began + arguments.patience)
-            say(f"{name} is compiled")
-        # The first model needs the most memory, and finished processes give theirs back.
-        for name, row in reversed(models.items()):
-            race(row, workers[name], arguments.seconds)
-            for worker in workers[name].values():
-                worker.stop()
-            cells = (f"{lib} {mode} {table.cell(row[lib][mode])}" for mode in MODES for lib in row)
-            say(f"{name}: {'; '.join(cells)}")
-    finally:
-        for worker in everyone:
-            worker.stop()
+    # More at once would share cores, which slows the first calls, and might not fit in memory.
+    count, names = max(1, len(os.sched_getaffinity(0)) // CORES_PER_MODEL), list(models)
+    for start in range(0, len(names), count):
+        measure({name: models[name] for name in names[start : start + count]}, arguments, say)
     print(f"\n{table.render(results)}\n\nResults: {arguments.out}")
     failures = table.failures(models, "ours") + table.failures(models, "fuse")
     return int(bool(failures or table.slower_compiled(models)))
