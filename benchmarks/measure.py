@@ -80,6 +80,14 @@ class Workload:
             worst = max(worst, error)
         return worst
 
+    @staticmethod
+    def backward_calls(norm: Norm, rotation: Sequence[tuple]) -> list[timing.Call]:
+        differentiate = functools.partial(torch.autograd.grad, retain_graph=True)
+        return [
+            functools.partial(differentiate, outputs_of(norm, xs), trained(xs), grads)
+            for xs, grads in rotation
+        ]
+
     def gpu_time(self, contender: Contender) -> dict[str, float] | None:
         """Microseconds each way, or None if the contender does not offer this operation."""
         norm = contender.build(self.case)
@@ -91,11 +99,7 @@ class Workload:
         forward = timing.replay_us([functools.partial(norm, *xs) for xs, _ in rotation])
         result = {"forward": forward, "error": error, "peak_bytes": peak}
         if self.case.op.trains:
-            differentiate = functools.partial(torch.autograd.grad, retain_graph=True)
-            calls = [
-                functools.partial(differentiate, outputs_of(norm, xs), trained(xs), g)
-                for xs, g in rotation
-            ]
+            calls = self.backward_calls(norm, rotation)
             result["backward"] = timing.replay_us(calls)
             if str(self.case) in BESIDE:
                 result["beside"] = timing.replay_beside_us(calls, result["backward"])

@@ -55,11 +55,9 @@ def _release_cache() -> None:
     time.sleep((reserved - torch.cuda.memory_reserved()) / RELEASED_BYTES_PER_SECOND)
 
 
-def replay_us(calls: Sequence[Call], samples: int = 15, before: Call = lambda: None) -> float:
-    """Median GPU microseconds per call. Each of `calls` does the same work on its own copy.
-
-    `before` runs ahead of each sample.
-    """
+@contextlib.contextmanager
+def captured(calls: Sequence[Call]) -> Iterator[Callable[[int, Call], float]]:
+    """A function that replays them, with the last two arguments and the result of `replay_us`."""
     for _ in range(2):
         for call in calls[:2]:
             call()
@@ -69,18 +67,30 @@ def replay_us(calls: Sequence[Call], samples: int = 15, before: Call = lambda: N
         # Held until the capture ends, so that each call writes to memory of its own.
         outputs = [call() for call in calls]
 
-    milliseconds = []
-    began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(2 + samples):
-        before()
-        graph.replay()  # Keeps the GPU busy while the timed replay is being launched.
-        began.record()
-        graph.replay()
-        ended.record()
-        ended.synchronize()
-        milliseconds.append(began.elapsed_time(ended))
+    def replay(samples: int, before: Call) -> float:
+        milliseconds = []
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for _ in range(2 + samples):
+            before()
+            graph.replay()  # Keeps the GPU busy while the timed replay is being launched.
+            began.record()
+            graph.replay()
+            ended.record()
+            ended.synchronize()
+            milliseconds.append(began.elapsed_time(ended))
+        return 1000 * statistics.median(milliseconds[-samples:]) / len(calls)
+
+    yield replay
     del outputs
-    return 1000 * statistics.median(milliseconds[-samples:]) / len(calls)
+
+
+def replay_us(calls: Sequence[Call], samples: int = 15, before: Call = lambda: None) -> float:
+    """Median GPU microseconds per call. Each of `calls` does the same work on its own copy.
+
+    `before` runs ahead of each sample.
+    """
+    with captured(calls) as replay:
+        return replay(samples, before)
 
 
 def replay_beside_us(calls: Sequence[Call], alone_us: float) -> float:

@@ -43,6 +43,8 @@ class Row : public A {
         slots_(layout.slots + stage * p.shared.stage_bytes) {}
 
   FUSEDNORM_DEVICE bool exists() const { return width_ > 0; }
+  // Whether the calling thread is the one to store what the whole row has in common.
+  FUSEDNORM_DEVICE bool leads() const { return exists() && threadIdx.x == 0 && blockIdx.y == 0; }
   FUSEDNORM_DEVICE char* address(const Operand& operand) const { return operand.row(index_); }
 
   // To be made before a loop over the vectors, not in it.

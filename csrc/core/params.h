@@ -125,9 +125,10 @@ FUSEDNORM_INLINE constexpr int transposed_vector_pitch(int vector_size, int colu
 
 // How a persistent block that runs ahead of the others is held back.
 struct Pace {
-  float cycles = 0.f;         // To idle for each step of lead; 0 if blocks run freely.
+  float cycles = 0.f;         // To idle for each step of lead.
   float slack = 0.f;          // Steps of lead that do not count.
   bool synchronises = false;  // Whether steps need a barrier added to keep the warps together.
+  uint32_t blocks = 0;        // The first ones, which are paced. The others run freely.
 };
 
 // The dtype that each intermediate is rounded to; fp32 leaves it as it is.
@@ -197,7 +198,16 @@ enum ColumnSum : int {
   kColumnSums
 };
 
-// Each block's column sums, in fp32. Consecutive blocks, `slices` of them, share a group: the rows
+// Persistent blocks that deal out the same stretch of each group's rows among them, round-robin. In
+// the column kernels, its rows are whole tiles.
+struct Crew {
+  uint32_t first_block = ~0u, first_slice = 0, first_row = 0;
+  uint32_t rows = 0;
+  Divisor slices;     // Its blocks in each group.
+  Divisor step_rows;  // What those take between them in a step.
+};
+
+// Each block's column sums, in fp32. Consecutive ones, `slices` of them, share a group: the rows
 // that have the same weight, scale and branch_scale.
 struct Partials {
   float* sums[kColumnSums] = {};  // [block][pitch]; null where no gradient needs the sum.
@@ -206,7 +216,6 @@ struct Partials {
   int pitch = 0;  // What lies between the width and the pitch is unspecified, and may be NaN.
   uint32_t group_rows = 0;
   Divisor slices;
-  Divisor step_rows;  // How many of a group's rows its blocks take between them in a step.
 
   FUSEDNORM_INLINE float* of_block(int sum, uint32_t block) const {
     return sums[sum] + int64_t{block} * pitch;
@@ -222,6 +231,7 @@ inline bool is_summed(const Operand& gradient) {
 // added.
 struct BackwardParams : KernelParams {
   Partials partials;
+  Crew crews[2];  // The second may be absent.
   Operand grad_out, grad_summed, branch;
   PerOperand<Operand> grad;
   float* segment_sums = nullptr;  // [row][segment][2]

@@ -16,7 +16,7 @@ struct DeviceFacts {
   bool overlaps_launches = false;
   bool paces = false;             // Only on the architecture that the pace was measured on.
   float bytes_per_cycle = 0.f;    // Memory's peak, for each multiprocessor.
-  int spare_multiprocessors = 0;  // Those that persistent kernels leave to other streams.
+  int spare_multiprocessors = 0;  // Those that other streams' kernels may take from backward.
   // By cluster size: how many clusters fit at once with one block on each multiprocessor.
   int resident_clusters[kMaxCluster + 1] = {};
 

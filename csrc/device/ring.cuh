@@ -61,7 +61,7 @@ template <bool kPaced, class Fetch, class Start, class Process>
 FUSEDNORM_DEVICE void run_ring(const KernelParams& p, int steps, Fetch fetch, Start start,
                                Process process) {
   const int ahead = p.tile.stages > 0 ? p.tile.stages - 1 : 0;
-  const Pacer pacer(p, kPaced && p.pace.cycles > 0.f);
+  const Pacer pacer(p, kPaced && blockIdx.x < p.pace.blocks);
   pacer.join();
   int stage = 0;
 #pragma unroll 1

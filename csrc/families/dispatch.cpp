@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <stdexcept>
+#include <string_view>
 #include <utility>
 
 namespace fusednorm {
@@ -52,12 +53,17 @@ DeviceFacts device_facts(int device) {
   return facts;
 }
 
-// A persistent block that finds its multiprocessor taken runs after all the others, which doubles
-// the kernel's time.
+// Making room for many costs a little, so that is for the processes of a distributed job, which
+// NCCL's kernels run beside. torch.distributed finds its peers by these variables.
 int spare_multiprocessors(const DeviceFacts& device) {
-  const char* given = std::getenv("FUSEDNORM_SPARE_SMS");
-  const int wanted = given && *given ? std::atoi(given) : device.multiprocessors >= 32;
-  return std::clamp(wanted, 0, device.multiprocessors / 2);
+  const auto variable = [](const char* name) {
+    const char* text = std::getenv(name);
+    return std::string_view(text ? text : "");
+  };
+  const std::string_view given = variable("FUSEDNORM_SPARE_SMS");
+  if (!given.empty()) return std::clamp(std::atoi(given.data()), 0, device.multiprocessors / 2);
+  const bool is_distributed = !variable("MASTER_ADDR").empty() && variable("WORLD_SIZE") != "1";
+  return is_distributed ? device.multiprocessors / 4 : device.multiprocessors >= 32;
 }
 
 // Whether every vector of `count` elements, taken along a dimension of stride `step`, is one
@@ -278,7 +284,7 @@ std::optional<Plan> plan_backward(BackwardParams& p, uint32_t group_rows, bool c
   if (!plan) return {};
   p.partials.pitch = round_up(p.shape.width, vector_size(plan->format));
   p.partials.group_rows = group_rows;
-  p.partials.step_rows = Divisor(plan->step_rows);
+  std::copy_n(plan->crews, 2, p.crews);
   p.partials.slices = Divisor(plan->slices);
   plan->finalizes = !sum_into_gradients(p, *plan);
   return plan;

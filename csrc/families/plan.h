@@ -46,7 +46,7 @@ struct Plan {
   uint32_t blocks = 0;       // Not counting a cluster's ranks or a row's segments.
   uint32_t cold_blocks = 0;  // Forward: those that prefetch the weight and bias.
   uint32_t slices = 0;       // Backward: blocks per group.
-  uint32_t step_rows = 0;    // Backward: the rows that those take in a step.
+  Crew crews[2] = {};        // Backward: which rows those take.
   uint32_t segments = 1;     // Backward: of each row.
   bool finalizes = true;     // Backward: whether the sums go to scratch first.
 };
@@ -73,11 +73,17 @@ int variant_with(const Problem& problem, int vectors);
 
 int largest_cluster(const DeviceFacts& device);
 
-// Persistent kernels: how many blocks fit on the device at once, and how many share each group's
-// tiles. Once a plan has its slices, spread_blocks completes its grid.
+// What a group's persistent blocks deal out. A crew starts and steps by multiples of `unit`.
+struct Workload {
+  uint32_t rows, tile_rows, unit;
+};
+
+// Persistent kernels: how many blocks fit on the device at once, how many should share each group's
+// tiles, and the grid and crews for about that many.
 int64_t resident_blocks(const Problem& problem, const Tile& tile, const DeviceFacts& device);
 uint32_t choose_slices(int64_t groups, int64_t tiles, int64_t resident);
-void spread_blocks(Plan& plan, const Problem& problem, const DeviceFacts& device);
+void assign_rows(Plan& plan, const Problem& problem, const Workload& work, uint32_t slices,
+                 const DeviceFacts& device);
 
 constexpr int kPair = 2 * sizeof(float);
 constexpr int kWarpBytes = kWarpSize * kVectorBytes;

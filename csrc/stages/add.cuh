@@ -73,7 +73,7 @@ struct Add : Hooks<Row> {
   static FUSEDNORM_DEVICE void finish(const BackwardParams& p, const Row& row, Total total) {
     if (!kTrains || !kDrops || !is_one_to_a_row(p.grad.branch_scale)) return;
     const float gradient = total();
-    if (row.exists() && threadIdx.x == 0 && blockIdx.y == 0)
+    if (row.leads())
       *arch::as_global(reinterpret_cast<float*>(row.address(p.grad.branch_scale))) = gradient;
   }
 

@@ -80,8 +80,7 @@ struct Quantise : Ends<Row> {
       });
       largest = P::round(splat<N>(largest), P::resolve(dtype))[0];  // Rounding keeps the order.
       const float scale = scale_for(reducer.largest(largest), q);
-      if (row.exists() && threadIdx.x == 0 && blockIdx.y == 0)
-        *arch::as_global(q.scales + index) = scale;
+      if (row.leads()) *arch::as_global(q.scales + index) = scale;
       const float inverse = 1.f / scale;
       row.for_each_vector([&](const Coordinate& at) {
         store(at, Row::kIsStreaming ? rounded(at) : row.read(p.x, at), inverse);

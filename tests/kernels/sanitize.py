@@ -13,7 +13,7 @@ from fusednorm._build import extension as build
 from tests.support import families, fp8, oracle
 from tests.support.calls import DTYPES, ROPES, make_call, make_group_call, with_heads
 from tests.support.compare import assert_matches_formula, random_upstream
-from tests.support.devices import plan_for
+from tests.support.devices import SLOW_MEMORY, plan_for
 from tests.support.launches import kernels_must_run
 from tests.support.layouts import transposed
 
@@ -53,6 +53,12 @@ def exercise(extension):
     for fusion, width, across in itertools.product(ROPES[1:], (1536, 75), (False, True)):
         call = make_call(fusion, (2, 5, width), DTYPES[1], "cpu")
         launched.update(checked(with_heads(call, 3, across), device))
+    plan_for(extension, bytes_per_cycle=SLOW_MEMORY)
+    os.environ["FUSEDNORM_SPARE_SMS"] = "2"
+    for fusion, width in (("layer", 768), ("layer", 1001), ("channel_layer", 128)):
+        call = make_call(fusion, (1, 200_000 // width, width), DTYPES[1], "cpu")
+        launched.update(checked(call, device))
+    del os.environ["FUSEDNORM_SPARE_SMS"]
     plan_for(extension, multiprocessors=1)
     for fusion, shape, dtype in itertools.product(
         ("layer", "layer_silu"), ((2, 132, 72), (2, 49, 72), (2, 20, 768)), DTYPES[1:]

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import oracle
 from tests.support.calls import BF16, FP32, FUSIONS, make_call
-from tests.support.compare import check, random_upstream
-from tests.support.devices import OTHER_GPUS, plan_for
+from tests.support.compare import assert_same_bits, check, random_upstream, run
+from tests.support.devices import OTHER_GPUS, SLOW_MEMORY, plan_for
 from tests.support.launches import kernels_must_run
 from tests.support.memory import pytorch_activity
 
@@ -34,17 +34,61 @@ def test_odd_rows_in_clusters_match_the_formula(extension, device, fusion, width
     check(make_call(fusion, (1, 43, width), dtype, device))
 
 
-@pytest.mark.parametrize("fusion", ["rms", "channel_rms"])
-def test_backward_leaves_multiprocessors_to_other_streams(extension, device, fusion, monkeypatch):
-    plan_for(extension, multiprocessors=40)
-    width = 4096 if fusion == "rms" else 512
-    call = make_call(fusion, (1, 1600, width), BF16, device).requiring_grad(["weight"])
-    upstream, blocks = random_upstream(call), {}
-    for spare in ("0", "", "16", "1000"):
+def blocks_of_backward(call, device):
+    """Each has one row of partial sums."""
+    call = call.requiring_grad(["weight"])
+    outputs, upstream = call(), random_upstream(call)
+    with kernels_must_run(), pytorch_activity(device) as activity:
+        oracle.gradients(outputs, upstream, call.tensors)
+    return activity.allocated // (4 * call.tensors["weight"].numel())
+
+
+@pytest.mark.parametrize(
+    ("environment", "blocks"),
+    [
+        ({}, 39),
+        ({"FUSEDNORM_SPARE_SMS": "0"}, 40),
+        ({"FUSEDNORM_SPARE_SMS": "8"}, 32 + 7 * 6),
+        ({"FUSEDNORM_SPARE_SMS": "1000"}, 20 + 19 * 6),
+        ({"MASTER_ADDR": "peer"}, 30 + 9 * 6),
+        ({"MASTER_ADDR": "peer", "WORLD_SIZE": "8"}, 30 + 9 * 6),
+        ({"MASTER_ADDR": "peer", "WORLD_SIZE": "1"}, 39),
+        ({"MASTER_ADDR": "peer", "FUSEDNORM_SPARE_SMS": "1"}, 39),
+    ],
+)
+@pytest.mark.parametrize(("fusion", "width"), [("rms", 4096), ("channel_rms", 512)])
+def test_backward_makes_room_for_other_streams(
+    extension, device, fusion, width, environment, blocks, monkeypatch
+):
+    plan_for(extension, multiprocessors=40, bytes_per_cycle=SLOW_MEMORY)
+    for name in ("FUSEDNORM_SPARE_SMS", "MASTER_ADDR", "WORLD_SIZE"):
+        monkeypatch.setenv(name, environment.get(name, ""))
+    call = make_call(fusion, (1, 1600 * 4096 // width, width), BF16, device)
+    assert blocks_of_backward(call, device) == blocks
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((1, 2999, 64), BF16), ((2, 333, 768), FP32), ((1, 501, 1001), BF16), ((1, 61, 16384), BF16)],
+)
+@pytest.mark.parametrize("fusion", FUSIONS)
+def test_a_second_crew_matches_the_formula(extension, device, fusion, shape, dtype, monkeypatch):
+    monkeypatch.setenv("FUSEDNORM_SPARE_SMS", "3")
+    plan_for(extension, multiprocessors=8, bytes_per_cycle=SLOW_MEMORY)
+    check(make_call(fusion, shape, dtype, device))
+
+
+@pytest.mark.parametrize("fusion", ["layer", "ada_sample", "channel_layer"])
+def test_a_second_crew_changes_only_the_sums_order(extension, device, fusion, monkeypatch):
+    plan_for(extension, multiprocessors=8, bytes_per_cycle=SLOW_MEMORY)
+    call = make_call(fusion, (2, 1000, 256), FP32, device)
+    upstream, results = random_upstream(call), []
+    for spare in ("0", "3", "3"):
         monkeypatch.setenv("FUSEDNORM_SPARE_SMS", spare)
-        outputs = call()
-        with kernels_must_run(), pytorch_activity(device) as activity:
-            oracle.gradients(outputs, upstream, call.tensors)
-        blocks[spare] = activity.allocated // (4 * width)  # Each has one row of partial sums.
-    assert blocks == {"0": 40, "": 39, "16": 24, "1000": 20}
-    check(call)
+        results.append(run(call, upstream).results)
+    alone, first, second = results
+    assert_same_bits(first, second)
+    assert {name for name in alone if not alone[name].equal(first[name])} == alone.keys() - {
+        "out",
+        "d_x",
+    }

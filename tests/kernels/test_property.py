@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support import fp8
 from tests.support.calls import BRANCHES, CHANNEL, DTYPES, FUSIONS, TABLES, make_call, with_heads
 from tests.support.compare import check, random_upstream
-from tests.support.devices import KIB, plan_for
+from tests.support.devices import KIB, SLOW_MEMORY, plan_for
 from tests.support.layouts import laid_out
 
 SHARDS = 12  # Separate tests, so that xdist can spread them.
@@ -180,13 +180,15 @@ plans = st.none() | st.fixed_dictionaries(
         "multiprocessors": st.sampled_from([3, 8, 132]),
         "shared_bytes": st.sampled_from([227 * KIB, 163 * KIB, 99 * KIB, 64 * KIB, 32 * KIB]),
         "clusters": st.booleans(),
-        "bytes_per_cycle": st.sampled_from([13, 19]),
+        "bytes_per_cycle": st.sampled_from([13, 19, SLOW_MEMORY]),
     }
 )
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_random_calls_match_the_formula(extension, device, pytestconfig, shard):
+def test_random_calls_match_the_formula(extension, device, pytestconfig, shard, monkeypatch):
+    monkeypatch.setenv("FUSEDNORM_SPARE_SMS", "2" * (shard % 2))
+
     @seed(pytestconfig.getoption("--property-seed") * SHARDS + shard)
     @settings(
         max_examples=math.ceil(pytestconfig.getoption("--property-examples") / SHARDS),

@@ -20,6 +20,8 @@ OTHER_GPUS = {
     "sm_120": {"shared_bytes": 99 * KIB, "clusters": True},
     "H200": {"bytes_per_cycle": 19},
 }
+# In bytes a cycle: so slow that a small backward is long enough for a second crew.
+SLOW_MEMORY = 0.125
 
 
 def plan_for(

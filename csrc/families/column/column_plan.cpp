@@ -76,13 +76,12 @@ std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
     if (!forward)
       shared.bytes += tile.vectors * tile.threads * (banks * tile.rows * kPair + sizeof(float));
     if (shared.bytes > device.shared_bytes) continue;
-    plan.blocks = ceil_div(problem.rows, rows);
-    if (forward) return plan;
+    const uint32_t tiles = ceil_div(problem.rows, rows);
+    if (forward) return plan.blocks = tiles, plan;
     int& resident = plan.tile.blocks_per_multiprocessor;
     resident = std::clamp(device.shared_bytes / (shared.bytes + 1024), 1, resident);
-    plan.step_rows = plan.slices =
-        choose_slices(1, plan.blocks, resident_blocks(problem, plan.tile, device));
-    spread_blocks(plan, problem, device);
+    const uint32_t slices = choose_slices(1, tiles, resident_blocks(problem, plan.tile, device));
+    assign_rows(plan, problem, {tiles, 1, 1}, slices, device);
     return plan;
   }
   return {};

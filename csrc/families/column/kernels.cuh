@@ -2,6 +2,7 @@
 #pragma once
 
 #include "access/unaligned_strip.cuh"
+#include "device/assignment.cuh"
 #include "device/moments.cuh"
 #include "device/ring.cuh"
 #include "families/column/channel_sums.cuh"
@@ -157,9 +158,9 @@ FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
 column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
   using All = Pipeline<Strip, kStages>;
   constexpr int N = Strip::N;
-  const uint32_t tiles = (p.shape.rows + blockDim.x * N - 1) / (blockDim.x * N);
+  const Assignment own(p);
   const auto strip_at = [&](int step, int stage) {
-    return Strip(p, blockIdx.x + step * gridDim.x, stage);
+    return Strip(p, own.crew.first_row + own.slice + step * own.crew.step_rows.value, stage);
   };
   // One thread loads a row's statistics, a tile ahead, and hands them over in shared memory.
   auto* shared_moments = reinterpret_cast<Moments*>(arch::shared_memory() + p.shared.extra_offset);
@@ -180,7 +181,7 @@ column_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
   ColumnReducer reducer(p);
   arch::sync_block();
   run_ring<false>(
-      p, (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x,
+      p, own.steps_from(own.slice),
       [&](int step, int stage) {
         const Strip strip = strip_at(step, stage);
         strip.template fetch<48>(p.x), strip.template fetch<48>(p.grad_out);

@@ -28,24 +28,23 @@ class RowBackward {
       : p_(p), reducer_(p, Row::kIsSmall, Row::kIsSegmented ? 0 : blockIdx.y), sums_(p) {}
 
   FUSEDNORM_DEVICE void run() {
-    const Partials& partials = p_.partials;
-    const uint32_t group = Row::kHasOneStride ? 0 : partials.slices.quotient(blockIdx.x);
-    const uint32_t group_start = group * partials.group_rows;
-    const uint32_t first = (blockIdx.x - group * partials.slices.value) * blockDim.y;
-    const uint32_t place = first + threadIdx.y;
+    const Assignment own(p_, Row::kIsSmall);
+    const Crew& crew = own.crew;
+    const uint32_t group = Row::kHasOneStride ? 0 : own.group;
+    const uint32_t start = group * p_.partials.group_rows + (Row::kIsSmall ? 0 : crew.first_row);
+    const uint32_t first = own.slice * blockDim.y, place = first + threadIdx.y;
     const Layout layout(p_, place);
-    const bool idles = Row::kIsOffset && place >= partials.step_rows.value;
+    const bool idles = Row::kIsOffset && place >= crew.step_rows.value;
     const auto row_at = [&](int step, int stage) {
-      const uint32_t row = place + step * partials.step_rows.value;
-      return Row(p_, layout, group_start + row, !idles && row < partials.group_rows, stage);
+      const uint32_t row = start + place + step * crew.step_rows.value;
+      return Row(p_, layout, row, !idles && row < start + crew.rows, stage);
     };
     if constexpr (Row::kIsSmall) {
       run_one(layout, row_at(0, 0));
     } else {
-      const int steps = partials.step_rows.quotient(partials.group_rows - 1 - first) + 1;
-      run_many(layout, Row(p_, layout, group_start, true, 0), steps, row_at);
+      run_many(layout, Row(p_, layout, start, true, 0), own.steps_from(first), row_at);
     }
-    sums_.finish(layout);
+    sums_.finish(layout, Row::kIsSmall ? blockIdx.x : own.partial(p_));
   }
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "access/row.cuh"
+#include "device/assignment.cuh"
 
 namespace fusednorm {
 
@@ -22,11 +23,11 @@ class ColumnSums {
 
   // Every thread of the block must call this, after its last row: it reuses the slots.
   template <class Layout>
-  FUSEDNORM_DEVICE void finish(const Layout& layout) {
+  FUSEDNORM_DEVICE void finish(const Layout& layout, uint32_t partial) {
 #pragma unroll
     for (int which = 0; which < kColumnSums; ++which) {
       if (gathers(kStages, which) && p_.partials.sums[which])
-        fold(which, layout.straighten(sums_[which]), layout);
+        fold(which, layout.straighten(sums_[which]), layout, p_.partials.of_block(which, partial));
     }
   }
 
@@ -34,7 +35,7 @@ class ColumnSums {
   using Quad = AlignedValues<4>;
 
   template <class Layout>
-  FUSEDNORM_DEVICE void fold(int which, int first_column, const Layout& layout) {
+  FUSEDNORM_DEVICE void fold(int which, int first_column, const Layout& layout, float* partial) {
     const int rows = blockDim.y, row = threadIdx.y;
     const auto slot = [&](int owner, int v, int quad) -> Quad& {
       Quad* all = reinterpret_cast<Quad*>(arch::shared_memory() + p_.shared.slots_offset);
@@ -58,15 +59,16 @@ class ColumnSums {
     if (blockDim.x < kWarpSize ? warp_in_block() > 0 : row > 0) return;
     // A copy of its own spares the usual case a branch for each quad.
     const DType dtype = p_.partials.dtypes[which];
-    if (dtype == DType::kFloat32) return store(which, first_column, layout, DType::kFloat32);
-    store(which, first_column, layout, dtype);
+    if (dtype == DType::kFloat32)
+      return store(which, first_column, layout, partial, DType::kFloat32);
+    store(which, first_column, layout, partial, dtype);
   }
 
   // Stores the first row's sums. Every lane of its warps must call this.
   template <class Layout>
-  FUSEDNORM_DEVICE void store(int which, int first_column, const Layout& layout,
+  FUSEDNORM_DEVICE void store(int which, int first_column, const Layout& layout, float* sums,
                               DType dtype) const {
-    char* partial = reinterpret_cast<char*>(p_.partials.of_block(which, blockIdx.x));
+    char* partial = reinterpret_cast<char*>(sums);
     const int end = threadIdx.y == 0 ? layout.end : 0;
     const auto put = [&](int column, const Values<4>& quad) {
       if (column >= end) return;
@@ -124,14 +126,14 @@ class ColumnSums<N, 0, kStages> {
     if (!gathers(kStages, which) || !p_.partials.sums[which]) return;
     using Aligned = AlignedValues<N>;
     auto* sums = reinterpret_cast<Aligned*>(
-        arch::as_global(p_.partials.of_block(which, blockIdx.x) + at.column));
+        arch::as_global(p_.partials.of_block(which, Assignment(p_).partial(p_)) + at.column));
     Aligned before{};
     if (!first_row) before = *sums;
     *sums = Aligned{multiply_add<N>(a, b, before)};
   }
 
   template <class Layout>
-  FUSEDNORM_DEVICE void finish(const Layout&) const {}
+  FUSEDNORM_DEVICE void finish(const Layout&, uint32_t) const {}
 
  private:
   const BackwardParams& p_;

@@ -36,12 +36,6 @@ FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Redu
   return moments;
 }
 
-// Whether the calling thread is the one to store its row's statistics.
-template <class Row>
-FUSEDNORM_DEVICE bool keeps_moments(const KernelParams& p, const Row& row) {
-  return p.stats && row.exists() && threadIdx.x == 0 && blockIdx.y == 0;
-}
-
 template <class Row, unsigned kStages>
 FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
 row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
@@ -77,7 +71,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const auto before = stages.composed([&](auto& stage) { return stage.before(p, row); });
   const auto input = [&](const Coordinate& at) { return before(row.read(*x, at), at); };
   const Moments found = row_moments(p, row, reducer, input), moments = All::applied(p, found);
-  if (keeps_moments(p, row)) store_moments(row.address(p.stats), found, p.options.centre);
+  if (p.stats && row.leads()) store_moments(row.address(p.stats), found, p.options.centre);
 
   const auto after = stages.composed([&](auto& stage) { return stage.after(p, row); });
   End::store(p, row, moments, reducer, [&](const Coordinate& at) {
@@ -98,7 +92,7 @@ small_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const Row row(p, typename Row::Layout(p), index, index < p.shape.rows, 0);
   RowReducer reducer(p, true);
   const Cursor out = row.cursor(p.out);
-  char* stats = keeps_moments(p, row) ? row.address(p.stats) : nullptr;
+  char* stats = p.stats && row.leads() ? row.address(p.stats) : nullptr;
   const bool rounds = p.rounding.normed != DType::kFloat32 ||
                       p.rounding.weighted != DType::kFloat32 ||
                       p.rounding.result != DType::kFloat32;

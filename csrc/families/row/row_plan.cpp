@@ -136,14 +136,6 @@ bool is_valid(const Problem& problem, const Tile& tile, const DeviceFacts& devic
          vectors * vector_size(problem.format) >= problem.width;
 }
 
-// A thread's offset rows must be a whole number of vectors apart. This is the most rows up to
-// `wanted` that make them so, or else the fewest.
-uint32_t rows_in_phase(const Problem& problem, uint32_t wanted) {
-  const int count = vector_size(problem.format);
-  const uint32_t unit = count / std::gcd(count, problem.width);
-  return std::max(unit, wanted / unit * unit);
-}
-
 void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const Tile& tile = plan.tile;
   const int64_t tiles = ceil_div(problem.group_rows, tile.rows);
@@ -152,21 +144,22 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
     return;
   }
   const int64_t groups = problem.rows / problem.group_rows;
-  plan.slices = suits_one_block(problem, tile)
-                    ? 1
-                    : choose_slices(groups, tiles, resident_blocks(problem, tile, device));
-  plan.step_rows = plan.slices * tile.rows;
-  if (problem.is_offset() && plan.slices < tiles) {
-    plan.step_rows = rows_in_phase(problem, plan.step_rows);
-    plan.slices = ceil_div(std::min(plan.step_rows, problem.rows), tile.rows);
-  }
-  spread_blocks(plan, problem, device);
-  if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / plan.slices, device);
+  const uint32_t slices =
+      suits_one_block(problem, tile)
+          ? 1
+          : choose_slices(groups, tiles, resident_blocks(problem, tile, device));
+  // A thread's offset rows must be a whole number of vectors apart.
+  const int count = vector_size(problem.format);
+  const uint32_t unit = problem.is_offset() ? count / std::gcd(count, problem.width) : 1;
+  assign_rows(plan, problem, {problem.group_rows, static_cast<uint32_t>(tile.rows), unit}, slices,
+              device);
+  if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / slices, device);
+  if (plan.pace.cycles > 0.f) plan.pace.blocks = plan.crews[1].first_block;
 }
 
 // Whether every tile can have a block of its own at once, despite a small kernel's registers.
 bool takes_one_wave(const Plan& plan, const Problem& problem, const DeviceFacts& device) {
-  if (problem.family == Family::kRowBackward) return plan.step_rows >= problem.rows;
+  if (problem.family == Family::kRowBackward) return plan.crews[0].step_rows.value >= problem.rows;
   const int resident = kMostHeldThreads / (plan.tile.threads * plan.tile.rows);
   return plan.blocks <= 1u * device.multiprocessors * resident;
 }
