@@ -200,6 +200,15 @@ py::object run_forward(const py::tuple& fields, bool explains) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// As run_forward, but None as for run_eagerly.
+py::object run_if_plain(const py::tuple& fields) {
+  HANDLE_TH_ERRORS
+  const std::optional<Call> call = in_plain_eager_mode() ? to_call(fields, true) : std::nullopt;
+  const at::NoGradGuard no_grad;
+  return call ? to_python(unlocked([&] { return forward(*call, true, nullptr); })) : py::none();
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 void run_into(const py::tuple& fields, Object out, Object summed) {
   HANDLE_TH_ERRORS
   const at::NoGradGuard no_grad;
@@ -263,6 +272,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("apply", run_eagerly);
   module.def("contiguous_copy", contiguous_copy);
   module.def("forward", run_forward);
+  module.def("forward_if_plain", run_if_plain);
   module.def("forward_into", run_into);
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);

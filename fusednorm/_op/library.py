@@ -157,6 +157,10 @@ def _with_autograd(*arguments: Any) -> list[Tensor]:
         return _by_formula(*call)
     elif torch.is_grad_enabled() and any(t.requires_grad for t in operands(call).values()):
         return list(Norm.apply(*call))
+    # As in compiled code. A second pass through the dispatcher would take as long as the call.
+    wants_float64 = torch.float64 in (call.out_dtype, call.summed_dtype)
+    if build.loaded and not wants_float64 and (outputs := build.loaded.forward_if_plain(call)):
+        return _as_promised(call, *outputs)
     with private.below_autograd():
         return norm(*call)
 
@@ -198,7 +202,11 @@ def _real(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
     if (extension := extension_for(call)) is None:
         return _copied(_empty_outputs(call), _by_formula(*call))
-    out, stats, summed = extension.forward(call, False)
+    return _as_promised(call, *extension.forward(call, False))
+
+
+def _as_promised(call: Call, out: Tensor, stats: Any, summed: Any) -> list[Tensor]:
+    """By the fake implementation."""
     if call.out_dtype not in FP8_DTYPES:
         stats = stats.contiguous()
     return _listed([out, _empty_outputs(call)[1] if stats is None else stats, summed])

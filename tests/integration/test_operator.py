@@ -120,6 +120,21 @@ def test_opcheck(device, fusion):
         torch.library.opcheck(BACKWARD, leaves(arguments[BACKWARD], False))
 
 
+@every_fusion
+def test_the_operator_returns_the_same_with_and_without_a_dispatch_mode(device, fusion):
+    call = small_call(fusion, device, BF16).mapped(lambda t: t.mT.contiguous().mT, ["x"])
+    arguments = leaves(operator_calls(call)[NORM], True)
+    with torch.no_grad(), kernels_must_run():
+        direct = NORM(*arguments)
+        with OurCalls() as mode:
+            dispatched = NORM(*arguments)
+    assert NORM in mode.arguments
+    assert [(t.stride(), t.requires_grad) for t in direct] == [
+        (t.stride(), False) for t in dispatched
+    ]
+    compare.assert_same_bits(dict(enumerate(direct)), dict(enumerate(dispatched)))
+
+
 def test_backward_outputs_never_alias(device):
     arguments = list(operator_calls(small_call("add_rms", device))[BACKWARD])
     names = [argument.name for argument in BACKWARD._schema.arguments]
