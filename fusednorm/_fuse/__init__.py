@@ -1,8 +1,9 @@
 """`fuse`: a model's norms and their neighbours, rewritten into single calls of ours.
 
 blocks.py finds the blocks and capture.py hands them to Dynamo. In each graph, norms.py turns each
-norm into a `Site`, views.py clears the way, growth.py tries rules.py on the regions around it, and
-rewrite.py checks the result and puts it in. layout.py keeps the channels last around it.
+norm into a `Site`, with inline.py for those that are written out. views.py clears the way,
+growth.py tries rules.py on the regions around it, and rewrite.py checks the result and puts it in.
+layout.py keeps the channels last around it.
 """
 
 from typing import Any

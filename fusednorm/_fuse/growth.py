@@ -18,10 +18,9 @@ from .._op.signature import KERNEL_DTYPES, Call
 from .._torch.dynamo import always_equal, value
 from . import regions, rules
 from .nodes import erase_unused, facts, is_cast
-from .regions import Trial, agree, is_natural, order_of
+from .regions import EXACT, Trial, agree, is_natural, order_of
 from .site import Joined, Operand, Site
 
-_EXACT = 1e-12
 _CONVOLUTIONS = [
     getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)
 ]
@@ -58,7 +57,7 @@ def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
         for operands, options, view in guesses:
             y = {"x": Operand((site.end,))}
             alone = Site(Call(value(end), dim=dim, **options), operands | y, end, view=view)
-            if agree(alone.evaluate(trial, _after_the_norm)[0], expected, _EXACT):
+            if agree(alone.evaluate(trial, _after_the_norm)[0], expected, EXACT):
                 options |= {"step_dtype": None} if operands or options else {}
                 options["out_dtype"] = value(end).dtype
                 return site.grown(region, operands, options, end=end, view=view or site.view)
@@ -155,7 +154,7 @@ def backwards(site: Site) -> Site:
             if not all(node in trial.values for each in operands.values() for node in each.nodes):
                 continue
             alone = Site(Call(value(end), dim=site.spec.dim, **options), operands, site.end)
-            if agree(alone.evaluate(trial, _before_the_norm)[0], expected, _EXACT):
+            if agree(alone.evaluate(trial, _before_the_norm)[0], expected, EXACT):
                 is_plain = len(operands) == 2 and options.keys() == {"summed_dtype"}
                 options = options if is_plain else options | {"step_dtype": None}
                 summed = end if "residual" in operands else None

@@ -16,6 +16,7 @@ from .._patch import marks
 from .._patch.findings import Findings, Kind
 from .._patch.formula import evaluate
 from .._torch.dynamo import hints, value
+from .inline import norm_ending_in
 from .nodes import OPAQUE, erase_unused, is_served, written_after
 from .regions import lies_in_rows
 from .site import Operand, Site
@@ -39,6 +40,8 @@ def lift(graph: Graph, known: dict[str, Findings], uses_inductor: bool) -> list[
             _attach(_from_operator(node))
         elif node.op == "call_function" and node.target in _TORCHS:
             _attach(_from_torch(node))
+        elif found := norm_ending_in(node):
+            _attach(_site(node, found[0], x=found[1]))
     return [node for node in graph.nodes if "site" in node.meta]
 
 
@@ -46,7 +49,8 @@ def _attach(site: Site | None) -> None:
     if site is None or not all(map(is_served, [site.end, *site.inputs])):
         return
     node, inputs = site.end, site.end.all_input_nodes
-    node.target, node.args, node.kwargs = _stand_in, tuple(site.inputs), {}
+    node.op, node.target = "call_function", _stand_in
+    node.args, node.kwargs = tuple(site.inputs), {}
     node.meta |= {"site": site, "fusednorm": OPAQUE}
     _erase_ancestors(inputs)
 

@@ -1,6 +1,6 @@
 """Runs of cheap operations beside a norm, and their values on random numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ..functional import _dropout
 from . import nodes
 from .nodes import ACTIVATIONS, facts, memories
 
+EXACT = 1e-12  # In float64.
 _MOST_NODES = 48
 _SMALL = 5
 
@@ -33,15 +34,18 @@ def after(start: Node) -> list[tuple[list[Node], Node]]:
     return found[::-1]
 
 
-def before(end: Node) -> list[list[Node]]:
-    """The full-size, elementwise regions that serve `end` alone, the largest first."""
+def before(end: Node, admits: Callable[[Node], bool] | None = None) -> list[list[Node]]:
+    """The regions that serve `end` alone, the largest first; by default, elementwise ones."""
+
+    def is_elementwise(node: Node) -> bool:
+        return is_like(node, end) and facts(node).is_polynomial and not facts(node).moves
+
     region: list[Node] = []
     found, candidates = [], [end]
     while candidates and len(region) < _MOST_NODES:
         node = candidates.pop(candidates.index(max(candidates)))
         is_private = node is end or set(node.users) <= set(region)
-        is_simple = facts(node).is_polynomial and not facts(node).moves
-        if node not in region and is_private and is_like(node, end) and is_simple:
+        if node not in region and is_private and (admits or is_elementwise)(node):
             region.insert(0, node)
             found.append(list(region))
             candidates += node.all_input_nodes

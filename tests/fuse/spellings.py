@@ -1,4 +1,4 @@
-"""Shapes, and the ways in which models write a rotation."""
+"""Shapes, and the ways in which models write a norm and a rotation."""
 
 import torch
 
@@ -7,6 +7,19 @@ from tests.fuse.checks import WIDTH
 X, SAMPLE, VECTOR = (2, 6, WIDTH), (2, 1, WIDTH), (2, WIDTH)
 HEADS, TABLE, PAIRS = (2, 6, 3, WIDTH), (6, 1, WIDTH), (6, 1, WIDTH // 2)
 IMAGE = (2, WIDTH, 4, 6)
+
+
+def mean_square(x):
+    return x.pow(2).mean(-1, keepdim=True)
+
+
+def rms(x, eps=1e-6):
+    return x * torch.rsqrt(mean_square(x) + eps)
+
+
+def centred(x):
+    deviation = x - x.mean(-1, keepdim=True)
+    return deviation / torch.sqrt(mean_square(deviation) + 1e-12)
 
 
 def halves(y):

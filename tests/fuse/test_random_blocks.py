@@ -6,12 +6,16 @@ import pytest
 import torch.nn.functional as F
 
 from tests.fuse.checks import WIDTH, check
-from tests.fuse.spellings import (
-    neighbours,
-    rotated,
-)
+from tests.fuse.spellings import centred, neighbours, rms, rotated
 from tests.support.calls import BF16, FP32
 
+NORMS = [
+    lambda m, h, t: m.ln(h),
+    lambda m, h, t: m.llama(h),
+    lambda m, h, t: m.rms(h),
+    lambda m, h, t: rms(h.float()).to(h.dtype),
+    lambda m, h, t: centred(h),
+]
 STEPS = [
     lambda m, h, t: h + t["other"],
     lambda m, h, t: t["other"] + h * t["sample"],
@@ -27,14 +31,14 @@ STEPS = [
     lambda m, h, t: rotated(h, t["cos"], t["sin"]),
     lambda m, h, t: rotated(h, t["sin"], t["cos"], neighbours),
     lambda m, h, t: h + t["earlier"],
-    *[lambda m, h, t: m.ln(h), lambda m, h, t: m.llama(h), lambda m, h, t: m.rms(h)] * 2,
+    *NORMS,
 ]
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_blocks(device, seed):
     choose = random.Random(seed)
-    steps = [*choose.choices(STEPS, k=3), choose.choice(STEPS[-3:]), *choose.choices(STEPS, k=4)]
+    steps = [*choose.choices(STEPS, k=3), choose.choice(NORMS), *choose.choices(STEPS, k=4)]
     kept, earlier = choose.sample(range(8), choose.randint(0, 2)), choose.randrange(8)
 
     def block(m, h, *others):
