@@ -26,7 +26,7 @@ ARITHMETIC = {"add", "sub", "rsub", "mul", "neg", "addcmul"}
 ACTIVATIONS = {"silu", "relu", "leaky_relu", "gelu", "sigmoid"}
 _CUTS = {"slice", "select", "unbind", "split", "split_with_sizes"}
 _MOVES = {"view", "unsafe_view", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze"}
-_MOVES |= {*_CUTS, "cat", "stack", "flip"}
+_MOVES |= {*_CUTS, "cat", "stack", "flip", "roll"}
 _MOVES |= {"copy", "empty_like", "zeros_like", "view_as_complex", "view_as_real", "complex"}
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double"}
 _DTYPES = (*KERNEL_DTYPES, torch.float64, torch.complex64, torch.complex128)
@@ -114,21 +114,24 @@ def _observe(node: Node) -> Facts:
             call(node, values)
     writes = {stand_ins[memory][0] for memory in recorder.written if memory in stand_ins}
     is_sized = len(tensors) < len(values)
-    is_hidden = _hides_something(node, {name for name, *_ in recorder.calls}, is_sized)
+    is_hidden = _hides_something(node, recorder.calls, is_sized)
     return Facts(recorder.calls + OPAQUE.calls * is_hidden, writes)
 
 
-def _hides_something(node: Node, names: set[str], takes_symbols: bool) -> bool:
+def _hides_something(node: Node, calls: list, takes_symbols: bool) -> bool:
     """Whether it does what its values at one size and in one dtype would not show."""
     inputs, results = _tensors(*node.all_input_nodes), _tensors(node)
+    names = {name for name, *_ in calls}
+    rolled = [(*args, None)[2] or range(args[0].dim()) for name, args, _ in calls if name == "roll"]
     is_odd = any(t.dtype not in _DTYPES or t.device != inputs[0].device for t in results)
     is_detached = any(t.requires_grad for t in inputs) and not all(t.requires_grad for t in results)
     cuts = names & _CUTS or node.target in (operator.getitem, operator.setitem)
     return bool(
         is_odd
         or (is_detached and not names)
-        or (takes_symbols and not names & _MOVES)  # They would be taken for constants.
+        or (takes_symbols and not names & _MOVES - {"roll"})  # They would be taken for constants.
         or (cuts and len({*map(varying, inputs + results)}) > 1)  # It may span all only now.
+        or any(not isinstance(inputs[0].shape[dim], int) for dims in rolled for dim in dims)
         or not (results or node.target is operator.setitem)
     )
 

@@ -85,6 +85,9 @@ def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
             )
             options = {"interleaved": interleaved, "head_size": head * (head != site.width)}
             yield {"cos": cos, "sin": sin}, options
+            if repeats == 1 and len(tables) == 2:
+                signed = Operand(sin.nodes, functools.partial(_unsigned, interleaved))
+                yield {"cos": cos, "sin": signed}, options
 
 
 def rotation_by_matrices(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
@@ -120,6 +123,13 @@ def _table(read: Callable, repeats: int, interleaved: bool, table: Tensor) -> Te
         return read(table)
     # Autocast refuses to stack some dtypes.
     return read(table).repeat_interleave(2, -1) if interleaved else read(table).tile((2,))
+
+
+def _unsigned(interleaved: bool, sin: Tensor) -> Tensor:
+    """For code that only swaps each pair, and keeps the minus sign in its table."""
+    result, half = sin.clone(), sin.shape[-1] // 2
+    result[..., slice(0, None, 2) if interleaved else slice(half)] *= -1
+    return result
 
 
 def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:

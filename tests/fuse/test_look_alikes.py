@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.fuse.checks import WIDTH, Block, check, fused_and_original
+from tests.fuse.checks import WIDTH, Block, assert_no_worse, check, fused_and_original
 from tests.fuse.spellings import HEADS, IMAGE, SAMPLE, TABLE, X, halves, rotated
 from tests.support.calls import BF16
 from tests.support.launches import kernels_must_run
@@ -114,6 +114,18 @@ def test_a_scale_is_read_before_it_is_overwritten(device):
     inputs = [torch.randn(shape, device=device) for shape in (X, SAMPLE, SAMPLE)]
     with torch.no_grad(), kernels_must_run():
         torch.testing.assert_close(fused(*inputs), original(*inputs))
+
+
+@pytest.mark.parametrize(
+    "roll",
+    [lambda y: y.roll(WIDTH, 1), lambda y: y.roll(y.shape[1], 2)],
+    ids=["along the tokens", "by their number"],
+)
+def test_a_roll_that_does_nothing_at_one_length(device, roll):
+    fused, original, _ = fused_and_original(Block(lambda m, x, a: roll(m.ln(x)) * a), device)
+    for tokens in (5, WIDTH, 7):
+        inputs = [torch.randn(shape, device=device) for shape in ((2, tokens, WIDTH), SAMPLE)]
+        assert_no_worse(fused, original, inputs)
 
 
 def test_the_sum_is_no_operand_of_its_own_norm(device):

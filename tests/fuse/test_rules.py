@@ -116,6 +116,18 @@ FUSED = {
         [HEADS, TABLE, TABLE],
         "layer_norm_rope",
     ),
+    "signed sine, rolled": (
+        lambda m, x, *t: rotated(m.rms(x), *t, lambda y: y.roll(WIDTH // 2, -1)),
+        [HEADS, TABLE, TABLE],
+        "rms_norm_rope",
+    ),
+    "signed sine, flipped": (
+        lambda m, x, *t: rotated(
+            m.rms(x), *t, lambda y: y.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        ),
+        [HEADS, TABLE, TABLE],
+        "rms_norm_rope",
+    ),
     "halves": (lambda m, x, *t: by_halves(m.rms(x), *t), [HEADS, PAIRS, PAIRS], "rms_norm_rope"),
     "complex": (lambda m, x, *t: by_complex(m.rms(x), *t), [HEADS, PAIRS, PAIRS], "rms_norm_rope"),
     "matrices": (
