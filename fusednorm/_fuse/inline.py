@@ -4,6 +4,8 @@ The code may have one square root. If what is under it is the variance plus eps,
 rational function, and agreeing with the formula on random numbers proves that it is the formula.
 """
 
+import contextlib
+
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -12,7 +14,7 @@ from .._op import reference
 from .._op.signature import KERNEL_DTYPES, Call
 from .._torch.dynamo import always_equal, tree_leaves, value
 from . import regions
-from .nodes import ARITHMETIC, facts, is_served
+from .nodes import ARITHMETIC, facts, is_served, memories
 from .regions import EXACT, Trial, agree
 
 _REDUCTIONS = {"mean", "sum", "var", "var_mean"}
@@ -29,13 +31,23 @@ def norm_ending_in(end: Node) -> tuple[Call, Node] | None:
         roots = [node for node in region for call in facts(node).calls if _is_root(*call[:2])]
         if len(leaves) != 1 or len(roots) != 1 or not is_served(x := leaves[0]):
             continue
-        width = value(end).shape[-1]
-        fits = isinstance(width, int) and always_equal(value(x).shape, value(end).shape)
-        if fits and not regions.conflict(region, None):
-            trial = Trial(region, torch.float64, width)
-            if spec := _matching(trial, x, roots[0].all_input_nodes[0], end):
-                return spec, x
+        if _can_replace(region, x, end):
+            with contextlib.suppress(Exception):  # Such as a lack of memory.
+                trial = Trial(region, torch.float64, value(x).shape[-1])
+                if spec := _matching(trial, x, roots[0].all_input_nodes[0], end):
+                    return spec, x
     return None
+
+
+def _can_replace(region: list[Node], x: Node, end: Node) -> bool:
+    shape, graph = value(x).shape, end.graph
+    if not (shape and isinstance(shape[-1], int) and always_equal(shape, value(end).shape)):
+        return False
+    # Backward would keep x, which the original may not have, and the caller may yet modify it.
+    [output] = graph.find_nodes(op="output")
+    shared = [*graph.find_nodes(op="placeholder"), *output.all_input_nodes]
+    taken = memories(end, *shared) if value(end).requires_grad else memories(end)
+    return not (memories(x) & taken or regions.conflict(region, None))
 
 
 def _may_be_part(node: Node) -> bool:

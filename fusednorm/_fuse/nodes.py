@@ -29,6 +29,7 @@ _MOVES = {"view", "unsafe_view", "expand", "permute", "transpose", "t", "squeeze
 _MOVES |= {*_CUTS, "cat", "stack", "flip", "roll"}
 _MOVES |= {"copy", "empty_like", "zeros_like", "view_as_complex", "view_as_real", "complex"}
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double"}
+_LIBRARIES = ("torch", "_operator", "builtins", "einops")
 _DTYPES = (*KERNEL_DTYPES, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -126,8 +127,12 @@ def _hides_something(node: Node, calls: list, takes_symbols: bool) -> bool:
     is_odd = any(t.dtype not in _DTYPES or t.device != inputs[0].device for t in results)
     is_detached = any(t.requires_grad for t in inputs) and not all(t.requires_grad for t in results)
     cuts = names & _CUTS or node.target in (operator.getitem, operator.setitem)
+    home = getattr(node.target, "__module__", None) or "torch"
+    # What `allow_in_graph` lets in may have a derivative of its own.
+    is_foreign = home.partition(".")[0] not in _LIBRARIES or home.startswith("torch._dynamo")
     return bool(
         is_odd
+        or is_foreign
         or (is_detached and not names)
         or (takes_symbols and not names & _MOVES - {"roll"})  # They would be taken for constants.
         or (cuts and len({*map(varying, inputs + results)}) > 1)  # It may span all only now.

@@ -127,9 +127,8 @@ def _table(read: Callable, repeats: int, interleaved: bool, table: Tensor) -> Te
 
 def _unsigned(interleaved: bool, sin: Tensor) -> Tensor:
     """For code that only swaps each pair, and keeps the minus sign in its table."""
-    result, half = sin.clone(), sin.shape[-1] // 2
-    result[..., slice(0, None, 2) if interleaved else slice(half)] *= -1
-    return result
+    places = torch.arange(sin.shape[-1], device=sin.device)
+    return torch.where(places % 2 == 0 if interleaved else places < len(places) // 2, -sin, sin)
 
 
 def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:

@@ -9,10 +9,14 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import fusednorm
-from tests.fuse.checks import WIDTH, Block, Layer, assert_no_worse, fused_and_original
+from tests.fuse.checks import WIDTH, Block, Layer, assert_no_worse, check, fused_and_original
 from tests.patch import norms
 from tests.support.calls import BF16
 from tests.support.launches import kernels_must_run
@@ -157,6 +161,20 @@ def test_checkpointing_around_a_block(device, reentrant):
         grads.append([leaf.grad, *(p.grad for p in model.parameters())])
     assert_close(*grads, rtol=1e-3, atol=1e-3)
     assert adds(fused, x.requires_grad_()) == 1
+
+
+def test_a_signed_sine_inside_a_selective_checkpoint(device):
+    def saves_everything():
+        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+    def block(m, *inputs):
+        def rotate(x, cos, sin):
+            return (y := m.llama(x)) * cos + y.roll(WIDTH // 2, -1) * sin
+
+        return checkpoint(rotate, *inputs, use_reentrant=False, context_fn=saves_everything)
+
+    report = check(block, [(2, 6, WIDTH), (6, WIDTH), (6, WIDTH)], device)
+    assert report.fused == {"rms_norm_rope": 1}
 
 
 def test_checkpointing_inside_a_block(device):

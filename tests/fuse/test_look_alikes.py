@@ -43,7 +43,23 @@ def without_gradients_between(m, x, a):
     return product + x
 
 
+class ClipsItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-1e4, 1e4)
+
+
+@torch.compiler.allow_in_graph
+def clipping(x):
+    return ClipsItsGradient.apply(x)
+
+
 LOOK_ALIKES = {
+    "own derivative": (lambda m, x, r: m.ln(clipping(x + r)), [X, X]),
     "flipped sign": (
         lambda m, x, *t: rotated(m.rms(x), *t, lambda y: -halves(y)),
         [HEADS, TABLE, TABLE],
