@@ -7,11 +7,12 @@
 namespace fusednorm {
 
 // What a row kernel is compiled for, apart from its stages.
-template <class P, unsigned kAccess, int kVectorCount>
+template <class P, unsigned kAccessBits, int kVectorCount>
 struct AccessTraits {
   using Pack = P;
   using Vector = typename P::Vector;
   static constexpr int N = P::kSize, kVectors = kVectorCount;
+  static constexpr unsigned kAccess = kAccessBits;
   static constexpr bool kIsUnaligned = kAccess & kUnaligned, kIsStreaming = kAccess & kStreaming,
                         kIsOffset = kAccess & kOffset, kIsSmall = kAccess & kSmall,
                         kIsSegmented = kAccess & kSegmented, kIsTransposed = kAccess & kTransposed,

@@ -183,11 +183,17 @@ struct Quantisation {
   bool e5m2 = false;  // Else e4m3.
 };
 
+// Each of the first `blocks` blocks starts the tile of x that lies `lead` further on its way to L2.
+struct Lookahead {
+  uint32_t blocks = 0, lead = 0, tile_bytes = 0;
+};
+
 struct ForwardParams : KernelParams {
   Rounding rounding;
   uint32_t cold_blocks = 0;  // The first blocks, which prefetch the weight and bias.
   Operand out, summed;
   Quantisation quantisation;
+  Lookahead lookahead;
 };
 
 // Sums over rows that backward gathers for each column, with g the gradient of n * weight + bias.

@@ -85,6 +85,12 @@ inline constexpr const char* kAccessNames[] = {
     "in_phase",  "small",     "channels_last",  "segmented", "transposed"};
 constexpr unsigned kGeneral = kUnaligned | kRowParameters;
 
+// Whether a forward row kernel takes a Lookahead. In the others, its instructions would cost more
+// than it gains.
+FUSEDNORM_INLINE constexpr bool looks_ahead(unsigned stages, unsigned access) {
+  return !(stages & ~(kAdd | kGate)) && !(access & (kUnaligned | kTransposed));
+}
+
 enum class Family {
   kRowForward,
   kRowBackward,

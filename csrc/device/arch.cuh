@@ -170,6 +170,14 @@ FUSEDNORM_DEVICE void touch([[maybe_unused]] void* target, [[maybe_unused]] cons
 #endif
 }
 
+// A hint for whole aligned vectors, which only sm_90 and newer take.
+FUSEDNORM_DEVICE void bring_to_l2([[maybe_unused]] const char* start,
+                                  [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+#endif
+}
+
 FUSEDNORM_DEVICE void end_copy_batch() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -27,6 +27,7 @@ struct Problem {
   bool one_group = true;    // Backward: no scale of either kind, and rows go in the output's order.
   bool in_phase = false;    // Backward: flat rows of every input are as misaligned as grad_x's.
   bool is_starved = false;  // As DeviceFacts::is_starved.
+  int64_t dense_row_bytes = 0;  // Forward: of x, if its rows are whole vectors, back to back.
   int transposed_streams = 0;
   int piece_bytes = 0;    // Columns: of x, in one access.
   int least_threads = 1;  // Per row: a power of two up to a warp.
@@ -45,6 +46,7 @@ struct Plan {
   int stream_bytes = 0;      // Of one stream in one warp's stage.
   uint32_t blocks = 0;       // Not counting a cluster's ranks or a row's segments.
   uint32_t cold_blocks = 0;  // Forward: those that prefetch the weight and bias.
+  Lookahead lookahead = {};  // Forward.
   uint32_t slices = 0;       // Backward: blocks per group.
   Crew crews[2] = {};        // Backward: which rows those take.
   uint32_t segments = 1;     // Backward: of each row.

@@ -36,6 +36,12 @@ FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Redu
   return moments;
 }
 
+FUSEDNORM_DEVICE void look_ahead(const ForwardParams& p) {
+  const auto [blocks, lead, tile_bytes] = p.lookahead;
+  if (blockIdx.x >= blocks || thread_in_block() > 0 || blockIdx.y > 0) return;
+  arch::bring_to_l2(p.x.data + uint64_t{blockIdx.x + lead} * tile_bytes, tile_bytes);
+}
+
 template <class Row, unsigned kStages>
 FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
 row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
@@ -55,6 +61,7 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
 
   arch::wait_for_previous_kernel(), arch::admit_next_kernel();
   for_each_input([&](const Operand& operand) { row.fetch(operand); });
+  if constexpr (looks_ahead(kStages, Row::kAccess)) look_ahead(p);
   const Parameter<Row> weight(p, row, p.weight, kWeightPrefetch),
       bias(p, row, p.bias, kBiasPrefetch);
   if (blockIdx.x < p.cold_blocks) weight.prefetch(), bias.prefetch();

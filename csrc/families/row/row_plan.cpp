@@ -141,6 +141,8 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const int64_t tiles = ceil_div(problem.group_rows, tile.rows);
   if (is_forward(problem)) {
     plan.blocks = tiles, plan.cold_blocks = cold_blocks(tile, device);
+    if (looks_ahead(problem.stages, problem.access))
+      plan.lookahead = preferred_lookahead(problem, tile, device);
     return;
   }
   const int64_t groups = problem.rows / problem.group_rows;

@@ -131,7 +131,7 @@ double backward_cost(const Problem& problem, const Tile& tile, bool wide) {
   const double time = work / std::sqrt(warps) / kUsable[tile.cluster];
   // Two rows in a block halve the partial sums, which matters less where arithmetic is the limit.
   const bool alone = 2 * tile.threads > kMaxBackwardThreads;
-  if (!problem.is_offset()) return time + (alone ? 0.3 : 0);
+  if (!problem.is_offset()) return time + (alone && !problem.is_starved ? 0.3 : 0);
   return time + (alone ? 0.1 : 0) + 0.02 * tile.cluster + 12.0 / tile.threads;
 }
 
@@ -174,8 +174,9 @@ int blocks_for(const Problem& problem, const Tile& tile, int units) {
   const bool is_slow = problem.is_starved ? rotates || problem.is_offset()
                                           : rotates && backward_work(problem, tile) > 1.3;
   if (is_slow && tile.cluster == 1) return std::gcd(units, 4);
+  const int least = problem.is_starved ? kWarpSize : 8;
   const bool halves = problem.is_odd() ? tile.threads > kWarpSize && tile.threads <= 128
-                                       : tile.threads >= 8 && tile.threads <= 64;
+                                       : tile.threads >= least && tile.threads <= 64;
   return halves && tile.cluster == 1 && units % 2 == 0 ? 2 : 1;
 }
 
@@ -219,7 +220,8 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
   const int units = units_per_step(problem, *tile, unit_bytes);
   tile->blocks_per_multiprocessor = blocks_for(problem, *tile, units);
   tile->rows = units / tile->blocks_per_multiprocessor * unit_rows;
-  tile->stages = !problem.is_offset() && units * unit_bytes <= 28 * 1024 ? 3 : 2;
+  const int small_step = (problem.is_starved && !problem.stages ? 32 : 28) * 1024;
+  tile->stages = !problem.is_offset() && units * unit_bytes <= small_step ? 3 : 2;
   return tile;
 }
 
@@ -269,6 +271,19 @@ uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device) {
   return tile.cluster == 1 ? 2 * device.multiprocessors : 0;
 }
 
+// An x that fits in L2 has usually just been written there.
+Lookahead preferred_lookahead(const Problem& problem, const Tile& tile, const DeviceFacts& device) {
+  constexpr float kLeadCycles = 1600.f;
+  constexpr uint32_t kMostHintBytes = (1 << 20) - kVectorBytes;  // The instruction has 16 bits.
+  if (!problem.is_starved || problem.rows * problem.dense_row_bytes <= device.l2_bytes) return {};
+  const auto tile_bytes = static_cast<uint32_t>(tile.rows * problem.dense_row_bytes);
+  if (tile_bytes > kMostHintBytes) return {};
+  const uint32_t whole_tiles = problem.rows / tile.rows;
+  const uint32_t lead =
+      std::ceil(kLeadCycles * device.bytes_per_cycle * device.multiprocessors / tile_bytes);
+  return {whole_tiles - std::min(lead, whole_tiles), lead, tile_bytes};
+}
+
 Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,
                     const DeviceFacts& device) {
   // How much of the peak bandwidth is reached, and the age of a reading of the others' progress.
@@ -283,13 +298,16 @@ Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,
       backward_work(problem, tile) > 1.35 * filled(kMaxBackwardThreads, tile.threads);
   if (tile.cluster > 1 && problem.stages & kCentre && !mixed && padded) return {};
   if (tile.cluster > (mixed ? 4 : kMaxCluster)) return {};
-  // On a starved device, these kernels do not keep up with memory anyway.
-  const int most_cluster = problem.stages & kCentre ? 1 : 2;
-  if (problem.is_starved && (tile.threads < kWarpSize || tile.cluster > most_cluster)) return {};
+  // On a starved device, only a plain RMSNorm with the most elements to a thread makes up the time
+  // that it idles. The others may lead twice as far, and the slowest run freely.
+  const bool is_light = !problem.stages && !mixed && tile.vectors == kMostHeldVectors;
+  const bool is_slow = problem.streams > 2 || (problem.stages && tile.vectors == 2);
+  if (problem.is_starved && (is_slow || tile.cluster > (is_light ? 2 : 1))) return {};
+  const float slack_cycles = kReadingCycles * (problem.is_starved && !is_light ? 2 : 1);
   const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
                       tile.cluster * size_of(problem.format) * (problem.streams + 1);
   const float step_cycles = bytes / (kEfficiency * device.bytes_per_cycle);
-  return {step_cycles / 2, kReadingCycles / step_cycles, tile.threads <= kWarpSize};
+  return {step_cycles / 2, slack_cycles / step_cycles, tile.threads <= kWarpSize};
 }
 
 }  // namespace fusednorm

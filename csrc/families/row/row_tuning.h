@@ -28,6 +28,7 @@ Tile for_short_groups(const Problem& problem, Tile tile, const DeviceFacts& devi
 bool suits_registers(const Problem& problem, const Tile& tile);                       // Forward.
 bool suits_one_block(const Problem& problem, const Tile& tile);                       // Backward.
 uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device);
+Lookahead preferred_lookahead(const Problem& problem, const Tile& tile, const DeviceFacts& device);
 
 // For a persistent kernel whose blocks each take about `steps` tiles.
 Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,

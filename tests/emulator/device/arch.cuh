@@ -27,6 +27,7 @@ inline float rsqrtf(float x) { return static_cast<float>(1.0 / std::sqrt(double{
 
 namespace arch {
 
+using emulator::bring_to_l2;
 using emulator::end_copy_batch;
 using emulator::sync_block;
 using emulator::wait_for_copies;
