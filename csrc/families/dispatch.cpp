@@ -190,16 +190,6 @@ bool varies_by_row(const Operand& operand) {
   return operand.row_strides[0] || operand.row_strides[1] || operand.row_strides[2];
 }
 
-// Zero unless the rows are whole aligned vectors, back to back in the order of their numbers.
-int64_t dense_row_bytes(const Operand& x, const Shape& shape) {
-  const int64_t bytes = int64_t{shape.width} * size_of(x.dtype);
-  const int64_t inner = shape.inner.value, middle = shape.middle.value;
-  const bool dense = x.row_strides[2] == bytes &&
-                     (middle == 1 || x.row_strides[1] == inner * bytes) &&
-                     (middle * inner == shape.rows || x.row_strides[0] == middle * inner * bytes);
-  return dense && moves_in_vectors(x, x.column_stride, kVectorBytes) ? bytes : 0;
-}
-
 // Whether each row of a flat `input` starts as far into an aligned vector, of any format, as that
 // of the dense `output` does.
 bool in_phase(const Operand& input, const Operand& output, int width) {
@@ -270,7 +260,8 @@ std::optional<Plan> plan_forward(ForwardParams& p, bool contiguous_rows, int dev
   if (varies_by_row(p.weight) || varies_by_row(p.bias)) problem.access = kRowParameters;
   problem.group_rows = p.shape.rows;
   problem.main_streams = p.residual || p.gate ? 2 : 1;
-  problem.dense_row_bytes = dense_row_bytes(p.x, p.shape);
+  if (has_dense_rows(p.x, p.shape, 1) && moves_in_vectors(p.x, p.x.column_stride, kVectorBytes))
+    problem.dense_row_bytes = int64_t{p.shape.width} * size_of(p.x.dtype);
   const auto plan = plan_call(
       problem, p, [&](auto visit) { for_each(p, {}, visit); },
       [&](auto visit) { visit(p.out), visit(p.summed); }, p.rounding,

@@ -4,6 +4,18 @@
 
 namespace fusednorm {
 
+bool has_dense_rows(const Operand& operand, const Shape& shape, uint32_t group_rows) {
+  const uint32_t inside[] = {shape.rows, shape.middle.value * shape.inner.value, shape.inner.value,
+                             1};
+  for (int dim = 0; dim < kRowDims; ++dim) {
+    const int64_t groups = inside[dim + 1] / group_rows;
+    if (inside[dim] > inside[dim + 1] &&
+        operand.row_strides[dim] != groups * shape.width * size_of(operand.dtype))
+      return false;
+  }
+  return true;
+}
+
 void cover(Problem& problem) {
   constexpr unsigned kNeeds = kUnaligned | kStreaming | kRowParameters;
   const unsigned allowed = kNeeds | (problem.plain_parameters ? kPlainParameters : 0u) |

@@ -68,6 +68,9 @@ bool sum_into_gradients(BackwardParams& p, const Plan& plan);
 // Fills in a job for each gradient that needs one, and returns how many there are.
 unsigned plan_finalize(const BackwardParams& p, FinalizeParams& finalize);
 
+// Whether the operand has one row for each group of the shape's rows, back to back in their order.
+bool has_dense_rows(const Operand& operand, const Shape& shape, uint32_t group_rows);
+
 // Gives the problem the stages, access and format of the leanest kernels that can serve it.
 void cover(Problem& problem);
 // The variant with exactly those and this many vectors, or a negative number.

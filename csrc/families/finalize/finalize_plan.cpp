@@ -33,20 +33,6 @@ const Operand& gradient_of(const BackwardParams& p, int sum) {
   return sum == kNormedSum ? p.grad.weight : p.grad.bias;
 }
 
-// Whether the gradient is dense, with a row for each group and in their order.
-bool follows_groups(const Operand& gradient, const BackwardParams& p) {
-  const Shape& shape = p.shape;
-  const uint32_t inside[] = {shape.rows, shape.middle.value * shape.inner.value, shape.inner.value,
-                             1};
-  for (int dim = 0; dim < kRowDims; ++dim) {
-    const int64_t groups = inside[dim + 1] / p.partials.group_rows;
-    if (inside[dim] > inside[dim + 1] &&
-        gradient.row_strides[dim] != groups * shape.width * size_of(gradient.dtype))
-      return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 bool sum_into_gradients(BackwardParams& p, const Plan& plan) {
@@ -62,7 +48,7 @@ bool sum_into_gradients(BackwardParams& p, const Plan& plan) {
     const Operand& gradient = gradient_of(p, sum);
     const int pitch = p.shape.width / (sizeof(float) / size_of(gradient.dtype));
     const bool pitches_differ = plan.blocks > 1 && direct.pitch && direct.pitch != pitch;
-    if (pitches_differ || !follows_groups(gradient, p)) return false;
+    if (pitches_differ || !has_dense_rows(gradient, p.shape, p.partials.group_rows)) return false;
     direct.sums[sum] = reinterpret_cast<float*>(gradient.data);
     direct.dtypes[sum] = gradient.dtype, direct.pitch = pitch;
   }
