@@ -123,6 +123,11 @@ FUSEDNORM_INLINE constexpr int transposed_vector_pitch(int vector_size, int colu
          kTransposedPieceBytes;
 }
 
+// Each of the first `blocks` blocks starts the tile of x that lies `lead` further on its way to L2.
+struct Lookahead {
+  uint32_t blocks = 0, lead = 0, tile_bytes = 0;
+};
+
 // How a persistent block that runs ahead of the others is held back.
 struct Pace {
   float cycles = 0.f;         // To idle for each step of lead.
@@ -154,6 +159,9 @@ struct KernelHeader {
   Shape shape;
   Tile tile;
   SharedLayout shared;
+  // Forward reads these two as it starts, when one more constant cache miss would delay the call.
+  uint32_t cold_blocks = 0;  // The first blocks, which prefetch the weight and bias.
+  Lookahead lookahead;
   Pace pace;
   Options options;
   int rotary_width = 0;
@@ -183,17 +191,10 @@ struct Quantisation {
   bool e5m2 = false;  // Else e4m3.
 };
 
-// Each of the first `blocks` blocks starts the tile of x that lies `lead` further on its way to L2.
-struct Lookahead {
-  uint32_t blocks = 0, lead = 0, tile_bytes = 0;
-};
-
 struct ForwardParams : KernelParams {
   Rounding rounding;
-  uint32_t cold_blocks = 0;  // The first blocks, which prefetch the weight and bias.
   Operand out, summed;
   Quantisation quantisation;
-  Lookahead lookahead;
 };
 
 // Sums over rows that backward gathers for each column, with g the gradient of n * weight + bias.

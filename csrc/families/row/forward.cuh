@@ -61,13 +61,13 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
 
   arch::wait_for_previous_kernel(), arch::admit_next_kernel();
   for_each_input([&](const Operand& operand) { row.fetch(operand); });
-  if constexpr (looks_ahead(kStages, Row::kAccess)) look_ahead(p);
   const Parameter<Row> weight(p, row, p.weight, kWeightPrefetch),
       bias(p, row, p.bias, kBiasPrefetch);
   if (blockIdx.x < p.cold_blocks) weight.prefetch(), bias.prefetch();
   stages.each([&](auto& stage) { stage.prefetch(p, row); });
   End::prefetch(p, row, 0);
   arch::end_copy_batch();
+  if constexpr (looks_ahead(kStages, Row::kAccess)) look_ahead(p);
   RowReducer reducer(p);
   reducer.connect();
   arch::wait_for_copies(0);
