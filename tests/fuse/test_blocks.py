@@ -54,6 +54,24 @@ def test_it_rewrites_and_reports_on_the_fallback():
     assert report.fused == {"add_rms_norm": 1}
 
 
+class Twins(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right, self.norm = Layer(), Layer(), nn.LayerNorm(WIDTH)
+
+    def forward(self, x):
+        return self.norm(self.left(x) + self.right(x))
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_listing_a_lone_module_makes_it_the_block(listed):
+    module, x = Twins(), torch.randn(2, WIDTH)
+    expected = module(x)
+    report = fusednorm.fuse(nn.ModuleList([module]) if listed else module)
+    assert_close(module(x), expected)
+    assert ("add_layer_norm" in report.fused) == listed
+
+
 def test_the_model_stays_the_same_and_unpatch_undoes_it(device):
     fused, original, _, x = stack(device)
     assert (repr(fused), list(fused.state_dict())) == (repr(original), list(original.state_dict()))
