@@ -6,11 +6,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import fusednorm
 from tests.stored import write
 from tests.support.launches import kernels_must_run, recorded_launches
 
 every_format = pytest.mark.parametrize(
     "folder", sorted(Path(__file__).parent.glob("format*")), ids=lambda folder: folder.name
+)
+reads_archives = pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="this torch cannot read a later one's archive"
 )
 
 
@@ -38,15 +42,13 @@ def test_state_dicts_load(device, folder):
 
 
 @every_format
-@pytest.mark.skipif(
-    torch.__version__ < "2.9", reason="this torch cannot read a later one's archive"
-)
+@reads_archives
 def test_an_exported_program_runs_and_trains(device, folder):
     from torch.export.passes import move_to_device_pass
 
     stored = torch.load(folder / "tensors.pt", device)
     program = move_to_device_pass(torch.export.load(folder / "program.pt2"), device)
-    for name in ("norm", "norm_backward", "norm_fp8"):
+    for name in ["norm", "norm_backward"] + ["norm_fp8"] * (folder.name == "format1"):
         assert f"fusednorm.{name}.default" in program.graph_module.code
     module = program.module()
     with kernels_must_run():
@@ -55,3 +57,24 @@ def test_an_exported_program_runs_and_trains(device, folder):
     with kernels_must_run():
         (gradient,) = torch.autograd.grad(outputs[0], module.weight, stored["inputs"][1])
     assert_close(gradient, outputs[6])
+
+
+def test_a_pickled_fused_model_is_fused(device):
+    folder = Path(__file__).with_name("format2")
+    model = torch.load(folder / "modules.pt", device, weights_only=False)["fused"][0]
+    x = torch.randn(3, write.WIDTH, device=device)
+    model(x)
+    with kernels_must_run() as names:
+        model(x)
+    assert ["add" in name for name in names] == [True, True]
+
+
+@reads_archives
+def test_an_exported_program_with_the_newer_stages_runs(device):
+    from torch.export.passes import move_to_device_pass
+
+    folder = Path(__file__).with_name("format2")
+    stored = torch.load(folder / "tensors.pt", device)
+    module = move_to_device_pass(torch.export.load(folder / "stages.pt2"), device).module()
+    with kernels_must_run():
+        assert_close(module(*stored["inputs"]), stored["results"]["stages"])
