@@ -238,6 +238,8 @@ class GroupNorm(nn.GroupNorm):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
     ) -> Tensor:
+        if not torch.jit.is_scripting():
+            _check_group_size(self, input)
         return group_norm(
             input, self.num_groups, self.weight, self.bias, self.eps, pre_bias=pre_bias,
             scale=scale, shift=shift, activation=self.activation,
@@ -372,6 +374,15 @@ def _check_width(module: Any, x: Tensor) -> None:
         raise _checks.ArgumentError(
             f"{type(module).__name__}: x has shape {list(x.shape)}, but hidden_size is "
             f"{module.hidden_size}"
+        )
+
+
+def _check_group_size(module: Any, x: Tensor) -> None:
+    """Torch's module refuses a batch of one whose groups have one value each, in these words."""
+    if isinstance(x, Tensor) and x.dim() > 1 and x.numel() == x.shape[1] == module.num_groups:
+        raise _checks.ArgumentError(
+            "GroupNorm: Expected more than 1 value per channel when training, got input size "
+            f"{list(x.shape)} in {module.num_groups} groups"
         )
 
 

@@ -18,14 +18,27 @@ struct Record {
   PerOperand<TorchDType> dtypes;
   bool in_place;
 
-  unsigned char& byte(size_t i) { return reinterpret_cast<unsigned char*>(this)[i]; }
+  // The padding between the fields is never visited. Compiled autograd compares the text, and would
+  // take whatever the padding holds for another node.
+  template <class Visit>
+  void for_each_byte(Visit visit) {
+    const auto field = [&](auto& value) {
+      auto* bytes = reinterpret_cast<unsigned char*>(&value);
+      for (size_t i = 0; i < sizeof(value); ++i) visit(bytes[i]);
+    };
+#define FUSEDNORM_VISIT(type, name) field(options.name);
+    FUSEDNORM_CALL(FUSEDNORM_SKIP, FUSEDNORM_VISIT)
+    field(dtypes), field(in_place);
+  }
   std::string to_text() {
     std::string text(2 * sizeof(Record), '\0');
-    for (size_t i = 0; i < text.size(); ++i) text[i] = byte(i / 2) >> (i % 2 * 4) & 15;
+    char* next = text.data();
+    for_each_byte([&](unsigned char byte) { *next++ = byte & 15, *next++ = byte >> 4; });
     return text;
   }
   void read(const std::string& text) {
-    for (size_t i = 0; i < sizeof(Record); ++i) byte(i) = text[2 * i] | text[2 * i + 1] << 4;
+    const char* next = text.data();
+    for_each_byte([&](unsigned char& byte) { byte = next[0] | next[1] << 4, next += 2; });
   }
 };
 
@@ -58,6 +71,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     const Tensors& in = call->in;
     Outputs outputs = fusednorm::forward(*call, true);
     Record record{call->options, {}, in_place};
+    // `library.save` keeps the same tensors in the same order. A checkpoint matches them by
+    // position, and its two passes may take different routes.
     variable_list kept(Id::kCount + 2);
     for (int id = 0; id < Id::kCount; ++id) {
       record.dtypes[id] = in[id].defined() ? torch_dtype(in[id].scalar_type()) : TorchDType::kNone;
@@ -128,12 +143,16 @@ bool is_plain(const Tensor& tensor) {
           !tensor._fw_grad(0).defined());
 }
 
-Outputs apply(const Call& call, bool in_place) {
-  RECORD_FUNCTION("fusednorm::norm", c10::ArrayRef<const c10::IValue>());
+bool needs_gradient(const Call& call) {
   bool trains = false;
   for (int id = 0; id < Id::kCount; ++id)
     trains |= call.in[id].defined() && call.in[id].requires_grad();
-  if (!trains || !at::GradMode::is_enabled()) return forward(call, false);
+  return trains && at::GradMode::is_enabled();
+}
+
+Outputs apply(const Call& call, bool in_place) {
+  RECORD_FUNCTION("fusednorm::norm", c10::ArrayRef<const c10::IValue>());
+  if (!needs_gradient(call)) return forward(call, false);
   variable_list outputs =
       record_node(call, in_place, std::make_integer_sequence<int, Id::kCount>());
   return {std::move(outputs[0]), {}, outputs.size() > 1 ? std::move(outputs[1]) : Tensor()};

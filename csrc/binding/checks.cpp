@@ -61,6 +61,12 @@ void check_call(const Call& call, bool adds) {
       in.seed.defined() ? options.dropout_p >= 0 && options.dropout_p <= 1 : options.dropout_p == 0,
       "fusednorm: dropout needs a seed, and a probability from 0 to 1");
   TORCH_CHECK(!options.l2 || !options.centre, "fusednorm: an L2 norm is not centred");
+  TORCH_CHECK(options.out_activation != Activation::kSigmoid,
+              "fusednorm: out_activation cannot be sigmoid, which only a gate has");
+  TORCH_CHECK(!in.gate.defined() || options.activation == Activation::kSilu ||
+                  options.activation == Activation::kSigmoid,
+              "fusednorm: a gate's activation must be silu or sigmoid, not ",
+              kActivationNames[static_cast<int>(options.activation)]);
   if (options.groups) {
     TORCH_CHECK(options.groups > 0 && options.dim == 1 - x.dim() && width % options.groups == 0,
                 "fusednorm: ", options.groups, " groups do not divide dimension 1 of ", x.sizes());

@@ -33,6 +33,12 @@ auto unlocked(Work work) {
   return work();
 }
 
+// The environment is read here, under the GIL, because the backward that needs it runs without.
+Outputs apply_unlocked(const Call& call, bool in_place) {
+  if (needs_gradient(call)) read_environment();
+  return unlocked([&] { return apply(call, in_place); });
+}
+
 // A lazily negated or all-zero tensor does not hold its values in memory.
 Tensor to_readable(Object object) {
   const Tensor tensor = to_tensor(object);
@@ -120,7 +126,7 @@ py::object plain(Object input, Object shape, Object weight, Object bias, Object 
   if ((centre || !eps.is_none()) && !(take_number(eps, options.eps) && options.eps >= 0))
     return py::none();
   if (!take_number(weight_offset, options.weight_offset)) return py::none();
-  return to_python(unlocked([&] { return apply(call, in_place.ptr() == Py_True); }).out);
+  return to_python(apply_unlocked(call, in_place.ptr() == Py_True).out);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -174,7 +180,7 @@ py::object to_python(const Outputs& outputs) {
 py::object run_eagerly(const py::tuple& fields, bool in_place) {
   HANDLE_TH_ERRORS
   const std::optional<Call> call = in_plain_eager_mode() ? to_call(fields, true) : std::nullopt;
-  return call ? to_python(unlocked([&] { return apply(*call, in_place); })) : py::none();
+  return call ? to_python(apply_unlocked(*call, in_place)) : py::none();
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -231,6 +237,7 @@ py::list run_backward(const py::tuple& fields, Object grad_out, Object grad_summ
   Backward b{*to_call(fields, false), to_readable(grad_out), to_readable(grad_summed),
              to_readable(stats), to_readable(branch)};
   for (int id = 0; id < Id::kCount; ++id) b.wanted[id] = wanted[id];
+  read_environment();
   const Tensors grads = unlocked([&] { return backward(b, false); });
   py::list result;
   for (int id = 0; id < Id::kCount; ++id) result.append(to_python(grads[id]));

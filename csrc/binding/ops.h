@@ -62,6 +62,8 @@ bool in_plain_eager_mode();
 // Whether the kernels may read the tensor's memory and be done. True of an absent tensor.
 bool is_plain(const at::Tensor& tensor);
 
+bool needs_gradient(const Call& call);
+
 // Records a node only if a gradient is needed.
 Outputs apply(const Call& call, bool in_place);
 

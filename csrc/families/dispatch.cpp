@@ -53,17 +53,17 @@ DeviceFacts device_facts(int device) {
   return facts;
 }
 
+// What `read_environment` found last: a number of multiprocessors to spare, or one of these.
+constexpr int kSingleProcess = -1, kDistributedJob = -2;
+std::atomic<int> room_asked_for = kSingleProcess;
+
 // Making room for many costs a little, so that is for the processes of a distributed job, which
-// NCCL's kernels run beside. torch.distributed finds its peers by these variables.
+// NCCL's kernels run beside.
 int spare_multiprocessors(const DeviceFacts& device) {
-  const auto variable = [](const char* name) {
-    const char* text = std::getenv(name);
-    return std::string_view(text ? text : "");
-  };
-  const std::string_view given = variable("FUSEDNORM_SPARE_SMS");
-  if (!given.empty()) return std::clamp(std::atoi(given.data()), 0, device.multiprocessors / 2);
-  const bool is_distributed = !variable("MASTER_ADDR").empty() && variable("WORLD_SIZE") != "1";
-  return is_distributed ? device.multiprocessors / 4 : device.multiprocessors >= 32;
+  const int room = room_asked_for.load(std::memory_order_relaxed);
+  if (room == kSingleProcess) return device.multiprocessors >= 32;
+  if (room == kDistributedJob) return device.multiprocessors / 4;
+  return std::min(room, device.multiprocessors / 2);
 }
 
 // Whether every vector of `count` elements, taken along a dimension of stride `step`, is one
@@ -253,6 +253,20 @@ void launch(const Plan& plan, const void* params, int device) {
   if (probe_state.recording)
     probe_state.record(kernel_name(plan.format, plan.variant, plan.tile.vectors));
   runtime::launch(device, launch, params);
+}
+
+void read_environment() {
+  const auto variable = [](const char* name) {
+    const char* text = std::getenv(name);
+    return std::string_view(text ? text : "");
+  };
+  int room = kSingleProcess;
+  if (const std::string_view given = variable("FUSEDNORM_SPARE_SMS"); !given.empty()) {
+    room = std::max(0, std::atoi(given.data()));
+  } else if (!variable("MASTER_ADDR").empty() && variable("WORLD_SIZE") != "1") {
+    room = kDistributedJob;  // torch.distributed finds its peers by these variables.
+  }
+  room_asked_for.store(room, std::memory_order_relaxed);
 }
 
 std::optional<Plan> plan_forward(ForwardParams& p, bool contiguous_rows, int device) {

@@ -14,6 +14,10 @@ namespace fusednorm {
 
 constexpr int kTransposedSlot = 1;
 
+// Notes the environment variables that later backward plans depend on. The caller must hold
+// Python's GIL, because `getenv` is not safe beside another thread's change to `os.environ`.
+void read_environment();
+
 std::optional<Plan> plan_forward(ForwardParams& params, bool contiguous_rows, int device);
 void launch(const Plan& plan, const void* params, int device);
 

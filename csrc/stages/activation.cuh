@@ -5,17 +5,29 @@
 
 namespace fusednorm {
 
+// Scales `values` by the slope of ReLU or leaky ReLU at `y`. A slope of zero selects zero instead
+// of multiplying, because the value may be infinite: the gradient of sqrt(relu(y)) is, wherever y <
+// 0.
+template <int N>
+FUSEDNORM_DEVICE Values<N> rectify(const Values<N>& values, const Values<N>& y,
+                                   const Options& options) {
+  const float slope = options.out_activation == Activation::kRelu ? 0.f : options.negative_slope;
+  return tabulate<N>(
+      [&](int i) { return y[i] <= 0.f ? (slope == 0.f ? 0.f : values[i] * slope) : values[i]; });
+}
+
+FUSEDNORM_DEVICE bool is_rectifier(Activation kind) {
+  return kind == Activation::kRelu || kind == Activation::kLeakyRelu;
+}
+
+// The value and slope of every activation but the rectifiers.
 template <class P>
-FUSEDNORM_DEVICE Activated<P::kSize> activate(const typename P::Vector& y, const Options& options) {
+FUSEDNORM_DEVICE Activated<P::kSize> smooth_activation(const typename P::Vector& y,
+                                                       const Options& options) {
   constexpr int N = P::kSize;
   const Activation kind = options.out_activation;
   if (kind == Activation::kNone) return {y, splat<N>(1.f)};
   if (kind == Activation::kSilu) return sigmoid_or_silu<P>(y, true);
-  if (kind == Activation::kRelu || kind == Activation::kLeakyRelu) {
-    const float below = kind == Activation::kRelu ? 0.f : options.negative_slope;
-    const Values<N> slope = tabulate<N>([&](int i) { return y[i] > 0.f ? 1.f : below; });
-    return {y * slope, slope};
-  }
   // Both forms of GELU are y * share(y).
   Values<N> share, density;
   if (kind == Activation::kGelu) {
@@ -32,6 +44,21 @@ FUSEDNORM_DEVICE Activated<P::kSize> activate(const typename P::Vector& y, const
   return {y * share, multiply_add(y, density, share)};
 }
 
+template <class P>
+FUSEDNORM_DEVICE Values<P::kSize> activate(const typename P::Vector& y, const Options& options) {
+  return is_rectifier(options.out_activation) ? rectify(y, y, options)
+                                              : smooth_activation<P>(y, options).value;
+}
+
+// The gradient of the activation's input `y`, given `grad`, that of its output.
+template <class P>
+FUSEDNORM_DEVICE Values<P::kSize> activation_gradient(const typename P::Vector& grad,
+                                                      const typename P::Vector& y,
+                                                      const Options& options) {
+  return is_rectifier(options.out_activation) ? rectify(grad, y, options)
+                                              : grad * smooth_activation<P>(y, options).slope;
+}
+
 template <class Row>
 struct Activate : Hooks<Row> {
   using P = typename Row::Pack;
@@ -39,13 +66,13 @@ struct Activate : Hooks<Row> {
 
   static FUSEDNORM_DEVICE auto after(const ForwardParams& p, const Row&) {
     return [&](const Vector& y, const Coordinate&) {
-      return activate<P>(P::round(y, p.rounding.result), p.options).value;
+      return activate<P>(P::round(y, p.rounding.result), p.options);
     };
   }
 
   template <class Affine>
   FUSEDNORM_DEVICE Vector through_after(const Site<Row>& s, Vector grad, Affine affine) {
-    return grad * activate<P>(affine(), s.p.options).slope;
+    return activation_gradient<P>(grad, affine(), s.p.options);
   }
 };
 

@@ -22,8 +22,14 @@ LIBRARY = torch.library.Library("fusednorm", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 LIBRARY.define(f"norm({', '.join(signature.FORWARD_SCHEMA)}) -> Tensor[]", tags=_TAGS)
 LIBRARY.define(f"norm_backward({', '.join(signature.BACKWARD_SCHEMA)}) -> Tensor[]", tags=_TAGS)
+LIBRARY.define(
+    "norm_fp8(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? scale, "
+    "bool centre, float eps, float weight_offset, ScalarType? step_dtype, ScalarType out_dtype, "
+    "ScalarType? summed_dtype, int? group_size) -> Tensor[]"
+)
 norm = torch.ops.fusednorm.norm.default
 norm_backward = torch.ops.fusednorm.norm_backward.default
+norm_fp8 = torch.ops.fusednorm.norm_fp8.default
 FP8_NAMES = {"x": "input", "fp8_scale": "scale"}  # As those functions name them.
 on_compile: list[Callable[[], None]] = []
 
@@ -39,8 +45,16 @@ def decompositions() -> dict[Any, Callable[..., list[Tensor]]]:
 
     The result needs no fusednorm, so it can go on to ONNX or another runtime.
     """
-    stored = torch.ops.fusednorm.norm_fp8.default
-    return {norm: _by_formula, norm_backward: _backward_by_formula, stored: stored.decompose}
+    return {norm: _by_formula, norm_backward: _backward_by_formula, norm_fp8: _as_norm}
+
+
+def _as_norm(x: Tensor, weight: Any, bias: Any, residual: Any, scale: Any, *options: Any) -> Any:
+    """Programs of format 1 hold `norm_fp8`, which has no result for a scale that was given."""
+    names = ("centre", "eps", "weight_offset", "step_dtype", "out_dtype", "summed_dtype")
+    fields = dict(zip(names, options, strict=False))
+    call = Call(x, weight, bias, residual, fp8_scale=scale, fp8_group=options[-1] or 0, **fields)
+    values, scales, *summed = norm(*call)
+    return [values, *([scales] if scale is None else []), *summed]
 
 
 def save(ctx: Any, names: Sequence[str], call: Call, outputs: Any) -> None:
@@ -48,23 +62,24 @@ def save(ctx: Any, names: Sequence[str], call: Call, outputs: Any) -> None:
     needs = {names[index]: need for index, need in enumerate(ctx.needs_input_grad)}
     ctx.wanted = {name: t.dtype for name, t in operands(call).items() if needs[name]}
     ctx.options = {name: getattr(call, name) for name in Call._fields if name not in OPERANDS}
-    saved = call.x if call.residual is None else outputs[2]
+    # The extension's node keeps the same tensors in the same order. A checkpoint matches them by
+    # position, and its two passes may take different routes.
+    kept = {name: getattr(call, name) for name in KEPT}
+    kept["x"] = call.x if call.residual is None else outputs[2]
+    kept["shift"] = None if call.out_activation == "none" else call.shift
     branch = call.x if "branch_scale" in ctx.wanted else None
-    shift = None if call.out_activation == "none" else call.shift
-    ctx.save_for_backward(
-        outputs[1], branch, shift, saved, *[getattr(call, name) for name in KEPT[1:]]
-    )
+    ctx.save_for_backward(*[kept.get(name) for name in OPERANDS], outputs[1], branch)
 
 
 def gradients_of(ctx: Any, grad_out: Any, grad_summed: Any = None) -> Gradients:
     """That Function's backward."""
     try:
-        stats, branch, shift, *kept = ctx.saved_tensors
+        *kept, stats, branch = ctx.saved_tensors
     except RuntimeError as error:
         if "modified by an inplace operation" not in str(error):
             raise
         raise RuntimeError(f"{_MODIFIED_IN_PLACE} {error}") from None
-    call = Call(**dict(zip(KEPT, kept, strict=True)), shift=shift, **ctx.options)
+    call = Call(**dict(zip(OPERANDS, kept, strict=True)), **ctx.options)
     return gradients(Backward(call, grad_out, grad_summed, stats, branch, ctx.wanted))
 
 
@@ -274,6 +289,7 @@ LIBRARY.impl("norm", _real, "CompositeExplicitAutograd")
 LIBRARY.impl("norm", _with_autograd, "Autograd")
 LIBRARY.impl("norm", _transformed, "FuncTorchDynamicLayerFrontMode")
 LIBRARY.impl("norm_backward", _backward_real, "CompositeExplicitAutograd")
+LIBRARY.impl("norm_fp8", _as_norm, "CompositeImplicitAutograd")
 torch.library.register_fake(norm, _fake, lib=LIBRARY)
 torch.library.register_fake(norm_backward, _backward_fake, lib=LIBRARY)
 build.backward_fallback = _backward_fallback

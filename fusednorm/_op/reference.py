@@ -58,12 +58,18 @@ def stages_of(call: Call) -> list[Stage]:
     return [stage for stage in _stages if stage.applies(call)]
 
 
+def prepared(call: Call) -> Tensor:
+    """What is normalised, and saved, in x's place: the sum, if there is a residual."""
+    x = call.x
+    for stage in stages_of(call):
+        x = stage.prepare(call, x)
+    return x
+
+
 def forward(call: Call, with_stats: bool = False, native: bool = True) -> Outputs:
     """Rounds where the kernels round. Differentiable to any order."""
     stages = stages_of(call)
-    x, stats = call.x, None
-    for stage in stages:
-        x = stage.prepare(call, x)
+    x, stats = prepared(call), None
     native = native and _native_serves(call)
     is_own = native and not (stages or call.groups) and _is_torchs_own(call)
     value = x if is_own and not with_stats else _rows(x.to(wide_dtype(call)), call.dim)

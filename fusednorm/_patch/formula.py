@@ -7,8 +7,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .._op import route
 from .._op.copies import contiguous
 from .._op.signature import Call, operands
+from .._op.sums import run_with_separate_sum
 from ..functional._common import grouped, merged, reshaped
 
 # How the output lies in memory, which later `view` calls and convolutions depend on.
@@ -48,6 +50,8 @@ def evaluate(
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in operands(call).values())
         if spec.exact_sum and trains:  # Backward needs the sum that was normalised.
             call = call._replace(exact_sum=False, summed_dtype=torch.float32)
+        elif trains and formula.returns_sum and pipeline is route.run:
+            pipeline = run_with_separate_sum
         out, _, summed = pipeline(call)
         return (out, summed.to(spec.summed_dtype)) if formula.returns_sum else out
     if spec.groups and formula.reorders and not x.is_contiguous():

@@ -136,6 +136,9 @@ class Trace(TorchFunctionMode):
         else:
             result = func(*args, **kwargs)
 
+        if name == "squeeze" and not _squeezes_all_it_names(args, kwargs, result):
+            self.refuse(_BRANCHES)
+
         outputs = result if isinstance(result, tuple) else (result,)
         for index, output in enumerate(outputs):
             self._expressions[id(output)] = (expression, index) if index else expression
@@ -182,6 +185,13 @@ def _only_casts(name: str, arguments: list) -> bool:
         return False  # It returns a name such as "torch.cuda.HalfTensor".
     allowed = Tensor | torch.dtype | torch.memory_format | bool | _Device | None
     return all(isinstance(argument, allowed) for argument in arguments)
+
+
+def _squeezes_all_it_names(args: tuple, kwargs: dict, result: Tensor) -> bool:
+    """Otherwise it would remove another dimension from an input in which that has size 1."""
+    x, *dims = (*args, *kwargs.values())
+    count = len(dims[0]) if dims and isinstance(dims[0], tuple | list) else len(dims)
+    return count > 0 and result.dim() == x.dim() - count
 
 
 def _only_adds_dimensions(index: Any) -> bool:

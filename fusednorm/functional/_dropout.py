@@ -5,12 +5,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .._op import route, subclasses
 from .._op.signature import ArgumentError, Call, replaced
+from .._torch.private import is_exporting
 from . import _checks
 
 _WORD = 2**32 - 1
+_SEEDS = 2**62
 
 
 def probability(caller: str, dropout_p: Any) -> float:
@@ -26,7 +29,18 @@ def with_dropout(caller: str, call: Call, share: float) -> Call:
     if subclasses.is_distributed(call.x):  # Torch knows which ranks must agree on a mask.
         return replaced(call, x=F.dropout(call.x, share))
     route.check_limits(caller, call.x, call.x.shape[-1:])
-    return replaced(call, seed=torch.randint(2**62, (1,), device=call.x.device), dropout_p=share)
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not is_exporting():
+        # Under a memory budget the compiler repeats forward's operations in backward, and it
+        # restores the generator first only for those inside a checkpoint.
+        seed = checkpoint(_draw_seed_outside_inductor, call.x, use_reentrant=False)
+    else:
+        seed = torch.randint(_SEEDS, (1,), device=call.x.device)
+    return replaced(call, seed=seed, dropout_p=share)
+
+
+def _draw_seed_outside_inductor(x: Tensor) -> Tensor:
+    """Inductor would replace `randint` by a draw of its own, which forgets the checkpoint."""
+    return torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=x.device), _SEEDS)
 
 
 def factors(call: Any) -> Tensor:

@@ -97,6 +97,10 @@ def with_branch_scale(call: Call, scale: Any) -> Call:
     """A scale that the kernels cannot address is multiplied here."""
     if isinstance(scale, (int, float)) and not torch.compiler.is_dynamo_compiling():
         return replaced(call, branch_gain=float(scale))
+    if isinstance(scale, Tensor) and scale.dim() == 0:
+        # It must not widen the product, as it would not in eager code.
+        dtype = call.step_dtype or torch.promote_types(call.x.dtype, torch.float32)
+        scale = scale.to(dtype).reshape(1)
     if isinstance(scale, Tensor) and is_addressable(scale.shape):
         # Two patterns over four dimensions of rows may need more than three strides.
         is_alone = call.scale is None or scale.dim() < 2 or call.scale.shape == scale.shape

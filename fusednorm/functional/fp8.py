@@ -163,6 +163,13 @@ def _check_options(caller: str, x: Tensor, scale: Any, group_size: Any, out_dtyp
         )
 
 
+def _column_major(call: Call, scales: Tensor) -> Tensor:
+    """A copy with the strides of `empty_stats`. Export could not functionalise a write to that."""
+    columns = scales.reshape(scales.shape[:-1].numel(), scales.shape[-1]).t()
+    padded = F.pad(columns, (0, -columns.shape[1] % call.fp8_column_multiple)).flatten()
+    return padded.as_strided(scales.shape, empty_stats(call, scales.shape).stride())
+
+
 class _Quantise(Stage):
     position = 5
 
@@ -180,7 +187,7 @@ class _Quantise(Stage):
             if call.fp8_power_of_two:
                 scales = ((scales.view(torch.int32) + _MANTISSA) & ~_MANTISSA).view(torch.float32)
             if call.fp8_column_multiple:
-                scales = empty_stats(call, scales.shape).copy_(scales)
+                scales = _column_major(call, scales)
             inverse = scales.reciprocal().unsqueeze(-1)
         else:
             scales, inverse = (
@@ -188,22 +195,3 @@ class _Quantise(Stage):
                 call.fp8_scale.reciprocal().reshape(()),
             )
         return (groups * inverse).clamp(-limit, limit).flatten(-2), scales
-
-
-def _stored_operator(
-    x: Tensor, weight: Any, bias: Any, residual: Any, scale: Any, *options: Any
-) -> list[Tensor]:
-    """Programs of format 1 hold `norm_fp8`, which has no result for a scale that was given."""
-    names = ("centre", "eps", "weight_offset", "step_dtype", "out_dtype", "summed_dtype")
-    fields = dict(zip(names, options, strict=False))
-    call = Call(x, weight, bias, residual, fp8_scale=scale, fp8_group=options[-1] or 0, **fields)
-    values, scales, *summed = library.norm(*call)
-    return [values, *([scales] if scale is None else []), *summed]
-
-
-library.LIBRARY.define(
-    "norm_fp8(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? scale, "
-    "bool centre, float eps, float weight_offset, ScalarType? step_dtype, ScalarType out_dtype, "
-    "ScalarType? summed_dtype, int? group_size) -> Tensor[]"
-)
-library.LIBRARY.impl("norm_fp8", _stored_operator, "CompositeImplicitAutograd")

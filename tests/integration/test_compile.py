@@ -133,6 +133,20 @@ def test_compiled_autograd(device):
     compare.assert_matches_formula(call, upstream, oracle.detached(outputs) | gradients)
 
 
+def test_compiled_autograd_captures_equal_steps_once(device):
+    from torch._dynamo.utils import counters
+
+    call = small_call("add_layer", device).requiring_grad()
+    upstream, before = compare.random_upstream(call), counters["compiled_autograd"]["captures"]
+    for step in range(12):
+        # Other calls in between leave other bytes on the stack.
+        fusednorm.group_norm(torch.randn(2, 4, step + 1, device=device), 2, eps=step / 7)
+        outputs = call()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            oracle.gradients(outputs, upstream, call.tensors)
+    assert counters["compiled_autograd"]["captures"] - before == 1
+
+
 @pytest.mark.gpu
 def test_reduce_overhead_replays_with_new_inputs(device):
     from torch._dynamo.utils import counters

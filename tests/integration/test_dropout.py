@@ -105,3 +105,13 @@ def test_the_fallback_has_the_kernels_mask(without_kernels, fusion):
     outputs, upstream = call(), random_upstream(call)
     results = detached(outputs) | gradients(outputs, upstream, call.tensors)
     assert_matches_formula(call, upstream, results)
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.1, 0.5])
+def test_backward_has_forwards_mask_under_a_memory_budget(device, budget):
+    x = torch.ones(32, 64, device=device, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget), kernels_must_run():
+        first, second = torch.compile(twice, fullgraph=True)(x)
+        (first + 3 * second).sum().backward()
+    assert_differ(first, second)
+    assert torch.equal(x.grad, 2 * first + 6 * second)

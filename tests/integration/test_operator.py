@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusednorm
+from fusednorm._op.signature import Call
 from tests.integration.calls import (
     as_function,
     assert_runs_kernels_rightly,
@@ -217,3 +220,35 @@ def test_nested_tensors_are_normalised_part_by_part(device, layout):
     torch.testing.assert_close(list(got), expected, rtol=0, atol=0)
     grads = [torch.autograd.grad(torch.cat(list(o)).square().sum(), parts) for o in (got, expected)]
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize(
+    ("option", "name"),
+    [("out_activation", "sigmoid"), ("activation", "relu"), ("activation", "none")],
+)
+def test_an_activation_that_the_kernels_lack_is_refused(device, option, name):
+    x = torch.randn(3, 16, device=device)
+    call = Call(x, gate=x if option == "activation" else None, **{option: name})
+    with recorded_launches() as names, pytest.raises(RuntimeError, match=f"activation.*{name}"):
+        NORM(*call)
+    assert not names
+
+
+@every_fusion
+@pytest.mark.parametrize("counted_pass", ["forward", "backward"])
+def test_a_checkpoints_passes_may_take_different_routes(device, fusion, counted_pass):
+    call = small_call(fusion, device, BF16)
+    function, upstream = as_function(call), compare.random_upstream(call)
+
+    def route(name):
+        return FlopCounterMode(display=False) if name == counted_pass else nullcontext()
+
+    def checkpointed(*tensors):
+        contexts = (route("forward"), route("backward"))
+        return checkpoint(function, *tensors, use_reentrant=False, context_fn=lambda: contexts)
+
+    torch.manual_seed(0)
+    expected = differentiate(function, call, upstream)
+    torch.manual_seed(0)
+    with kernels_must_run():
+        compare.assert_same_bits(differentiate(checkpointed, call, upstream), expected)

@@ -5,8 +5,8 @@ import torch
 
 import fusednorm
 from tests.support import oracle
-from tests.support.calls import BF16, DTYPES, make_call
-from tests.support.compare import check
+from tests.support.calls import BF16, DTYPES, make_call, make_group_call
+from tests.support.compare import assert_same_bits, check
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
 
@@ -48,3 +48,29 @@ def test_modules_apply_it_and_refuse_a_residual(device, kind):
         module(x, x)
     with pytest.raises(ValueError, match='activation must be "silu" or'):
         kind(16, activation="tanh")
+
+
+def assert_relu_selects(call):
+    """A square root's gradient is infinite at 0, and a bias of minus infinity makes y so."""
+    call.tensors["bias"][0] = -torch.inf
+    call = call.requiring_grad()
+    with kernels_must_run():
+        out = call()["out"]
+        upstream = {"out": torch.where(out == 0, torch.inf, 1.0).to(out.dtype)}
+        ours = oracle.gradients({"out": out}, upstream, call.tensors)
+    finite = {"out": upstream["out"].nan_to_num(posinf=0.0)}
+    assert out.isfinite().all() and (out == 0).any()
+    assert_same_bits(ours, oracle.gradients(call(), finite, call.tensors))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@in_every_family("layer", "channel_layer")
+def test_relu_ignores_infinities_below_zero(case, dtype):
+    assert_relu_selects(case.call(dtype, activation="relu"))
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_relu_ignores_infinities_below_zero_in_groups(device, last):
+    assert_relu_selects(
+        make_group_call((2, 8, 8, 8), 2, BF16, device, last=last, activation="relu")
+    )

@@ -135,3 +135,17 @@ def test_modules_take_a_residual(device, fusion, module):
     with kernels_must_run(), torch.no_grad():
         out, summed = norm(call.x, residual=call.tensors["residual"])
     assert_same_bits({"out": out, "summed": summed}, call())
+
+
+@pytest.mark.parametrize("rounding", ["once", "stepwise"])
+@pytest.mark.parametrize("dtype", [BF16, FP32, torch.float64])
+def test_a_scale_with_no_dimensions_takes_no_temporary(device, dtype, rounding):
+    x, residual = torch.randn(2, 64, 256, device=device).to(BF16)
+    scale = torch.tensor(0.375, dtype=dtype, device=device, requires_grad=True)
+    with kernels_must_run(), pytorch_activity(device) as activity:
+        outputs = fusednorm.add_rms_norm(x, residual, 256, branch_scale=scale, rounding=rounding)
+    assert activity.allocated < 2.5 * x.nbytes
+    by_number = fusednorm.add_rms_norm(x, residual, 256, branch_scale=0.375, rounding=rounding)
+    assert all(map(torch.equal, outputs, by_number))
+    [grad] = torch.autograd.grad(outputs, scale, [torch.zeros_like(x), x])
+    torch.testing.assert_close(grad, x.double().square().sum().to(dtype), rtol=2**-7, atol=0)

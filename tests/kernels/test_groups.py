@@ -121,6 +121,26 @@ def test_an_outlier_a_constant_and_a_nan_stay_in_their_groups(device, last):
 
 
 @both_formats
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("value", "pre_bias"), [(1000.1, 0.0012345), (0.0012345, 1000.1)])
+def test_a_constant_group_with_a_pre_bias_gives_the_bias(device, last, dtype, value, pre_bias):
+    call = make_group_call((2, 8, 8, 8), 2, dtype, device, EVERY_OPERAND[:3], last)
+    call.x.fill_(value)
+    call.tensors["pre_bias"].fill_(pre_bias)
+    out = check(call).results["out"]
+    assert torch.equal(out, call.tensors["bias"][:, None, None].expand_as(out))
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (1, 4, 1, 1)], ids=str)
+def test_the_module_refuses_one_value_a_group_where_torchs_does(device, shape):
+    x = torch.randn(shape, device=device)
+    for kind in (torch.nn.GroupNorm, fusednorm.GroupNorm):
+        with pytest.raises(ValueError, match="more than 1 value per channel"):
+            kind(4, 4, device=device)(x)
+        assert kind(4, 4, device=device)(torch.cat([x, x])).shape[0] == 2
+
+
+@both_formats
 @pytest.mark.parametrize("shape", [(5, 32, 40, 56), (5, 30, 7, 7)], ids=str)
 def test_a_sample_has_the_same_bits_alone_and_on_every_run(extension, device, shape, last):
     call = make_group_call(shape, 2, FP32, device, EVERY_OPERAND, last, activation="silu")

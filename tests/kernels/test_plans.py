@@ -92,3 +92,16 @@ def test_a_second_crew_changes_only_the_sums_order(extension, device, fusion, mo
         "out",
         "d_x",
     }
+
+
+def test_backward_does_not_read_the_environment(extension, device, monkeypatch):
+    """It runs on autograd's thread, where that would race with a change to `os.environ`."""
+    plan_for(extension, multiprocessors=8, bytes_per_cycle=SLOW_MEMORY)
+    call = make_call("layer", (2, 1000, 256), FP32, device).requiring_grad()
+    upstream, results = random_upstream(call), []
+    for spare_in_backward in ("0", "3"):
+        monkeypatch.setenv("FUSEDNORM_SPARE_SMS", "0")
+        outputs = call()
+        monkeypatch.setenv("FUSEDNORM_SPARE_SMS", spare_in_backward)
+        results.append(oracle.gradients(outputs, upstream, call.tensors))
+    assert_same_bits(*results)

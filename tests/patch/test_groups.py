@@ -150,3 +150,18 @@ def test_a_diffusers_pipeline(device):
         torch.testing.assert_close(unet(x, 1).sample, expected, rtol=1e-3, atol=1e-3)
     fusednorm.unpatch(pipeline)
     assert type(unet.conv_norm_out) is nn.GroupNorm
+
+
+@pytest.mark.parametrize("dims", [(), (0,), (-1,), ((2, 3),)], ids=str)
+@pytest.mark.parametrize("norm", [nn.GroupNorm, nn.LayerNorm])
+def test_a_trailing_squeeze_is_kept(device, norm, dims):
+    class Squeezes(norm):
+        def forward(self, x):
+            return super().forward(x).squeeze(*dims)
+
+    module = (Squeezes(4, 24) if norm is nn.GroupNorm else Squeezes(24)).to(device)
+    shapes = [(1, 24), (2, 24, 1, 1), (1, 24, 1, 24)][dims == ((2, 3),) :]
+    inputs = [torch.randn(s, device=device) for s in shapes if norm is nn.GroupNorm or s[-1] == 24]
+    expected = [module(x) for x in inputs]
+    fusednorm.patch(module)
+    torch.testing.assert_close([module(x) for x in inputs], expected)

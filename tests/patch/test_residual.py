@@ -131,3 +131,19 @@ def test_a_residual_that_broadcasts_or_is_permuted_keeps_the_forward(device):
     assert_runs_original(patched, original, x, x.t().contiguous().t())
     with kernels_must_run():
         torch.testing.assert_close(patched(x, None), original(x))
+
+
+@pytest.mark.parametrize("kind", [Serving, Rounded])
+def test_the_gradient_of_the_returned_sum_has_the_path_through_the_norm(device, kind):
+    x, residual, upstream = torch.randn(3, 4, 64, device=device)
+
+    def gradients(module):
+        leaves = [x.clone().requires_grad_(), residual.clone().requires_grad_()]
+        out, summed = module(*leaves)
+        loss = (out * upstream).sum() + summed.sin().sum()
+        return torch.autograd.grad(loss, [summed, *leaves, module.weight])
+
+    patched, original = patched_and_original(kind(), device)
+    with kernels_must_run() as names:
+        torch.testing.assert_close(gradients(patched), gradients(original))
+    assert ["add" in name for name in names if "forward" in name] == [True]

@@ -78,3 +78,16 @@ def test_an_exported_program_with_the_newer_stages_runs(device):
     module = move_to_device_pass(torch.export.load(folder / "stages.pt2"), device).module()
     with kernels_must_run():
         assert_close(module(*stored["inputs"]), stored["results"]["stages"])
+
+
+@reads_archives
+@pytest.mark.parametrize(
+    "path",
+    sorted(Path(__file__).parent.glob("format*/*.pt2")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
+def test_an_exported_program_decomposes_into_torchs_operators(path):
+    stored = torch.load(path.with_name("tensors.pt"))
+    program = torch.export.load(path).run_decompositions(fusednorm.decompositions())
+    assert "fusednorm" not in program.graph_module.code
+    assert_close(program.module()(*stored["inputs"]), stored["results"][path.stem])

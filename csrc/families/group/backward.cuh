@@ -39,7 +39,7 @@ struct GroupGradient {
       const auto n = tabulate<N>([&](int i) { return own[i % K].moments.normalise(values[i]); });
       const auto y =
           tabulate<N>([&](int i) { return fmaf(n[i], own[i % K].gain, own[i % K].offset); });
-      visit(v, n, tile.read(p.grad_out, v) * activate<P>(y, options).slope);
+      visit(v, n, activation_gradient<P>(tile.read(p.grad_out, v), y, options));
     };
     const auto unrolled = [&](const Options& options) {
       tile.for_each_vector([&](int v) { one(v, options); });

@@ -93,7 +93,7 @@ FUSEDNORM_DEVICE void apply_moments(const GroupParams& p, const Tile& tile, Wait
     });
   };
   const auto finish = [&](int v, const Values<N>& y, const Options& options) {
-    const Values<N> result = activate<P>(P::round(y, r.result), options).value;
+    const Values<N> result = activate<P>(P::round(y, r.result), options);
     tile.store(p.out, v, P::kStorage == kMixed ? P::round(result, r.result) : result);
   };
   if (!modulates_apart && with_common_activation(p.options, [&](const Options& options) {

@@ -45,7 +45,7 @@ struct GroupParams {
   uint32_t head = 0;               // The first visits that precede all other work.
   uint32_t lead = 0;               // How many tiles the merges are ahead of the second visits.
 
-  float* stats = nullptr;        // [sample][group]: the mean and rstd.
+  float* stats = nullptr;        // [sample][group]: the mean (see `mean_shift`) and rstd.
   uint32_t* counters = nullptr;  // [unit]: its first visits, and then its merges, that are done.
   float* partials = nullptr;     // [sample][channel][segment]: two floats, or in backward four.
   float* means = nullptr;  // Backward, [sample][group]: as Moments::input_gradient takes them.

@@ -202,8 +202,13 @@ FUSEDNORM_DEVICE uint32_t positions_in(const GroupParams& p, uint32_t segment) {
                                         : p.positions - segment * p.segment_positions;
 }
 
+// How far pre_bias moves a channel, relative to the first channel of its group. What the whole
+// group shares changes no output, so it is left out of the stored mean, where it would only cost
+// digits.
 FUSEDNORM_DEVICE float mean_shift(const GroupParams& p, uint32_t sample, uint32_t channel) {
-  return rounds_biased(p.options) ? 0.f : of_channel(p.pre_bias, sample, channel, 0.f);
+  if (!p.pre_bias || rounds_biased(p.options)) return 0.f;
+  const uint32_t first = p.group_channels.quotient(channel) * p.group_channels.value;
+  return of_channel(p.pre_bias, sample, channel, 0.f) - of_channel(p.pre_bias, sample, first, 0.f);
 }
 
 }  // namespace fusednorm
