@@ -11,6 +11,7 @@
 #include <limits>
 
 #include "binding/binder.h"
+#include "binding/shortcuts.h"
 #include "families/dispatch.h"
 
 namespace fusednorm {
@@ -284,6 +285,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);
   module.def("probe", runtime::probe);
+  define_shortcuts(module);
 
   module.def("kernel_names", probes::kernel_names);
   module.def("record_launches", probes::record_launches);

@@ -1,14 +1,21 @@
 """`fuse`: a model's norms and their neighbours, rewritten into single calls of ours.
 
-blocks.py finds the blocks and capture.py hands them to Dynamo. In each graph, norms.py turns each
-norm into a `Site`, with inline.py for those that are written out. views.py clears the way,
-growth.py tries rules.py on the regions around it, and rewrite.py checks the result and puts it in.
-layout.py keeps the channels last around it.
+blocks.py finds the model's blocks, and entry.py steps into their calls. While a block's own Python
+runs, capture/ puts off the cheap operations around each norm and collects them in a bundle.
+
+plans.py decides how a bundle runs. The first time that it meets one of a new pattern, it shrinks
+the bundle (miniature.py), builds its graph (graph.py), and hands that to rewrite.py. There each
+norm becomes a `Site` (norms.py; inline.py for one that is written out). A site grows over its
+neighbours (growth.py) by guessing which stage of the kernels they compute (rules.py) and checking
+each guess on random numbers (regions.py). layout.py keeps the channels last between norms and
+convolutions, and inductor.py compiles what is left, if the user asked for that.
 """
 
 from typing import Any
 
 from .._patch import named_modules, patch
+from . import blocks
+from .entry import Entry, Fusion
 from .report import FuseReport
 
 __all__ = ["FuseReport", "fuse"]
@@ -17,36 +24,43 @@ __all__ = ["FuseReport", "fuse"]
 def fuse(model: Any, *, inductor: bool = False, keep_channels_last: bool = False) -> FuseReport:
     """Patches the model, and fuses each norm with its neighbours too, in place.
 
-    At its first call, each kind of block is captured by Dynamo. A residual add with its dropout
-    and scale, adaLN, a gate, RoPE, an activation, a convolution's bias and casts are recognised by
-    what they compute, and each rewrite is checked against the code that it replaces. The rest
-    runs as it was, and so does any block that cannot be captured. `unpatch` undoes it.
+    A residual add with its scale, adaLN, a gate, RoPE, an activation, a convolution's bias and
+    casts are recognised by what they compute, and each rewrite is checked against the code that it
+    replaces. The blocks' own Python still runs on every call, with its hooks, caches and other
+    kernels. `unpatch` undoes it.
 
     Args:
         model: A module, or a diffusers pipeline.
-        inductor: Compile the rest with Inductor.
+        inductor: Compile the other cheap operations with Inductor.
         keep_channels_last: As for `patch`.
 
     Returns:
         A printable report, which fills in as the model runs.
     """
-    from . import blocks
-
     modules = dict(named_modules("fuse", model))
-    patch(model, keep_channels_last=keep_channels_last)
-    fusion = blocks.Fusion(inductor, keep_channels_last)
-    for name, block in blocks.find(modules).items():
-        fusion.switch_on(block, name or "(the model)")
+    fusion = Fusion(inductor, keep_channels_last)
+    fusion.report.skipped = patch(model, keep_channels_last=keep_channels_last).skipped
+    for module in modules.values():
+        Entry.remove_from(module)
+    for name, block, is_outer in blocks.find(modules):
+        fusion.switch_on(block, name or "(the model)", blocks.signature_of(block), is_outer)
     return fusion.report
 
 
-def _unpickle(original: Any, fusion: Any, name: str, kind: str) -> Any:
-    """Pickles of fused models store this function's path and arguments."""
-    return object.__new__(fusion.fused_class(original, name, kind))
+# Pickles of fused models store the paths and the arguments of the next three functions.
 
 
-def _fresh_fusion(inductor: bool, keep_channels_last: bool) -> Any:
-    """And this one's."""
-    from . import blocks
+def _fresh_fusion(inductor: bool, keep_channels_last: bool) -> Fusion:
+    return Fusion(inductor, keep_channels_last)
 
-    return blocks.Fusion(inductor, keep_channels_last)
+
+def _restore(block: Any, fusion: Fusion, name: str, signature: str, is_outer: bool) -> Entry:
+    """Switches on a copy of a block, which has not been given its state yet."""
+    return fusion.switch_on(block, name, signature, is_outer)
+
+
+def _unpickle(cls: Any, fusion: Fusion, name: str, signature: str) -> Any:
+    """Format 2 stored a block as a call of this."""
+    block = object.__new__(cls)
+    _restore(block, fusion, name, signature, is_outer=False)
+    return block

@@ -1,37 +1,63 @@
-"""Finds a model's blocks, and gives each a subclass of its own class, as `patch` does a norm."""
+"""Finds the modules whose calls `fuse` records."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
 
+import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from .._patch import switch
-from .._patch.forward import ORIGINAL
 from .._torch import tools
-from .capture import MISSED, Kind
-from .report import FuseReport
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def find(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """The outermost modules with norms that are listed or repeated, and are no list of blocks.
+def find(modules: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module, bool]]:
+    """Yields the name of each block, the block, and whether it is an *outer* one.
 
-    Traced whole, some libraries take slower paths, and equal blocks would not share a graph.
+    Blocks are the outermost modules with norms that are listed or repeated, and are no list of
+    blocks themselves. Checkpointing, sharding and offloading work on the same modules. A norm that
+    lies in none of them makes the module that holds it an outer block.
     """
     classes = Counter(switch.own_class(type(module)) for module in modules.values())
-    norms: Counter[str] = Counter()
-    for name, module in modules.items():
-        if switch.findings_of(module) or "norm" in type(module).__name__.lower():
-            norms.update(_parents(name) if not _is_block(module) else ())
-    blocks = [name for name, module in modules.items() if _is_block(module)]
-    holders = [name for name in blocks if name and norms[name]]
+    norm_names = [name for name, module in modules.items() if is_norm(module)]
+    norms = Counter(parent for name in norm_names for parent in _parents(name))
+    callable_names = [name for name, module in modules.items() if _can_be_block(module)]
+    holders = [name for name in callable_names if name and norms[name]]
     listed = {name for name in holders if isinstance(modules[_parents(name)[-1]], _LISTS)}
     stages = {parent for name in listed if norms[name] > 1 for parent in _parents(name)}
     repeated = {name for name in holders if classes[switch.own_class(type(modules[name]))] > 1}
-    names = [name for name in holders if name in (listed | repeated) - stages] or blocks
-    return {name: modules[name] for name in names if set(_parents(name)).isdisjoint(names)}
+    names = [name for name in holders if name in (listed | repeated) - stages] or callable_names
+    chosen = set(names)
+    inner = {name for name in names if chosen.isdisjoint(_parents(name))}
+
+    outer = set()
+    for name in norm_names:
+        if inner.isdisjoint(_parents(name)):
+            outer.update([each for each in _parents(name) if _can_be_block(modules[each])][-1:])
+    for name, module in modules.items():
+        if name in inner or name in outer:
+            yield name, module, name in outer
+
+
+def signature_of(block: nn.Module) -> str:
+    """With its class, this tells which blocks are of one kind."""
+    return repr([(n, *tools.parameter_shapes(m).values()) for n, m in block.named_modules()])
+
+
+def is_norm(module: nn.Module) -> bool:
+    is_leaf = not module._modules.keys() - {"parametrizations"}
+    return bool(switch.findings_of(module)) or (is_leaf and "norm" in type(module).__name__.lower())
+
+
+def has_compiled_part(module: nn.Module) -> bool:
+    """Among its children and the items of its lists. An `Entry` of ours counts as false."""
+    for child in module._modules.values():
+        if child is not None and (child._compiled_call_impl or "_orig_mod" in child._modules):
+            return True
+        if isinstance(child, _LISTS) and has_compiled_part(child):
+            return True
+    return False
 
 
 def _parents(name: str) -> list[str]:
@@ -39,48 +65,10 @@ def _parents(name: str) -> list[str]:
     return [".".join(parts[:count]) for count in range(len(parts))]
 
 
-def _is_block(module: nn.Module) -> bool:
+def _can_be_block(module: nn.Module) -> bool:
     cls = type(module)
-    is_leaf = not module._modules.keys() - {"parametrizations"}
-    is_norm = switch.findings_of(module) or (is_leaf and "norm" in cls.__name__.lower())
     reducers = switch.own_class(cls).__reduce_ex__, cls.__reduce__
     pickles = reducers == (object.__reduce_ex__, object.__reduce__)
-    return cls.forward is not nn.Module.forward and pickles and not is_norm
-
-
-class Fusion:
-    """One call of `fuse`. A copy of the model has a fresh one, and captures again."""
-
-    def __init__(self, inductor: bool, keep_channels_last: bool) -> None:
-        self.inductor, self.keep_channels_last = bool(inductor), bool(keep_channels_last)
-        self.report = FuseReport()
-        self._classes: dict[tuple[type, str], type] = {}
-
-    def __reduce__(self) -> Any:
-        from . import _fresh_fusion
-
-        return _fresh_fusion, (self.inductor, self.keep_channels_last)
-
-    def switch_on(self, block: nn.Module, name: str) -> None:
-        shapes = [(n, *tools.parameter_shapes(m).values()) for n, m in block.named_modules()]
-        original = switch.own_class(type(block))
-        switch.set_class(block, self.fused_class(original, name, repr(shapes)))
-
-    def fused_class(self, original: Any, name: str, signature: str) -> type:
-        if (original, signature) in self._classes:
-            return self._classes[original, signature]
-        kind = Kind(original, name, self)
-
-        def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            # Other libraries' hooks may keep this method after `unpatch`.
-            is_on = not is_dynamo_compiling() and hasattr(type(block), ORIGINAL)
-            out = kind.run(block, args, kwargs) if is_on else MISSED
-            return original.forward(block, *args, **kwargs) if out is MISSED else out
-
-        def __reduce_ex__(block: nn.Module, protocol: Any) -> Any:
-            from . import _unpickle
-
-            return _unpickle, (original, self, name, signature), block.__getstate__()
-
-        cls = switch.switched_class(original, forward, {"__reduce_ex__": __reduce_ex__})
-        return self._classes.setdefault((original, signature), cls)
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    return cls.forward is not nn.Module.forward and pickles and not is_norm(module)

@@ -15,11 +15,11 @@ from torch.fx import Node
 
 from .._op import reference
 from .._op.signature import KERNEL_DTYPES, Call
-from .._torch.dynamo import always_equal, value
 from . import regions, rules
-from .nodes import erase_unused, facts, is_cast
+from .capture.operations import Kind
+from .nodes import Facts, erase_unused, facts, is_cast, memory, number_inputs, tensor_inputs, value
 from .regions import EXACT, Trial, agree, is_natural, order_of
-from .site import Joined, Operand, Site
+from .site import Joined, Operand, Site, as_it_is
 
 _CONVOLUTIONS = [
     getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)
@@ -36,8 +36,8 @@ def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
     dim = site.spec.dim
     for region, end in regions.after(site.end):
         leaves = [leaf for leaf in regions.leaves(region) if leaf is not site.end]
-        has_constants = any(facts(node).constants for node in region)
-        if len(leaves) > 2 or has_constants or not _can_write(site, region, end):
+        has_constants = any(map(number_inputs, region))
+        if len(leaves) > 2 or has_constants or not _can_write(site, end):
             continue
         is_polynomial = all(facts(node).is_polynomial for node in region)
         usable = polynomial_rules if is_polynomial else [rules.activation]
@@ -47,17 +47,17 @@ def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
             for rule in usable
             if view is None or rule in (rules.modulation, *rules.ROTATIONS)
             for operands, options in rule(site, region, end, leaves)
-            if options.get("head_size") or always_equal(value(end).shape[dim], site.width)
+            if options.get("head_size") or value(end).shape[dim] == site.width
             if not options.get("head_size") or view == order_of(value(end))
         ]
         if not guesses:
             continue
-        trial = Trial(region, torch.float64, site.width)
+        trial = Trial(region)
         [expected] = trial.run([end])
         for operands, options, view in guesses:
             y = {"x": Operand((site.end,))}
             alone = Site(Call(value(end), dim=dim, **options), operands | y, end, view=view)
-            if agree(alone.evaluate(trial, _after_the_norm)[0], expected, EXACT):
+            if agree(alone.evaluate(trial.values, _after_the_norm)[0], expected, EXACT):
                 options |= {"step_dtype": None} if operands or options else {}
                 options["out_dtype"] = value(end).dtype
                 return site.grown(region, operands, options, end=end, view=view or site.view)
@@ -77,17 +77,16 @@ def _before_the_norm(call: Call) -> Any:
     return rows.movedim(-1, call.dim), None, None
 
 
-def _can_write(site: Site, region: list[Node], end: Node) -> bool:
+def _can_write(site: Site, end: Node) -> bool:
     """Whether the kernels can give the result its strides."""
     if site.spec.dim == -1:
         return regions.lies_in_rows(end)
-    is_asked = site.keeps_channels_last and any(node.target == "contiguous" for node in region)
-    return order_of(value(end)) == order_of(value(site.end)) and not is_asked
+    return order_of(value(end)) == order_of(value(site.end))
 
 
 def _views(site: Site, end: Node) -> list[tuple[int, ...] | None]:
     """How the norm's output may have been viewed: not at all, reshaped, or as transposed heads."""
-    rank, is_same = value(end).dim(), always_equal(value(end).shape, value(site.end).shape)
+    rank, is_same = value(end).dim(), value(end).shape == value(site.end).shape
     natural, views = tuple(range(rank)), [None] * is_same
     if site.view is not None or not site.has_rows:
         return [*views]
@@ -98,12 +97,11 @@ def _views(site: Site, end: Node) -> list[tuple[int, ...] | None]:
 def _joined(site: Site) -> Site | None:
     """Rotating a concatenation of norms is rotating each, by its part of the tables."""
     cat: Any = next(iter(site.end.users), None)
-    if cat is None or facts(cat).ops != ["cat"] or len(site.nodes) > 1 or not site.has_rows:
+    if cat is None or facts(cat).name != "cat" or len(site.nodes) > 1 or not site.has_rows:
         return None
     ends = cat.args[0] if cat.args else cat.kwargs["tensors"]
     parts: list[Any] = [end.meta.get("site") if list(end.users) == [cat] else None for end in ends]
-    rank = value(cat).dim()
-    dim = [*facts(cat).calls[-1][1], 0][1] % rank - rank
+    dim = facts(cat).form.joined_dim or -1
     if dim == -1 or len(set(ends)) < len(ends) or not all(part and part.has_rows for part in parts):
         return None
     whole = _one_stage_on(dataclasses.replace(site, end=cat), rules.ROTATIONS)
@@ -133,7 +131,9 @@ def _joined(site: Site) -> Site | None:
 def backwards(site: Site) -> Site:
     if isinstance(site, Joined):
         return site
-    [end] = site.operands["x"].nodes
+    [end], prepare = site.operands["x"]
+    if prepare is not as_it_is:
+        return site
     # A sum is an output too, so it may have other users, if they come later. No other tensor may.
     inside, others = end.users.keys() & site.nodes, end.users.keys() - site.nodes
     is_early = any(user < site.nodes[-1] for user in others)
@@ -148,13 +148,13 @@ def backwards(site: Site) -> Site:
         gates = [leaf for leaf in leaves if is_gated and rules.is_gate(leaf, region)][-1:]
         if not guesses:
             continue
-        trial = Trial([*gates, *region], torch.float64, site.width)
+        trial = Trial([*gates, *region])
         [expected] = trial.run([end])
         for operands, options in guesses:
             if not all(node in trial.values for each in operands.values() for node in each.nodes):
                 continue
             alone = Site(Call(value(end), dim=site.spec.dim, **options), operands, site.end)
-            if agree(alone.evaluate(trial, _before_the_norm)[0], expected, EXACT):
+            if agree(alone.evaluate(trial.values, _before_the_norm)[0], expected, EXACT):
                 is_plain = len(operands) == 2 and options.keys() == {"summed_dtype"}
                 options = options if is_plain else options | {"step_dtype": None}
                 summed = end if "residual" in operands else None
@@ -168,7 +168,7 @@ def _without_widenings(site: Site) -> Site:
     for name, ((node, *more), prepare) in site.operands.items():
         if more or not is_cast(node) or site.inputs.count(node) > 1:
             continue
-        source = node.all_input_nodes[0]
+        [source] = tensor_inputs(node)
         narrow, wide = value(source).dtype, value(node).dtype
         if narrow in KERNEL_DTYPES and wide in (narrow, torch.float32):
             options = {} if wide == narrow else {"step_dtype": None}
@@ -186,18 +186,18 @@ def bias_apart(site: Site) -> Iterator[None]:
     if not has_bias or value(node).dim() != value(node.args[1]).dim():
         yield
         return
-    graph, target, args, kwargs = node.graph, node.target, node.args, node.kwargs
+    graph, called, meta = node.graph, (node.target, node.args, node.kwargs), dict(node.meta)
     sizes = [-1] + [1] * (value(node).dim() - 2)
     with graph.inserting_before(node):
-        bare = graph.call_function(target, (*args[:2], None, *args[3:]), kwargs)
-        bias = graph.call_method("view", (args[2], sizes))
-    bare.meta["example_value"], bias.meta["example_value"] = value(node), value(args[2]).view(sizes)
+        bare = graph.call_function(node.target, (*node.args[:2], None, *node.args[3:]), node.kwargs)
+        bias = graph.create_node("call_function", Tensor.view, (node.args[2], sizes), name="bias")
+    bare.meta = {name: known for name, known in meta.items() if name != "position"}
+    bias.meta = {"example_value": value(node.args[2]).view(sizes), "memory": memory(node.args[2])}
     node.target, node.args, node.kwargs = torch.add, (bare, bias), {}
-    node.meta.pop("fusednorm", None)
+    node.meta["facts"] = Facts("add", Kind.POINTWISE, is_opaque=False)
     try:
         yield
     finally:
         if node in bare.users:
-            node.target, node.args, node.kwargs = target, args, kwargs
-            node.meta.pop("fusednorm", None)
+            (node.target, node.args, node.kwargs), node.meta = called, meta
             erase_unused([bare, bias])

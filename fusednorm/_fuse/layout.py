@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._torch.dynamo import always_equal, value
-from .nodes import facts
+from .capture.operations import Kind
+from .nodes import facts, value
 from .regions import order_of
 from .site import Site, inverse
 
@@ -32,11 +32,26 @@ def convert(graph: Graph) -> bool:
         is_free = node.users.keys() <= {end.args[0] for end in ends}
         order = None if is_free or _has_channels_last(node) else order_of(value(node))
         node.target = _channels_last(node.target, order)
+        node.meta["has_other_layout"] = is_free and not _has_channels_last(node)
+    for end in ends:
+        _mark_other_layout(end)
     return bool(ends)
 
 
 def _has_channels_last(node: Node) -> bool:
     return order_of(value(node))[-1] == 1
+
+
+def _keeps_layout(node: Node) -> bool:
+    mode = node.kwargs.get("mode", [*node.args[2:], "constant"][0])
+    return facts(node).kind is Kind.COPY or (facts(node).name, mode) == ("pad", "constant")
+
+
+def _mark_other_layout(node: Node) -> None:
+    """Marks the node, and those on the way to its convolutions, as no longer the original's."""
+    node.meta["has_other_layout"] = True
+    for user in filter(_keeps_layout, node.users):
+        _mark_other_layout(user)
 
 
 def _convolutions_of(node: Node) -> list[Node]:
@@ -47,10 +62,10 @@ def _convolutions_of(node: Node) -> list[Node]:
             return []
         if user.target in _CONVOLUTIONS and len(user.args) > 1:
             weight, x = value(user.args[1]), value(node)
-            if weight.dim() != x.dim() or not always_equal(weight.shape[1], x.shape[1]):
+            if weight.dim() != x.dim() or weight.shape[1] != x.shape[1]:
                 return []
             found.append(user)
-        elif facts(user).ops in ([], ["constant_pad_nd"]) and (more := _convolutions_of(user)):
+        elif _keeps_layout(user) and (more := _convolutions_of(user)):
             found += more
         else:
             return []

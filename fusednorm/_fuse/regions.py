@@ -1,22 +1,22 @@
 """Runs of cheap operations beside a norm, and their values on random numbers."""
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from .._op import reference
-from .._op.signature import Call
-from .._torch.dynamo import always_equal, hints, value
-from ..functional import _dropout
 from . import nodes
-from .nodes import ACTIVATIONS, facts, memories
+from .capture.forms import memory_order
+from .capture.operations import Kind
+from .nodes import ACTIVATIONS, facts, memory, tensor_inputs, value
 
 EXACT = 1e-12  # In float64.
 _MOST_NODES = 48
-_SMALL = 5
+_MOST_ELEMENTS = 2**24  # Of a tensor in a trial. Only fixed sizes can make a miniature so large.
 
 
 def after(start: Node) -> list[tuple[list[Node], Node]]:
@@ -25,7 +25,7 @@ def after(start: Node) -> list[tuple[list[Node], Node]]:
     while len(region) < _MOST_NODES:
         users = [user for each in region for user in each.users if user not in region]
         node = min(users, default=None)
-        if node is None or facts(node).dropout or not is_cheap(node):
+        if node is None or not is_cheap(node):
             break
         region.append(node)
         live = [each for each in region if not set(each.users) <= set(region)]
@@ -48,100 +48,99 @@ def before(end: Node, admits: Callable[[Node], bool] | None = None) -> list[list
         if node not in region and is_private and (admits or is_elementwise)(node):
             region.insert(0, node)
             found.append(list(region))
-            candidates += node.all_input_nodes
+            candidates += tensor_inputs(node)
     return found[::-1]
 
 
 def is_cheap(node: Node) -> bool:
-    return facts(node).is_polynomial or (len(ops := facts(node).ops) == 1 and ops[0] in ACTIVATIONS)
+    known = facts(node)
+    return known.is_polynomial or (known.name in ACTIVATIONS and not known.is_opaque)
 
 
 def is_like(node: Node, other: Node) -> bool:
-    return nodes.is_served(node) and always_equal(value(node).numel(), value(other).numel())
+    return nodes.is_served(node) and value(node).numel() == value(other).numel()
 
 
 def leaves(region: Sequence[Node]) -> list[Node]:
     """The tensors that it reads from outside."""
-    inputs = (each for node in region for each in node.all_input_nodes)
-    return list(dict.fromkeys(each for each in inputs if each not in region and memories(each)))
+    inputs = (each for node in region for each in tensor_inputs(node))
+    return list(dict.fromkeys(each for each in inputs if each not in region))
 
 
-def conflict(region: Sequence[Node], summed: Node | None) -> str | None:
-    """Why the region cannot all run in its last node's place."""
+def conflict(region: Sequence[Node], summed: Node | None = None) -> str | None:
+    """Why the region cannot all run in its last node's place. Only lazies are ever written to."""
     first, last, read = min(region), max(region), leaves(region)
     everything: list[Node] = list(last.graph.nodes)
-    given = memories(*last.graph.find_nodes(op="placeholder"))  # Any of these may be one tensor.
-    outside, own = memories(*read), memories(*region)
+    touched = {memory(node) for node in (*read, *region)}
     for node in everything[everything.index(first) : everything.index(last) + 1]:
-        writes = facts(node).writes
+        if not facts(node).is_in_place:
+            continue
         if node in region:
             # The write would be lost, so nothing may be left to see it.
-            aliases = [n for n in everything if writes and n < node and memories(n) & writes]
+            aliases = [n for n in everything if n < node and memory(n) == memory(node)]
             readers = [user for n in aliases if n not in region for user in n.users]
             is_seen = any(reader > node and reader not in region for reader in readers)
-            if writes & given or is_seen or len(set(aliases) & set(read)) > 1:
-                return "it overwrites a tensor that is used again"
-        elif writes & (outside | own) or (writes & given and outside & given):
+            if is_seen or len(set(aliases) & set(read)) > 1:
+                return "it overwrites a tensor that is used again; write it out of place"
+        elif memory(node) in touched:
             return "a tensor is modified in between"
-        elif nodes.changes_mode(node):
-            return "the gradient mode changes in between"
-    is_lost = nodes.written_after(last, *read, summed)
+    is_lost = nodes.is_written_after(last, *read, summed)
     return "a tensor that backward would need is modified later" if is_lost else None
 
 
 class Trial:
-    """Random values for a region's leaves. Casts are left out, so that all is in one dtype."""
+    """Random float64 values, on the CPU, for a region's leaves. Its casts are left out.
 
-    def __init__(self, region: Sequence[Node], dtype: torch.dtype, width: int) -> None:
-        self._region, self.dtype = sorted(region), dtype
-        self._width, self._moves = width, any(facts(node).moves for node in region)
-        device = value(leaves(region)[0]).device
-        self._generator = torch.Generator(device).manual_seed(0)
-        self.seed = torch.full((1,), 20261229, device=device)
-        self.values: dict[Node, Any] = {leaf: self.random(value(leaf)) for leaf in leaves(region)}
+    Its numbers are random too, so that a tiny term shows and the result holds for every value.
+    """
 
-    def sizes(self, example: Tensor) -> list[int]:
-        """Without views, no size but the width can matter."""
-        sizes = hints(example.shape)
-        return [n if self._moves or n == self._width else min(n, _SMALL) for n in sizes]
+    def __init__(self, region: Sequence[Node], keeps_numbers: bool = False) -> None:
+        self._region = sorted(region)
+        self._generator, draw = torch.Generator("cpu").manual_seed(0), random.Random(0).uniform
+        self.values: dict[Node, Any] = {leaf: self._random(value(leaf)) for leaf in leaves(region)}
+        for each in (each for node in region for each in node.all_input_nodes):
+            if each not in region and each not in self.values:
+                is_drawn = "number" in each.meta and not keeps_numbers
+                self.values[each] = draw(1.5, 2.5) if is_drawn else value(each)
 
-    def random(self, example: Tensor) -> Tensor:
-        dtype = self.dtype.to_complex() if example.is_complex() else self.dtype
-        result = torch.empty_permuted(
-            self.sizes(example), order_of(example), dtype=dtype, device=example.device
-        )
-        return result.normal_(0.25, generator=self._generator)
+    def _random(self, example: Tensor) -> Tensor:
+        return _like(example).normal_(0.25, generator=self._generator)
 
     def run(self, wanted: list[Node]) -> list[Tensor]:
-        """Dropout has the mask of `seed`."""
-        writes = any(facts(node).writes for node in self._region)
-        values = {leaf: t.clone() if writes else t for leaf, t in self.values.items()}
+        writes = any(facts(node).is_in_place for node in self._region)
+        values = {
+            leaf: t.clone() if writes and isinstance(t, Tensor) else t
+            for leaf, t in self.values.items()
+        }
         for node in self._region:
-            sizes = (each for each in node.all_input_nodes if each not in values)
-            values |= {each: hints([value(each)])[0] for each in sizes}
             values[node] = self._step(node, values)
-            for each in node.all_input_nodes:
-                if each not in wanted and max(each.users) is node:
-                    del values[each]
         return [values[node] for node in wanted]
 
     def _step(self, node: Node, values: dict[Node, Any]) -> Any:
-        x = values[node.all_input_nodes[0]]
-        if share := facts(node).dropout:
-            return x * _dropout.factors(Call(x, seed=self.seed, dropout_p=share))
-        if nodes.is_cast(node):
-            return x.clone()
+        x = values[tensor_inputs(node)[0]]
         if site := node.meta.get("site"):
-            return site.evaluate(self, reference.forward, values)[0]
-        return nodes.call(node, values)
+            return site.evaluate(values, reference.forward)[0]
+        if facts(node).kind is Kind.COPY:
+            return _like(value(node)).copy_(x)
+        if facts(node).kind is Kind.RESHAPE:
+            return x.reshape(value(node).shape)
+        if facts(node).name in ("empty_like", "zeros_like"):
+            result = _like(value(node))
+            return result.zero_() if facts(node).name == "zeros_like" else result.fill_(torch.nan)
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def _like(example: Tensor) -> Tensor:
+    if example.numel() > _MOST_ELEMENTS:
+        raise RuntimeError("its rows are too wide to check")
+    dtype = torch.complex128 if example.is_complex() else torch.float64
+    return torch.empty_permuted(example.shape, order_of(example), dtype=dtype, device="cpu")
 
 
 def order_of(example: Tensor) -> tuple[int, ...]:
     """Its dimensions as they nest in memory, the outermost first."""
-    sizes, strides = hints(example.shape), hints(example.stride())
-    varying = [dim for dim, size in enumerate(sizes) if size != 1]
-    nested = iter(sorted(varying, key=lambda dim: -strides[dim]))
-    return tuple(next(nested) if dim in varying else dim for dim in range(len(sizes)))
+    return memory_order(example.shape, example.stride())
 
 
 def is_natural(node: Node) -> bool:
@@ -153,6 +152,5 @@ def lies_in_rows(node: Node) -> bool:
     return order_of(value(node))[-1] == value(node).dim() - 1
 
 
-def agree(ours: Tensor, theirs: Tensor, tolerance: float, floor: float = 0.0) -> bool:
-    allowed = tolerance * (theirs.norm() + floor)
-    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= allowed)
+def agree(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= tolerance * theirs.norm())

@@ -1,53 +1,144 @@
-"""Rewrites one captured graph, checking each fused call against the nodes that it replaces."""
+"""Rewrites one bundle's graph, checking each fused call against the nodes that it replaces."""
 
+import functools
 import operator
-import re
-from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 
-from .._op import reference, route
-from .._op.signature import uses_only
-from .._patch.findings import Findings
-from .._torch.dynamo import computed, restore_subgraphs, value
+from .._op import library, reference, route
+from .._op.signature import Call, uses_only
+from .._op.sums import run_with_separate_sum
 from . import growth, layout, nodes, norms, regions, views
-from .nodes import facts
-from .report import summary
-from .site import Site, on_kernels
+from .capture.norm_calls import OfTorch
+from .capture.operations import Kind
+from .nodes import facts, memory, tensor_inputs, value
+from .report import Outcome, summary
+from .site import Joined, Site
 
-_TOLERANCE = 2e-3  # In fp32. A ReLU's slope may differ where its input rounds to the other side.
+_TOLERANCE = 1e-9  # In float64, for a whole call.
+_HAS_NO_SITE = Outcome(remark="its shape, dtype or layout takes no neighbours")
+_LEFT_TO_INDUCTOR = Outcome(remark="Inductor fuses it with its neighbours")
+# The operations that save their inputs for backward, as our kernels do.
+_SAVE_INPUTS = {"mul", "addcmul", "silu", "gelu"}
 
 
-def rewrite(module: GraphModule, known: dict[str, Findings], block: str, fusion: Any) -> bool:
-    """Returns whether it has chosen any convolution's layout."""
-    if not fusion.inductor:
-        restore_subgraphs(module)
-    children = [child for child in module.children() if isinstance(child, GraphModule)]
-    converted = [rewrite(child, known, block, fusion) for child in children]  # As of a checkpoint.
-    graph, seen = module.graph, Counter[str]()
-    nodes.refuse_reshaping_in_place(graph)
-    nodes.drop_idle_uses(graph)
-    nodes.drop_idle_casts(graph)
-    for node in norms.lift(graph, known, fusion.inductor):
-        place = _place(block, node)
-        seen[place] += 1
-        place += f" ({seen[place]})" * (seen[place] > 1)
-        if bare := node.meta.get("site"):  # Else a concatenation has joined it to another.
-            bare = views.before_reshaping(bare)
-            with growth.bias_apart(bare):
-                site, reason = _best(bare)
-                is_ours = not fusion.inductor or _beats_inductor(site)
-                _put(layout.freed(site, fusion.inductor) if is_ours else bare, is_ours)
-            if is_ours and len(site.nodes) > 1:
-                fusion.report.places[place] = site.name
-            if reason := reason or (_left_beside(site) if is_ours else None):
-                fusion.report.missed[place] = reason
-    converted.append(layout.convert(graph))
-    graph.lint()
-    module.recompile()
-    return any(converted)
+class Rewriter:
+    """Its attributes are the fields of `Program` that have their names."""
+
+    def __init__(self, graph: Graph, uses_inductor: bool, exact: frozenset[int]) -> None:
+        """A sum at one of the `exact` positions gets an autograd node of its own."""
+        self._graph, self._uses_inductor, self._exact = graph, uses_inductor, exact
+        self.outcomes: list[tuple[int, Outcome]] = []
+        self.useful: set[int] = set()
+        self.merged_sums: set[int] = set()
+        self.fragile: set[int] = set()
+        self.is_fused = self.has_chosen_layouts = False
+
+    def run(self) -> None:
+        joined: dict[Node, Outcome] = {}
+        for position, node in norms.lift(self._graph).items():
+            if node is None:
+                outcome = _HAS_NO_SITE
+            elif node in joined:
+                outcome = joined[node]._replace(is_part=True)
+            else:
+                site, outcome = self._rewrite(node.meta["site"])
+                joined |= dict.fromkeys(site.nodes if isinstance(site, Joined) else (), outcome)
+            self.outcomes.append((position, outcome))
+            self.useful |= {position} if outcome.function or outcome.reason else set()
+        self.is_fused |= any(outcome.function for _, outcome in self.outcomes)
+        self.has_chosen_layouts = layout.convert(self._graph)
+
+    def leaves_work_to_inductor(self) -> bool:
+        """Whether anything is left but our own calls, views, products and convolutions."""
+        steps = (facts(node) for node in self._graph.nodes if node.op == "call_function")
+        return any(
+            each.name == "formula" or (each.form and not each.form.is_view) or each.is_in_place
+            for each in steps
+        )
+
+    def _rewrite(self, bare: Site) -> tuple[Site, Outcome]:
+        bare = views.before_reshaping(bare)
+        views.with_activation_first(bare)
+        with growth.bias_apart(bare):
+            site, reason = _best(bare)
+            if self._uses_inductor and not _beats_inductor(site):
+                self._put(bare, reference.forward, "formula")
+                return bare, _LEFT_TO_INDUCTOR
+            site = layout.freed(site, self._uses_inductor)
+            written_out = [at for node in site.nodes for at in node.meta.get("took_in", ())]
+            self.is_fused |= bool(written_out)
+            if written_out or len(site.nodes) > 1:
+                self.useful.update(written_out, _positions(_not_after(bare.end, site.nodes)))
+            self._put(site, self._pipeline_for(site), "ours")
+        if reason := reason or _left_beside(site):
+            # Later calls must put the same neighbours off, to give the same reason.
+            before = regions.before(site.operands["x"].nodes[0])
+            self.useful.update(_positions(before[0] if before else []))
+        return site, Outcome(site.name if len(site.nodes) > 1 else None, reason)
+
+    def _pipeline_for(self, site: Site) -> Callable[[Call], Any]:
+        if site.summed is None or not value(site.end).requires_grad:
+            return route.run
+        position = site.summed.meta["position"]
+        if position in self._exact and value(site.summed).requires_grad:
+            # A lazy can become the very tensor only if nothing else refers to that.
+            return functools.partial(run_with_separate_sum, unshared=True)
+        self.merged_sums.add(position)
+        return route.run
+
+    def _note_fragile(self, site: Site) -> None:
+        """Finds the memory that the fused call saves, and that the original does not."""
+        is_saver = (facts(n).name in _SAVE_INPUTS or n.meta.get("keeps_input") for n in site.nodes)
+        savers = [node for node, saves in zip(site.nodes, is_saver, strict=True) if saves]
+        original = {memory(each) for node in savers for each in tensor_inputs(node)}
+        saved = {memory(node) for node in site.saved_nodes} - original
+        self.fragile.update(each for each in saved if each is not None)
+
+    def _put(self, site: Site, pipeline: Callable[[Call], Any], name: str) -> None:
+        """The outputs keep their nodes, which other sites may have as operands."""
+        last, end, graph = site.nodes[-1], site.end, self._graph
+        self._note_fragile(site)
+        for node in site.nodes:
+            node.meta.pop("site", None)
+        is_bare = len(site.nodes) == 1 and name == "ours" and not site.keeps_channels_last
+        if is_bare and end.meta["as_called"] and not isinstance(end.meta["as_called"][0], OfTorch):
+            end.target, end.args = end.meta["as_called"]  # That takes less host time.
+            return
+        shape = site.view and nodes.real_shape(end)
+        with graph.inserting_after(last):
+            call = graph.create_node(
+                "call_function", site.function(pipeline), (shape, *site.inputs), name="norm"
+            )
+        call.meta["facts"] = nodes.Facts(name)
+        outputs = [node for node in (end, site.summed) if node is not None]
+        for index, node in enumerate(outputs):
+            is_constant = value(end).requires_grad and not value(node).requires_grad
+            node.target = _detached if is_constant else operator.getitem
+            node.args, node.kwargs = (call, index), {}
+            node.meta["facts"] = nodes.OPAQUE
+            node.meta.pop("autocast", None)
+            call.append(node)
+        nodes.erase_unused(set(site.nodes) - set(outputs))
+
+
+def _not_after(norm: Node, steps: Sequence[Node]) -> list[Node]:
+    """Those that do not depend on the norm, and so are put off only if their sites are useful."""
+    after = {norm}
+    for node in steps:
+        after |= {node} if after.intersection(node.all_input_nodes) else set()
+    return [node for node in steps if node not in after]
+
+
+def _positions(steps: Sequence[Node]) -> list[int]:
+    return [node.meta["position"] for node in steps if "position" in node.meta]
+
+
+def _detached(outputs: tuple, index: int) -> torch.Tensor:
+    return outputs[index].detach()
 
 
 def _best(bare: Site) -> tuple[Site, str | None]:
@@ -61,81 +152,80 @@ def _best(bare: Site) -> tuple[Site, str | None]:
             lambda: growth.backwards(bare),
         ):
             site = grow()
-            problem = len(site.nodes) > 1 and (
-                regions.conflict(site.nodes, site.summed) or _difference(site)
-            )
+            problem = len(site.nodes) > 1 and regions.conflict(site.nodes, site.summed)
+            # Joined norms have only the one stage, and no trial can run their concatenation.
+            if not problem and len(site.nodes) > 1 and not isinstance(site, Joined):
+                problem = _difference(site) or _refusal(site)
             if not problem:
                 return site, reason
             reason = reason or problem
-    except Exception as error:  # Such as a lack of memory.
+    except Exception as error:
         reason = f"the check raised {summary(error)}"
     return bare, reason
 
 
 def _difference(site: Site) -> str | None:
-    trial = regions.Trial(site.nodes, torch.float32, site.width)
-    trains = value(site.end).requires_grad
-    trained = [tensor.requires_grad_() for tensor in trial.values.values() if trains]
+    """Each stage has been checked alone. This checks that they also compose as the nodes do."""
+    trial = regions.Trial(site.nodes)
     ends = [site.end] if site.summed is None else [site.end, site.summed]
-    theirs = trial.run(ends)
-    ours = site.evaluate(trial, route.run)[: len(ends)]
-    upstream = [trial.random(value(end)) for end in ends] if trained else []
-    # The GPU's autograd thread may be the one that waits for this, as it repeats a checkpoint.
-    with torch.autograd.set_multithreading_enabled(False):
-        results = [
-            [*outputs, *(torch.autograd.grad(outputs, trained, upstream) if trained else ())]
-            for outputs in (ours, theirs)
-        ]
-    # Some gradients are zero but for rounding, as that of a bias before an instance norm is.
-    floor = 1e-2 * float(upstream[0].norm()) if trained else 0.0
-    is_same = all(regions.agree(a, b, _TOLERANCE, floor) for a, b in zip(*results, strict=True))
-    return None if is_same else "the fused call gave other values or gradients"
+    pairs = zip(site.evaluate(trial.values, reference.forward), trial.run(ends), strict=False)
+    is_same = all(regions.agree(ours, theirs, _TOLERANCE) for ours, theirs in pairs)
+    return None if is_same else "the fused call gave other values"
+
+
+def _refusal(site: Site) -> str | None:
+    """Asks the extension to plan the call, on small tensors, without launching it."""
+    device = site.end.meta["device"]
+
+    def plan_only(call: Call) -> tuple:
+        if extension := library.extension_for(call):
+            extension.forward(call, True)
+        return library.empty_output(call.x, call.dim, call.out_dtype), None, None
+
+    def stand_in(example: Any) -> Any:
+        is_tensor = isinstance(example, torch.Tensor)
+        return torch.empty_like(example, device=device) if is_tensor else example
+
+    try:
+        site.function(plan_only)(value(site.end).shape, *(stand_in(value(n)) for n in site.inputs))
+    except torch.OutOfMemoryError:  # What is fused must not depend on that.
+        return None
+    except RuntimeError as error:
+        if str(error).startswith("fusednorm:"):
+            return f"the kernels lack this combination ({error})"
+    return None
 
 
 def _left_beside(site: Site) -> str | None:
     """Why a neighbour that looks like part of a fusion is not."""
     [x] = site.operands["x"].nodes
-    if site.summed is None and "add" in facts(x).ops and regions.before(x):
+    # A table of positions, for one, is neither a residual nor a bias.
+    is_term = (value(term).numel() in (value(x).numel(), site.width) for term in tensor_inputs(x))
+    if site.summed is None and facts(x).name == "add" and regions.before(x) and all(is_term):
         if site.has_rows and not regions.is_natural(x):
-            return "the sum before it is transposed in memory"
+            return "the sum before it is transposed in memory; make its terms contiguous"
         return "the sum before it is used too early, or is no residual add that it can take"
-    users, telling = site.end.users, nodes.ARITHMETIC - {"add"} | nodes.ACTIVATIONS
-    if not any(telling.intersection(facts(u).ops) for u in users if regions.is_cheap(u)):
+    telling = nodes.ARITHMETIC - {"add"} | nodes.ACTIVATIONS
+    readers = _readers_beyond_moves(site.end)
+    if not any(facts(reader).name in telling for reader in readers):
         return None
-    is_shared = not all(map(regions.is_cheap, users))
+    if any(facts(user).is_opaque and facts(user).moves for user in _moves_after(site.end)):
+        return "what follows it works on a part of its result, such as a slice of the tokens"
+    is_shared = not regions.after(site.end)
     return "its result is used again" if is_shared else "what follows it is no fusion of ours"
+
+
+def _moves_after(node: Node) -> list[Node]:
+    users = [user for user in node.users if facts(user).moves or facts(user).kind is Kind.COPY]
+    return [each for user in users for each in (user, *_moves_after(user))]
+
+
+def _readers_beyond_moves(node: Node) -> list[Node]:
+    moves = _moves_after(node)
+    return [user for each in (node, *moves) for user in each.users if user not in moves]
 
 
 def _beats_inductor(site: Site) -> bool:
     """Inductor fuses a plain norm, with or without an add, into more neighbours than we can."""
-    return not uses_only(site.spec, "scale_offset") or site.has("scale", "cos", "gate")
-
-
-def _put(site: Site, is_ours: bool) -> None:
-    """The outputs keep their nodes, which other sites may have as operands."""
-    last, graph = site.nodes[-1], site.end.graph
-    sizes = site.view and tuple(computed(size, last) for size in value(site.end).shape)
-    with graph.inserting_after(last):
-        function = site.function(on_kernels if is_ours else reference.forward)
-        call = graph.call_function(function, (sizes, *site.inputs))
-    call.meta["fusednorm"] = nodes.OPAQUE
-    for node in site.nodes:
-        node.meta.pop("site", None)
-    outputs = [node for node in (site.end, site.summed) if node is not None]
-    for index, node in enumerate(outputs):
-        is_constant = value(site.end).requires_grad and not value(node).requires_grad
-        node.op, node.target = "call_function", _detached if is_constant else operator.getitem
-        node.args, node.kwargs = (call, index), {}
-        node.meta["fusednorm"] = nodes.OPAQUE
-        call.append(node)
-    nodes.erase_unused(set(site.nodes) - set(outputs))
-
-
-def _detached(outputs: tuple, index: int) -> torch.Tensor:
-    return outputs[index].detach()
-
-
-def _place(block: str, node: Node) -> str:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    words = re.findall(r"\w+", paths[-1])[2:] if paths else []
-    return ".".join([block, *(word for word in words if word != "_modules")])
+    has_stage = site.has("scale", "cos", "gate") or isinstance(site, Joined)
+    return has_stage or not uses_only(site.spec, "scale_offset")

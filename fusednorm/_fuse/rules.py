@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._torch.dynamo import always_equal, hints, value
 from ..functional._modulation import is_addressable
-from .nodes import facts, is_cast, is_served
+from .capture.operations import Kind
+from .nodes import facts, is_cast, is_served, number_inputs, tensor_inputs, value
 from .regions import is_natural, order_of
 from .site import Operand, Site, as_it_is, ranked
 
@@ -35,11 +35,11 @@ def affine(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Gue
 
 
 def modulation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
-    """Also a gate, until `peeled` finds its activation."""
+    """A gate first matches as a scale. If an activation made that, `peeled` makes it a gate."""
     if not (_is_open(site) and (site.spec.groups or (site.has_rows and is_natural(end)))):
         return
     operands: list[Any] = [_aligned(site, leaf, end) for leaf in leaves]
-    if all(operands) and len({tuple(hints(value(leaf).shape)) for leaf in leaves}) == 1:
+    if all(operands) and len({value(leaf).shape for leaf in leaves}) == 1:
         for order, offset in itertools.product(itertools.permutations(operands), (0.0, 1.0)):
             yield dict(zip(("scale", "shift"), order, strict=False)), {"scale_offset": offset}
 
@@ -47,27 +47,29 @@ def modulation(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
 def activation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     if leaves or site.spec.out_activation != "none" or not (_is_open(site) or site.spec.groups):
         return
-    ops = [op for node in region for op in facts(node).ops]
-    if ops == ["sigmoid", "mul"]:
+    steps = [node for node in region if facts(node).kind is not Kind.COPY]
+    names = [facts(node).name for node in steps]
+    if names == ["sigmoid", "mul"]:
         yield {}, {"out_activation": "silu"}
-    elif ops in (["silu"], ["relu"], ["leaky_relu"], ["gelu"]):
-        calls = (call for node in region for call in facts(node).calls)
-        [(_, args, kwargs)] = [call for call in calls if call[0] in ops]
-        name = "gelu_tanh" if kwargs.get("approximate") == "tanh" else ops[0]
-        yield {}, {"out_activation": name, "negative_slope": float([*args, 0.01][1])}
+    elif names in (["silu"], ["relu"], ["leaky_relu"], ["gelu"]):
+        args, kwargs = steps[0].args, steps[0].kwargs
+        name = "gelu_tanh" if kwargs.get("approximate") == "tanh" else names[0]
+        given: Any = kwargs.get("negative_slope", [*args, 0.01][1])
+        slope = given if name == "leaky_relu" else 0.01
+        yield {}, {"out_activation": name, "negative_slope": float(slope)}
 
 
 def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     *rows, head = value(end).shape
-    if not (leaves and _is_open(site) and site.has_rows and isinstance(head, int)):
+    if not (leaves and _is_open(site) and site.has_rows):
         return
     tables = [value(leaf) for leaf in leaves]
     if not all(_is_table(table) and _broadcasts(table.shape[:-1], rows) for table in tables):
         return
     if head != site.width:  # Across heads, which must share the tables.
         at = order_of(value(end))[-2] - len(rows) - 1 if rows else -1
-        varies = any(t.dim() >= -at and not always_equal(t.shape[at], 1) for t in tables)
-        if varies or not always_equal(value(end).shape[at] * head, site.width):
+        varies = any(t.dim() >= -at and t.shape[at] != 1 for t in tables)
+        if varies or value(end).shape[at] * head != site.width:
             return
     readings: Any = list(itertools.permutations((leaf, as_it_is) for leaf in leaves))
     if [table.is_complex() for table in tables] == [True]:
@@ -75,7 +77,7 @@ def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
     elif len(tables) != 2 or any(table.is_complex() for table in tables):
         return
     entries = tables[0].shape[-1]
-    if not isinstance(entries, int) or not always_equal(tables[-1].shape[-1], entries):
+    if tables[-1].shape[-1] != entries:
         return
     for reading, interleaved, repeats in itertools.product(readings, (False, True), (1, 2)):
         if entries * repeats <= head and entries * repeats % 2 == 0:
@@ -93,13 +95,11 @@ def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
 def rotation_by_matrices(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     """The leaves are the two columns of a 2 x 2 matrix for each pair, as in Flux's own code."""
     *rows, head = value(end).shape
-    if not (
-        len(leaves) == 2 and _is_open(site) and site.has_rows and always_equal(head, site.width)
-    ):
+    if not (len(leaves) == 2 and _is_open(site) and site.has_rows and head == site.width):
         return
     shape = value(leaves[0]).shape if is_served(leaves[0]) else ()
-    is_alike = is_served(leaves[1]) and always_equal(value(leaves[1]).shape, shape)
-    if is_alike and always_equal(shape[-2:], (head // 2, 2)) and _broadcasts(shape[:-2], rows):
+    is_alike = is_served(leaves[1]) and value(leaves[1]).shape == shape
+    if is_alike and shape[-2:] == (head // 2, 2) and _broadcasts(shape[:-2], rows):
         for columns in itertools.permutations(leaves):
             tables = {"cos": Operand(columns, _diagonal), "sin": Operand(columns, _off_diagonal)}
             yield tables, {"interleaved": True}
@@ -135,17 +135,29 @@ def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) 
     is_allowed = site.has_rows and not site.has("cos", "gate") and site.view is None
     if not (is_allowed and is_natural(end) and is_natural(site.end) and 2 <= len(leaves) <= 3):
         return
-    gains = [constant for node in region for constant in facts(node).constants]
-    shares = [facts(node).dropout for node in region if facts(node).dropout]
-    options: dict[str, Any] = dict(zip(["branch_gain"], gains, strict=False))
-    options |= dict(zip(["dropout_p"], shares, strict=False)) | {"summed_dtype": value(end).dtype}
-    for x, residual, *scale in itertools.permutations(leaves) if len(gains) < 2 else ():
-        operands: dict[str, Any] = {"x": Operand((x,)), "residual": Operand((residual,))}
+    numbers = [number for node in region for number in number_inputs(node)]
+    if len(numbers) > 1:
+        return
+    gains = [
+        {"branch_gain": Operand((n,), read)} for n in numbers for read in (_itself, _reciprocal)
+    ]
+    for (x, residual, *scale), gain in itertools.product(
+        itertools.permutations(leaves), gains or [{}]
+    ):
+        operands: dict[str, Any] = {"x": Operand((x,)), "residual": Operand((residual,))} | gain
         # Two patterns over four dimensions of rows may need more than three strides.
         if scale and value(end).dim() <= 4:
             operands["branch_scale"] = _aligned(site, scale[0], end, may_be_one=True)
         if _is_full(x, end) and _is_full(residual, end) and all(operands.values()):
-            yield operands, options
+            yield operands, {"summed_dtype": value(end).dtype}
+
+
+def _itself(number: Any) -> Any:
+    return number * 1.0
+
+
+def _reciprocal(number: Any) -> Any:
+    return 1 / number
 
 
 def pre_bias(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
@@ -172,8 +184,8 @@ def gate_first(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
     if site.has_rows and _is_open(site) and len(leaves) == 2 and is_natural(site.end):
         for x, gate in itertools.permutations(leaves):
             if _is_full(x, end) and _is_full(gate, end) and is_gate(gate, region):
-                operands = {"x": Operand((x,)), "gate": Operand((gate.all_input_nodes[0],))}
-                yield operands, {"gate_first": True, "activation": facts(gate).ops[0]}
+                operands = {"x": Operand((x,)), "gate": Operand(tuple(tensor_inputs(gate)))}
+                yield operands, {"gate_first": True, "activation": facts(gate).name}
 
 
 def peeled(site: Site) -> Site:
@@ -181,15 +193,15 @@ def peeled(site: Site) -> Site:
     if not site.has("scale") or site.spec.scale_offset:
         return site
     [scale], prepare = site.operands["scale"]
-    source, ops = tuple(scale.all_input_nodes), facts(scale).ops
+    source, name = tuple(tensor_inputs(scale)), facts(scale).name
     is_private = set(scale.users) <= set(site.nodes) and site.inputs.count(scale) == 1
     if len(source) != 1 or not is_private or not is_served(source[0]):
         return site
     is_alone = site.has_rows and not site.has("shift") and site.view is None
     if is_alone and _is_full(scale, site.end) and is_gate(scale, site.nodes):
-        site = site.grown([scale], {"gate": Operand(source)}, {"activation": ops[0]})
+        site = site.grown([scale], {"gate": Operand(source)}, {"activation": name})
         del site.operands["scale"]
-    elif ops == ["add"] and facts(scale).numbers == [1] and not scale.kwargs:
+    elif name == "add" and scale.args in ((*source, 1), (1, *source)) and not scale.kwargs:
         return site.grown([scale], {"scale": Operand(source, prepare)}, {"scale_offset": 1.0})
     return site
 
@@ -205,21 +217,25 @@ def _is_open(site: Site) -> bool:
 
 
 def is_gate(node: Node, region: Sequence[Node]) -> bool:
-    return facts(node).ops in (["silu"], ["sigmoid"]) and set(node.users) <= set(region)
+    return (
+        facts(node).name in ("silu", "sigmoid")
+        and not facts(node).is_in_place
+        and set(node.users) <= set(region)
+    )
 
 
 def _is_full(leaf: Node, end: Node) -> bool:
-    return is_served(leaf) and always_equal(value(leaf).shape, value(end).shape)
+    return is_served(leaf) and value(leaf).shape == value(end).shape
 
 
 def _broadcasts(sizes: Sequence, target: Sequence) -> bool:
     pairs = zip(sizes[::-1], target[::-1], strict=False)
-    fits = all(always_equal(a, 1) or always_equal(a, b) for a, b in pairs)
+    fits = all(a == 1 or a == b for a, b in pairs)
     return fits and len(sizes) <= len(target)
 
 
 def _is_vector(site: Site, leaf: Node, end: Node) -> bool:
-    return _aligned(site, leaf, end) is not None and always_equal(value(leaf).numel(), site.width)
+    return _aligned(site, leaf, end) is not None and value(leaf).numel() == site.width
 
 
 def _aligned(site: Site, leaf: Node, end: Node, may_be_one: bool = False) -> Operand | None:
@@ -227,7 +243,7 @@ def _aligned(site: Site, leaf: Node, end: Node, may_be_one: bool = False) -> Ope
     dim, rank = site.spec.dim, value(end).dim()
     if not is_served(leaf) or not _broadcasts(value(leaf).shape, value(end).shape):
         return None
-    sizes = [1] * (rank - value(leaf).dim()) + hints(value(leaf).shape)
+    sizes = [1] * (rank - value(leaf).dim()) + list(value(leaf).shape)
     columns = sizes.pop(dim)
     fits = set(sizes[1:]) <= {1} if site.spec.groups else is_addressable([*sizes, columns])
     if not fits or columns not in (site.width, may_be_one and 1):

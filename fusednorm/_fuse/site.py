@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._op import route
 from .._op.copies import contiguous
-from .._op.signature import Call
-from .._torch.dynamo import counts_as_channels_last, value
-from ..functional import _dropout
+from .._op.signature import KERNEL_DTYPES, OPERANDS, Call
+from .._torch.internals import counts_as_channels_last
+from .nodes import value
 from .regions import order_of
 
 
@@ -64,51 +63,91 @@ class Site:
         return [node for operand in self.operands.values() for node in operand.nodes]
 
     @property
+    def saved_nodes(self) -> list[Node]:
+        """Those whose values the kernels' backward reads, the norm's own parameters apart."""
+        names = {"gate", "scale", "branch_scale", "pre_bias", "cos", "sin"}
+        if self.summed is None or self.has("branch_scale"):
+            names.add("x")
+        if self.spec.out_activation != "none":
+            names.add("shift")
+        kept = [node for name in names & self.operands.keys() for node in self.operands[name].nodes]
+        return kept if self.summed is None else [*kept, self.summed]
+
+    @property
     def width(self) -> int:
-        return int(value(self.operands["x"].nodes[0]).shape[self.spec.dim])
+        (node, *_), prepare = self.operands["x"]
+        return prepare(value(node)).shape[self.spec.dim]
 
     def function(self, pipeline: Callable[[Call], Any]) -> Callable[..., tuple[Tensor, Any]]:
         """From (the output's sizes, *inputs) to (out, summed). It keeps no node alive."""
         spec, view = self.spec, self.view
-        steps = [(name, len(nodes), prepare) for name, (nodes, prepare) in self.operands.items()]
+        view_back = inverse(view or ())
+        view_is_natural = view_back == sorted(view_back)
+        bounds = itertools.accumulate(
+            (len(each.nodes) for each in self.operands.values()), initial=0
+        )
+        steps = [
+            (Call._fields.index(name), start, stop, operand.prepare)
+            for (name, operand), (start, stop) in zip(
+                self.operands.items(), itertools.pairwise(bounds), strict=True
+            )
+        ]
         order = order_of(value(self.end))
         rank, back, is_natural = len(order), inverse(order), list(order) == sorted(order)
         keeps = self.keeps_channels_last and spec.dim == 1 - rank
+        permutes = spec.dim == -1 and not is_natural  # The kernels write contiguous rows.
+        tables = [
+            node for name in ("cos", "sin") if self.has(name) for node in self.operands[name].nodes
+        ]
+        has_wide_tables = any(value(node).dtype.to_real() not in KERNEL_DTYPES for node in tables)
 
-        def fused_norm(sizes: Sequence[int], *tensors: Tensor) -> tuple[Tensor, Any]:
-            fields: dict[str, Any] = {}
-            start = 0
-            for name, count, prepare in steps:
-                fields[name], start = prepare(*tensors[start : start + count]), start + count
-            x = fields["x"]
+        is_viewed = view is not None or spec.dim != -1
+        x_at, cos_at, sin_at = map(Call._fields.index, ("x", "cos", "sin"))
+        tensors_at = [at for at, *_ in steps if Call._fields[at] in OPERANDS]
+
+        # This runs in every call, so it fills in the fields by their positions.
+        def fused_norm(sizes: Sequence[int], *inputs: Tensor) -> tuple[Tensor, Any]:
+            fields: list[Any] = list(spec)
+            for at, start, stop, prepare in steps:
+                fields[at] = inputs[start] if prepare is as_it_is else prepare(*inputs[start:stop])
+            if is_viewed:
+                fields[x_at] = laid_out(fields[x_at], sizes)
+            if (
+                has_wide_tables and fields[x_at].dtype in KERNEL_DTYPES
+            ):  # A trial is all in float64.
+                fields[cos_at], fields[sin_at] = fields[cos_at].float(), fields[sin_at].float()
+            for at in tensors_at if permutes else ():
+                if fields[at].dim() != 1:
+                    fields[at] = ranked(fields[at], rank).permute(order)
+            if spec.head_size:
+                fields[x_at] = fields[x_at].flatten(-2)
+                for at in (cos_at, sin_at):
+                    fields[at] = fields[at].squeeze(-2) if fields[at].dim() > 1 else fields[at]
+            out, _, summed = pipeline(tuple.__new__(Call, fields))
+            if spec.head_size:
+                out = out.view(*out.shape[:-1], -1, spec.head_size)
+            return out.permute(back) if permutes else out, summed
+
+        def laid_out(x: Tensor, sizes: Sequence[int]) -> Tensor:
             if view is not None:
-                x = x.reshape([sizes[dim] for dim in view]).permute(inverse(view))
+                x = x.reshape([sizes[dim] for dim in view])
+                x = x if view_is_natural else x.permute(view_back)
             if spec.dim != -1 and not (keeps and counts_as_channels_last(x)):
                 x = contiguous(x) if is_natural else contiguous(x.permute(order)).permute(back)
-            fields["x"] = x
-            if permutes := spec.dim == -1 and not is_natural:  # The kernels write contiguous rows.
-                wide = [(n, t) for n, t in fields.items() if t.dim() != 1]
-                fields |= {n: ranked(t, rank).permute(order) for n, t in wide}
-            if spec.head_size:
-                fields |= {n: fields[n].squeeze(-2) for n in ("cos", "sin") if fields[n].dim() > 1}
-                fields["x"] = fields["x"].flatten(-2)
-            out, _, summed = pipeline(spec._replace(**fields))
-            if spec.head_size:
-                out = out.unflatten(-1, (-1, spec.head_size))
-            return out.permute(back) if permutes else out, summed
+            return x
 
         return fused_norm
 
-    def evaluate(self, trial: Any, pipeline: Callable[[Call], Any], values: Any = None) -> Any:
-        """On a trial's leaves, or on these values of its nodes, and all in its one dtype."""
+    def evaluate(self, values: dict[Node, Any], pipeline: Callable[[Call], Any]) -> Any:
+        """On a trial's values, all in float64."""
 
         def run(call: Call) -> Any:
-            call = call._replace(step_dtype=None, out_dtype=trial.dtype)
-            call = call._replace(summed_dtype=trial.dtype) if call.summed_dtype else call
-            return pipeline(call._replace(seed=trial.seed) if call.dropout_p else call)
+            summed_dtype = call.summed_dtype and torch.float64
+            return pipeline(
+                call._replace(step_dtype=None, out_dtype=torch.float64, summed_dtype=summed_dtype)
+            )
 
-        tensors = [(values or trial.values)[node] for node in self.inputs]
-        return self.function(run)(trial.sizes(value(self.end)), *tensors)
+        return self.function(run)(value(self.end).shape, *(values[node] for node in self.inputs))
 
     @property
     def name(self) -> str:
@@ -134,6 +173,10 @@ class Joined(Site):
     def inputs(self) -> list[Node]:
         return [node for part in self.parts for node in part.inputs]
 
+    @property
+    def saved_nodes(self) -> list[Node]:
+        return [node for part in self.parts for node in part.saved_nodes]
+
     def function(self, pipeline: Callable[[Call], Any]) -> Callable[..., tuple[Tensor, Any]]:
         parts, dim = [(part.function(pipeline), len(part.inputs)) for part in self.parts], self.dim
 
@@ -143,7 +186,3 @@ class Joined(Site):
             return torch.cat(outputs, dim), None
 
         return fused_norms
-
-
-def on_kernels(call: Call) -> Any:
-    return route.run(_dropout.with_dropout("fuse", call, call.dropout_p))

@@ -1,64 +1,104 @@
 """Takes views out from between a norm and its neighbours."""
 
 import dataclasses
+import functools
 
 import torch
 from torch.fx import Node
 
-from .._torch.dynamo import always_equal, computed, value
 from . import nodes, regions
-from .nodes import facts
-from .site import Operand, Site
+from .capture.operations import Kind
+from .nodes import facts, tensor_inputs, value
+from .site import Operand, Site, inverse
 
 
 def without_permutations(site: Site) -> Site:
     """A norm of rows between a permutation and its inverse is a norm over another dimension."""
     norm, [x] = site.end, site.operands["x"].nodes
-    back = norm.next
-    if not (site.spec.dim == -1 and list(norm.users) == [back] and _permutes(x, back)):
+    back = next(iter(norm.users), norm)
+    is_rows = site.spec.dim == -1 and not site.spec.groups
+    if not (is_rows and len(norm.users) == 1 and facts(back).kind is Kind.PERMUTE):
         return site
-    source, rank = x.all_input_nodes[0], value(x).dim()
-    values = {source: torch.empty(tuple(range(rank)), device="meta")}  # Each size names its place.
-    order = values[norm] = nodes.call(x, values)
-    if nodes.call(back, values).shape != values[source].shape or not _is_one_mode(x, back):
+    order, rank = facts(back).form.permutation, value(x).dim()
+    dim = order.index(rank - 1)
+    if facts(x).kind is Kind.PERMUTE and list(facts(x).form.permutation) == inverse(order):
+        operand = Operand(tuple(tensor_inputs(x)))
+    elif x.op == "placeholder" and dim < rank - 1 and _looks_permuted(x, order):
+        # A view of an ordinary tensor is never put off, so the graph lacks the first permutation.
+        operand = Operand((x,), functools.partial(torch.permute, dims=order))
+    else:
         return site
-    spec = site.spec._replace(dim=order.shape[-1] - rank)
-    return Site(spec, site.operands | {"x": Operand((source,))}, back, (back,))
+    return Site(site.spec._replace(dim=dim - rank), site.operands | {"x": operand}, back, (back,))
+
+
+def _looks_permuted(x: Node, back: tuple[int, ...]) -> bool:
+    """Whether `back` restores x's order in memory, or moves its channels to dimension 1."""
+    rank = len(back)
+    return back in (regions.order_of(value(x)), (0, rank - 1, *range(1, rank - 1)))
 
 
 def before_reshaping(site: Site) -> Site:
     """The norm of a reshaped sum is the sum's norm, reshaped, if the rows are the same."""
     norm, [x] = site.end, site.operands["x"].nodes
-    if not site.has_rows or [name for name, *_ in facts(x).calls] != ["view"]:
+    if not site.has_rows or facts(x).kind is not Kind.RESHAPE or not facts(x).form.is_view:
         return site
-    summed, graph = x.all_input_nodes[0], norm.graph
-    is_sum = "add" in facts(summed).ops and nodes.is_served(summed) and regions.is_natural(summed)
-    if not (is_sum and value(summed).dtype == value(x).dtype and regions.is_natural(norm)):
-        return site
-    has_same_rows = always_equal(value(summed).shape[-1:], value(x).shape[-1:])
-    if not has_same_rows or min(x.users) is not norm or not _is_one_mode(x, norm):
+    [summed], graph = tensor_inputs(x), norm.graph
+    is_sum = facts(summed).name == "add" and nodes.is_served(summed) and regions.is_natural(summed)
+    has_same_rows = value(summed).shape[-1:] == value(x).shape[-1:]
+    if not (is_sum and has_same_rows and regions.is_natural(norm)) or min(x.users) is not norm:
         return site
     if site.inputs.count(x) > 1 or regions.after(norm):  # These need the new shape.
         return site
     with graph.inserting_before(norm):
-        sizes = [computed(size, norm) for size in value(norm).shape]
         early = graph.call_function(norm.target, (summed, *norm.args[1:]))
     operands = site.operands | {"x": Operand((summed,))}
     site = dataclasses.replace(site, operands=operands, end=early, nodes=(early,))
-    early.meta = norm.meta | {"site": site, "example_value": value(norm).view(value(summed).shape)}
-    del norm.meta["site"]
+    example = torch.empty(value(summed).shape, dtype=value(norm).dtype, device="meta")
+    example.requires_grad_(value(norm).requires_grad)
+    early.meta = norm.meta | {"site": site, "example_value": example, "as_called": None}
+    del early.meta["position"], norm.meta["site"]
     # The norm's output was no view, and FSDP2 can tell.
-    norm.target, norm.args = torch.ops.aten._unsafe_view.default, (early, sizes)
+    norm.target, norm.args = torch.ops.aten._unsafe_view.default, (early, nodes.real_shape(norm))
     norm.append(x)
     nodes.erase_unused([x])
     return site
 
 
-def _permutes(*steps: Node) -> bool:
-    names = [[name for name, *_ in facts(step).calls] for step in steps]
-    is_simple = all(len(step.all_input_nodes) == 1 for step in steps)
-    return is_simple and all(each in (["permute"], ["transpose"]) for each in names)
+def with_activation_first(site: Site) -> None:
+    """Moves an activation ahead of the views and the concatenation that part it from a group norm.
+
+    Video models fold their frames into the batch for the norm, and may take a few at a time.
+    """
+    norms, way = [site.end], [site.end]
+    while len(way[-1].users) == 1 and _only_moves(user := next(iter(way[-1].users)), way):
+        way.append(user)
+        norms = tensor_inputs(user) if facts(user).name == "cat" else norms
+    activation = next(iter(way[-1].users), site.end)
+    is_alone = all(len(node.users) == 1 for node in (*norms, way[-1]))
+    if not (
+        site.spec.groups and len(way) > 1 and is_alone and all("site" in n.meta for n in norms)
+    ):
+        return
+    is_in_order = facts(activation).name in nodes.ACTIVATIONS and (
+        regions.order_of(value(activation)) == regions.order_of(value(way[-1]))
+    )
+    if not is_in_order or value(activation).dtype != value(site.end).dtype:
+        return
+    for norm in norms:
+        with norm.graph.inserting_after(norm):
+            early = norm.graph.node_copy(
+                activation, lambda each, norm=norm: norm if each is way[-1] else each
+            )  # type: ignore[misc]
+        norm.replace_all_uses_with(early, lambda user, early=early: user is not early)  # type: ignore[misc]
+        early.meta |= {"example_value": value(norm), "memory": nodes.memory(norm)}
+        del early.meta["position"]
+    for node in way[1:]:  # They no longer have the original's values.
+        del node.meta["position"]
+    way[-1].meta["position"] = activation.meta["position"]
+    activation.replace_all_uses_with(way[-1])
+    nodes.erase_unused([activation])
 
 
-def _is_one_mode(first: Node, last: Node) -> bool:
-    return not any(nodes.changes_mode(node) for node in first.graph.nodes if first < node < last)
+def _only_moves(node: Node, way: list[Node]) -> bool:
+    known = facts(node)
+    return known.kind in (Kind.RESHAPE, Kind.PERMUTE) or (known.name == "cat" and len(way) == 1)

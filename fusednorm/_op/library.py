@@ -33,7 +33,7 @@ norm_fp8 = torch.ops.fusednorm.norm_fp8.default
 FP8_NAMES = {"x": "input", "fp8_scale": "scale"}  # As those functions name them.
 on_compile: list[Callable[[], None]] = []
 
-_MODIFIED_IN_PLACE = (
+MODIFIED_IN_PLACE = (
     "fusednorm: a fused norm's input, or another of its arguments, was modified in place after the "
     "call, and backward needs it. The norm keeps no copy. Write `h = h + ...` for `h += ...`, give "
     "the norm `h.clone()`, or call fusednorm.unpatch on that module."
@@ -78,7 +78,7 @@ def gradients_of(ctx: Any, grad_out: Any, grad_summed: Any = None) -> Gradients:
     except RuntimeError as error:
         if "modified by an inplace operation" not in str(error):
             raise
-        raise RuntimeError(f"{_MODIFIED_IN_PLACE} {error}") from None
+        raise RuntimeError(f"{MODIFIED_IN_PLACE} {error}") from None
     call = Call(**dict(zip(OPERANDS, kept, strict=True)), **ctx.options)
     return gradients(Backward(call, grad_out, grad_summed, stats, branch, ctx.wanted))
 
@@ -242,7 +242,7 @@ def _empty_outputs(call: Call) -> list[Tensor]:
         count = width // call.fp8_group if call.fp8_group else int(call.fp8_scale is None)
     summed = None if call.residual is None else x.new_empty(x.shape, dtype=call.summed_dtype)
     stats = reference.empty_stats(call, (*rows, count))
-    return _listed([_empty_like(x, call.dim, call.out_dtype), stats, summed])
+    return _listed([empty_output(x, call.dim, call.out_dtype), stats, summed])
 
 
 def _backward_real(*arguments: Any) -> list[Tensor]:
@@ -263,12 +263,12 @@ def _backward_real(*arguments: Any) -> list[Tensor]:
 def _backward_fake(*arguments: Any) -> list[Tensor]:
     call, *_, wanted = signature.as_backward(*arguments)
     return [
-        _empty_like(like(call, name), call.dim if name == "x" else -1, dtype)
+        empty_output(like(call, name), call.dim if name == "x" else -1, dtype)
         for name, dtype in wanted.items()
     ]
 
 
-def _empty_like(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+def empty_output(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype) if dim == -1 else torch.empty_like(x, dtype=dtype)
 
 

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .._build import extension as build
 from .._torch import private
 from . import library, reference, subclasses
+from .deferral import current_tape
 from .signature import FP8_DTYPES, MAX_ROWS, MAX_WIDTH, ArgumentError, Call, operands
 
 # Under torch.jit.trace, comparing sizes warns. Ours are argument checks, as in torch's own modules.
@@ -22,6 +23,8 @@ def run(call: Call, in_place: bool = False) -> tuple[Tensor, Any, Any]:
     """As `Outputs`, but the statistics may be missing."""
     wants_float64 = call.out_dtype is torch.float64 or call.summed_dtype is torch.float64
     eager = not is_dynamo_compiling()
+    if eager and (tape := current_tape()):
+        return tape.call_ours(call, in_place)
     tried = build.loaded if eager and not wants_float64 else None
     if tried is not None and (result := tried.apply(call, bool(in_place))) is not None:
         return result

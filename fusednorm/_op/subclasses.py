@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._torch import private
+from .deferral import OwnMode
 from .signature import ArgumentError, Call, mapped, operands
 
 
@@ -109,7 +110,8 @@ def map_nested(nested: Any, norm: Callable[[Tensor], Tensor]) -> Tensor:
 
 def has_overriding_mode() -> bool:
     """`torch.set_default_device` is a mode too, which changes only where new tensors go."""
-    return any(type(mode).__name__ != "DeviceContext" for mode in private.function_modes())
+    others = (mode for mode in private.function_modes() if not isinstance(mode, OwnMode))
+    return any(type(mode).__name__ != "DeviceContext" for mode in others)
 
 
 def is_ordinary(tensor: Any) -> bool:

@@ -17,18 +17,35 @@ from .signature import Backward, Call, operands
 _ADDS = ("x", "residual", "branch_scale")
 
 
-def run_with_separate_sum(call: Call) -> tuple[Tensor, None, Tensor]:
-    """As `route.run`, for a call with a residual and no dropout."""
+def run_with_separate_sum(call: Call, unshared: bool = False) -> tuple[Tensor, None, Tensor]:
+    """As `route.run`, for a call with a residual and no dropout.
+
+    With `unshared`, autograd keeps an alias of the sum, and nothing refers to the returned object.
+    """
     norm = call._replace(residual=None, branch_scale=None, branch_gain=1.0, summed_dtype=None)
     is_plain = all(map(subclasses.is_ordinary, operands(call).values()))
     is_eager = not (private.are_transforms_active() or private.has_tangents())
     if not (is_plain and is_eager and library.extension_for(call)):
         summed = reference.prepared(call)
-        return route.run(norm._replace(x=summed))[0], None, summed
+        x = _Alias.apply(summed) if unshared else summed
+        return route.run(norm._replace(x=x))[0], None, summed
     with torch.no_grad():
         out, stats, summed = library.norm(*call)
     summed = _ComputedSum.apply(call, [summed], *(getattr(call, name) for name in _ADDS))
-    return _ComputedNorm.apply(*norm._replace(x=summed), [out, stats]), None, summed
+    x = _Alias.apply(summed) if unshared else summed
+    return _ComputedNorm.apply(*norm._replace(x=x), [out, stats]), None, summed
+
+
+class _Alias(torch.autograd.Function):
+    """The same memory and version counter. Unlike a view, it does not refer to its input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
 
 
 class _ComputedSum(torch.autograd.Function):

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._build import extension as build
 from .._op import route
+from .._op.deferral import current_tape
 from .._op.subclasses import has_overriding_mode, is_distributed, is_ordinary
 from .._torch.private import (
     is_any_autocast_enabled,
@@ -16,12 +17,61 @@ from .._torch.private import (
     is_fx_tracing,
     is_jit_tracing,
 )
-from . import marks
+from . import recomputation
 from .findings import Findings, Kind
-from .formula import Formula, evaluate
+from .formula import Formula, Pipeline, evaluate
+from .lookups import TORCH_NORMS
 from .subject import named_arguments
 
 ORIGINAL = "_fusednorm_original"  # On a patched class and on its forward: what each stands for.
+
+
+class PatchedNorm:
+    """The formula that was confirmed for one kind of call, ready to run."""
+
+    def __init__(self, original: Any, findings: Findings, kind: Kind) -> None:
+        self.formula: Formula = findings.formulas[kind]
+        self.is_torchs = original.forward.__module__ in TORCH_NORMS
+        self._findings = findings
+        formula, spec = self.formula, self.formula.spec
+        self._width = formula.shape[-1] if formula.shape else None
+        self._plain: tuple | None = None  # The options of the extension's fast path, if it serves.
+        self._takes_any_strides = formula.layout != "input" and not formula.reorders
+        rounding = {None: "once", kind.x: "stepwise"}.get(spec.step_dtype)
+        are_vectors = all(shape is None or len(shape) == 1 for shape in findings.shapes)
+        is_reshaped = len(formula.shape) > 1 or formula.group_size or spec.groups
+        is_plain = are_vectors and spec.dim == -1 and not (is_reshaped or kind.second or spec.l2)
+        if rounding and is_plain:
+            self._plain = (spec.eps, spec.centre, spec.weight_offset, rounding, spec.out_dtype)
+
+    def __call__(self, x: Tensor, weight: Any, bias: Any, second: Any = None) -> Any:
+        """The hot path. It returns None if the original `forward` must run."""
+        extension = build.loaded
+        if self._plain and extension and (self._takes_any_strides or x.is_contiguous()):
+            out = extension.plain(x, self._width or x.shape[-1], weight, bias, *self._plain, False)
+            if out is not None:
+                return out
+        if is_compiling():  # The extension has declined this.
+            return None
+        is_usable = is_distributed if is_distributed(x) else is_ordinary
+        if not all(t is None or is_usable(t) for t in (x, weight, bias, second)):
+            return None
+        return self.evaluate(route.run, x, weight, bias, second)
+
+    def evaluate(self, pipeline: Pipeline, x: Tensor, weight: Any, bias: Any, second: Any) -> Any:
+        """None if the tensors' sizes or devices are not those that were probed."""
+        formula, sizes = self.formula, x.shape
+        shape = formula.shape or (sizes[formula.spec.dim],)
+        if sizes[: formula.spec.dim + 1 or None][-len(shape) :] != shape:
+            return None
+        probed = (sizes, *self._findings.shapes)
+        for tensor, expected in zip((second, weight, bias), probed, strict=True):
+            if tensor is not None and (tensor.shape != expected or tensor.device != x.device):
+                return None
+        if route.exceeded_limit(x, shape):
+            return None
+        keeps = self._findings.keep_channels_last
+        return evaluate(pipeline, formula, x, weight, bias, second, keeps)
 
 
 def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
@@ -29,11 +79,10 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
     names = [None if a.kind is a.POSITIONAL_ONLY else a.name for a in arguments]
     second_may_be_none = len(arguments) == 2 and arguments[1].default is None
     weight_name, bias_name = findings.roles
-    guards_hold, key = findings.hold_for, marks.key_of(findings)
-    are_vectors = all(shape is None or len(shape) == 1 for shape in findings.shapes)
-    routes = {tuple(c): _route_for(c, found, are_vectors) for c, found in findings.formulas.items()}
+    guards_hold = findings.hold_for
+    norms = {tuple(kind): PatchedNorm(original, findings, kind) for kind in findings.formulas}
 
-    def fused(module: nn.Module, x: Any, second: Any) -> Any:
+    def fused(module: nn.Module, x: Any, second: Any, tape: Any = None) -> Any:
         """The hot path: every line costs host time on every call."""
         if not isinstance(x, Tensor) or x.is_nested or not guards_hold(module):
             return None
@@ -50,82 +99,44 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
             if bias is None or bias_name in module.__dict__:
                 bias = getattr(module, bias_name, None)
 
-        sizes = x.shape
-        found = routes.get((
-            len(sizes),
+        norm = norms.get((
+            x.dim(),
             _autocast(x) if is_any_autocast_enabled() else None,
             x.dtype,
             getattr(weight, "dtype", weight),
             getattr(bias, "dtype", bias),
             None if second is None else second.dtype,
         ))  # fmt: skip
-        if found is None:
+        if norm is None:
             return None
-        formula, dim, width, plain = found
-        if width and sizes[dim] != width:
-            return None
-        if plain and (extension := build.loaded):
-            eps, centre, offset, rounding, out_dtype, any_strides = plain
-            if any_strides or x.is_contiguous():
-                out = extension.plain(
-                    x, sizes[-1], weight, bias, eps, centre, offset, rounding, out_dtype, False
-                )
-                if out is not None:
-                    return out
+        if tape is None:
+            return norm(x, weight, bias, second)
+        return tape.call_patched(module, norm, (x, weight, bias, second))
 
-        if is_compiling():  # The extension has declined this.
+    def under_a_mode(module: nn.Module, x: Any, second: Any) -> Any:
+        if tape := current_tape():
+            return tape.unrecorded(fused, module, x, second, tape)
+        if has_overriding_mode():
+            recomputation.note_original_call(module)
             return None
-        shape = formula.shape or (sizes[dim],)
-        if len(shape) > 1 and sizes[-len(shape) :] != shape:
-            return None
-        is_usable = is_distributed if is_distributed(x) else is_ordinary
-        for t, probed in zip(
-            (x, second, weight, bias), (sizes, sizes, *findings.shapes), strict=True
-        ):
-            if t is not None and not (is_usable(t) and t.shape == probed and t.device == x.device):
-                return None
-        if route.exceeded_limit(x, shape):
-            return None
-        return evaluate(route.run, formula, x, weight, bias, second, findings.keep_channels_last)
-
-    def marked(module: nn.Module, out: Any, args: tuple, kwargs: dict) -> Any:
-        inputs = _bind(names, second_may_be_none, args, kwargs)
-        if inputs is None or not isinstance(inputs[0], Tensor):
-            return out
-        weight, bias = (
-            getattr(module, name) if name else None for name in (weight_name, bias_name)
-        )
-        autocast = _autocast(inputs[0]) if is_any_autocast_enabled() else None
-        return marks.mark(out, key, autocast, inputs[0], weight, bias, inputs[1])
+        return None if recomputation.repeats_original_call(module) else fused(module, x, second)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Inductor fuses the formula into its neighbours, such as a bias add or a rotation. In every
         # model measured, that was worth more than our faster kernels behind an opaque operator.
         if is_dynamo_compiling() or is_fx_tracing() or is_jit_tracing():
-            out = original.forward(self, *args, **kwargs)
-            return marked(self, out, args, kwargs) if marks.are_wanted() else out
+            return original.forward(self, *args, **kwargs)
         out = None
-        is_watched = is_function_mode_enabled() and has_overriding_mode()
         # Other libraries' hooks may keep this method after `unpatch`.
-        if not is_watched and hasattr(type(self), ORIGINAL):
+        if hasattr(type(self), ORIGINAL):
+            run = under_a_mode if is_function_mode_enabled() else fused
             if len(args) == 1 and not kwargs:
-                out = fused(self, args[0], None)
+                out = run(self, args[0], None)
             elif inputs := _bind(names, second_may_be_none, args, kwargs):
-                out = fused(self, *inputs)
+                out = run(self, *inputs)
         return original.forward(self, *args, **kwargs) if out is None else out
 
     return forward
-
-
-def _route_for(call: Kind, formula: Formula, are_vectors: bool) -> tuple:
-    """(formula, dim, width or 0, the options of the extension's fast path if that serves)."""
-    spec, plain = formula.spec, None
-    rounding = {None: "once", call.x: "stepwise"}.get(spec.step_dtype)
-    is_reshaped = len(formula.shape) > 1 or formula.group_size or spec.groups
-    if rounding and are_vectors and spec.dim == -1 and not (is_reshaped or call.second or spec.l2):
-        any_strides = formula.layout != "input" and not formula.reorders
-        plain = (spec.eps, spec.centre, spec.weight_offset, rounding, spec.out_dtype, any_strides)
-    return formula, spec.dim, formula.shape[-1] if formula.shape else 0, plain
 
 
 def _bind(names: list[Any], second_may_be_none: bool, args: tuple, kwargs: dict) -> tuple | None:

@@ -21,15 +21,20 @@ class PatchReport:
 
     def __repr__(self) -> str:
         lines = [f"fusednorm: patched {len(self.patched)}, skipped {len(self.skipped)}"]
-        for verb, outcomes in (("patched", self.patched), ("skipped", self.skipped)):
-            groups = defaultdict(list)
-            for name, outcome in outcomes.items():
-                groups[outcome].append(name or "(the model)")
-            for outcome, names in groups.items():
-                shown = ", ".join(names[:_NAMES_SHOWN])
-                more = ", ..." if len(names) > _NAMES_SHOWN else ""
-                lines += [f"  {verb} {len(names)}: {outcome}", f"    {shown}{more}"]
+        lines += grouped_lines("patched", self.patched) + grouped_lines("skipped", self.skipped)
         return "\n".join(lines)
+
+
+def grouped_lines(verb: str, outcomes: dict[str, str]) -> list[str]:
+    """Two lines for each outcome: what it is, and the first few modules that have it."""
+    groups, lines = defaultdict(list), []
+    for name, outcome in outcomes.items():
+        groups[outcome].append(name or "(the model)")
+    for outcome, names in groups.items():
+        shown = ", ".join(names[:_NAMES_SHOWN])
+        more = ", ..." if len(names) > _NAMES_SHOWN else ""
+        lines += [f"  {verb} {len(names)}: {outcome}", f"    {shown}{more}"]
+    return lines
 
 
 def describe(findings: Findings) -> str:

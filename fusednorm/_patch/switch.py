@@ -5,7 +5,6 @@ The instance is not changed, so hooks, copies, `DataParallel` replicas and wrapp
 """
 
 import functools
-from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,6 +17,7 @@ from .probe import probe
 from .subject import Shapes, Subject
 
 _FINDINGS = "_fusednorm_findings"
+FUSED_ENTRY = "_fusednorm_entry"  # The attribute of a block that `fuse` has switched on.
 
 
 def findings_of(module: nn.Module) -> Findings | None:
@@ -59,6 +59,8 @@ def switch_on(
 
 
 def switch_off(module: nn.Module) -> None:
+    if (entry := vars(module).get(FUSED_ENTRY)) is not None:
+        entry.remove_from(module)
     set_class(module, own_class(type(module)))
     # A user's subclass of a patched class cannot be copied, as its `super()` calls name it.
     for cls in type(module).__mro__:
@@ -115,18 +117,15 @@ def patched_class(original: type[nn.Module], findings: Findings) -> type[nn.Modu
         if not switch_on(self, {}, {}, findings.keep_channels_last).formulas:
             set_class(self, own_class(type(self)))
 
-    members = {_FINDINGS: findings, "__reduce_ex__": __reduce_ex__, "__setstate__": __setstate__}
-    return switched_class(original, fused_forward(original, findings), members)
-
-
-def switched_class(original: Any, forward: Callable, members: dict[str, Any]) -> type[nn.Module]:
     def __prepare_scriptable__(self: nn.Module) -> nn.Module:
         switch_off(self)  # TorchScript cannot compile our forward.
         return getattr(self, "__prepare_scriptable__", lambda: self)()
 
+    forward = fused_forward(original, findings)
     # Dynamo limits the compilations of each code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace()
     functools.update_wrapper(forward, original.forward, updated=())
     setattr(forward, ORIGINAL, original.forward)
-    own = {ORIGINAL: original, "forward": forward, "__prepare_scriptable__": __prepare_scriptable__}
-    return tools.subclass(original, own | members)
+    methods = (__reduce_ex__, __setstate__, __prepare_scriptable__)
+    members = {ORIGINAL: original, _FINDINGS: findings, "forward": forward}
+    return tools.subclass(original, members | {method.__name__: method for method in methods})

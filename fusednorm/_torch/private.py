@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+missing: list[str] = []
+
 
 def _find(path: str, loss: str, substitute: Any = None) -> Any:
     """The substitute gives the cautious answer."""
@@ -16,6 +18,7 @@ def _find(path: str, loss: str, substitute: Any = None) -> Any:
     except (ImportError, AttributeError):
         message = f"fusednorm: torch {torch.__version__} has no {path}, so {loss}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
+        missing.append(path)
         return substitute
 
 
@@ -36,6 +39,11 @@ is_function_mode_enabled = _find("torch._C:_is_torch_function_mode_enabled", _UN
 _FX_FLAG = "is_fx_tracing" if torch.__version__ < "2.9" else "is_fx_symbolic_tracing"
 is_fx_tracing = _find(f"torch.fx._symbolic_trace:{_FX_FLAG}", _UNFUSED, _yes)
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", _UNFUSED, lambda: [0])
+count_function_modes = _find("torch._C:_len_torch_function_stack", "nothing is fused", lambda: 1)
+function_mode_at = _find("torch._C:_get_function_stack_at", "nothing is fused", lambda index: None)
+saved_tensor_hooks = _find(
+    "torch._C._autograd:_top_saved_tensors_default_hooks", "nothing is fused", lambda _: None
+)
 dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", "calls take longer", _yes)
 tree_map_only = _find("torch.utils._pytree:tree_map_only", _UNFUSED)
 

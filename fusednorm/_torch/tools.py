@@ -20,10 +20,13 @@ def parameter_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
     for name, chain in getattr(module, "parametrizations", {}).items():
         # Running the chain might change its state.
         tensors[name] = max([*chain.parameters(False), *chain.buffers(False)], key=torch.numel)
-    # DeepSpeed's parameters are empty until gathered.
-    return {
-        n: None if t is None else (*getattr(t, "ds_shape", t.shape),) for n, t in tensors.items()
-    }
+    return {name: _shape(tensor) for name, tensor in tensors.items()}
+
+
+def _shape(tensor: Any) -> tuple[int, ...] | None:
+    if tensor is None or nn.parameter.is_lazy(tensor):
+        return None
+    return (*getattr(tensor, "ds_shape", tensor.shape),)  # DeepSpeed's are empty until gathered.
 
 
 def unsharded_shapes(modules: Iterable[nn.Module]) -> dict[int, dict[str, tuple[int, ...]]]:

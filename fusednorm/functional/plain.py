@@ -10,8 +10,10 @@ from torch.compiler import is_dynamo_compiling
 
 from .._build import extension as build
 from .._op import into, reference, route, subclasses
+from .._op.deferral import current_tape
 from .._op.signature import ArgumentError, Call, replaced, uses_only
 from .._torch import private
+from .._torch.private import is_function_mode_enabled
 from . import _checks
 from ._common import Rounding, checked_call, merged, reshaped
 from ._tracers import one_node
@@ -66,8 +68,8 @@ def layer_norm(
         out: For inference, where to write the result. It may be `input`; any other overlap is an
             error. Autocast then has no effect.
     """
-    if dim is pre_bias is activation is out is None and not is_dynamo_compiling() and build.loaded:
-        result = build.loaded.plain(
+    if dim is pre_bias is activation is out is None and (extension := _fast_path()):
+        result = extension.plain(
             input, normalized_shape, weight, bias, eps, True,
             weight_offset, rounding, out_dtype, in_place,
         )  # fmt: skip
@@ -104,8 +106,8 @@ def rms_norm(
     float32's epsilon (float64's for float64). The options are `layer_norm`'s. Hazard:
     `in_place=True` corrupts an output gradient that anything else reads.
     """
-    if dim is pre_bias is activation is out is None and not is_dynamo_compiling() and build.loaded:
-        result = build.loaded.plain(
+    if dim is pre_bias is activation is out is None and (extension := _fast_path()):
+        result = extension.plain(
             input, normalized_shape, weight, bias, eps, False,
             weight_offset, rounding, out_dtype, in_place,
         )  # fmt: skip
@@ -116,6 +118,13 @@ def rms_norm(
         dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         pre_bias=pre_bias, **activation_fields("rms_norm", activation, negative_slope),
     )  # fmt: skip
+
+
+def _fast_path() -> Any:
+    """The extension, unless a compiler or a fused block's tape must see the call."""
+    if is_dynamo_compiling() or (is_function_mode_enabled() and current_tape()):
+        return None
+    return build.loaded
 
 
 def run_plain(
@@ -151,11 +160,9 @@ def run_plain(
         if x.is_complex() and not centre and bias is None:
             return F.rms_norm(x, shape, weight, eps)
         # The fast path declines under autocast until it is told the output's dtype.
-        if not is_dynamo_compiling() and build.loaded and private.is_any_autocast_enabled():
+        if (extension := _fast_path()) and private.is_any_autocast_enabled():
             dtype = _under_autocast(x.dtype, x, centre)
-            out = build.loaded.plain(
-                x, shape, weight, bias, eps, centre, 0, "once", dtype, in_place
-            )
+            out = extension.plain(x, shape, weight, bias, eps, centre, 0, "once", dtype, in_place)
             if out is not None:
                 return out
 

@@ -4,12 +4,12 @@ import copy
 
 import torch
 from torch import nn
+from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fusednorm
 from tests.patch import norms
-from tests.patch.checks import randomised
-from tests.support.launches import kernels_must_run
+from tests.support.launches import kernels_must_run, recorded_launches
 
 WIDTH = 32
 
@@ -45,6 +45,49 @@ class Layer(nn.Module):
         return x + self.out(self.norm(x)).tanh()
 
 
+def stack(device, depth=3, **options):
+    """(fused, original, report, an input)."""
+    model = nn.Sequential(*[Layer() for _ in range(depth)])
+    return *fused_and_original(model, device, **options), torch.randn(2, 5, WIDTH, device=device)
+
+
+def count_fused(launches, stage="add"):
+    """How many of the forward kernels have that stage."""
+    return sum("forward" in name and stage in name for name in launches)
+
+
+def adds(model, *inputs):
+    """How many fused adds a later call makes."""
+    model(*inputs)
+    with recorded_launches() as names:
+        model(*inputs)
+    return count_fused(names)
+
+
+def assert_agree(ours, theirs):
+    """Within the rounding of fp32, relative to each tensor's size."""
+    for got, wanted in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
+        if isinstance(wanted, torch.Tensor):
+            assert_close(got, wanted, rtol=0, atol=1e-4 * float(wanted.detach().abs().max()) + 1e-7)
+        else:
+            assert got == wanted
+
+
+def assert_same_story(fused, original, story, times=3):
+    """`story(model)` returns the same for both, with one seed, in early and in later calls."""
+    for _ in range(times):
+        found = []
+        for model in (fused, original):
+            torch.manual_seed(1)
+            model.zero_grad()
+            found.append(story(model))
+        assert_agree(*found)
+
+
+def parameter_gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
 def results(model, inputs, upstream=None):
     """The outputs, and the gradients of all that they depend on."""
     inputs = tree_map_only(
@@ -61,15 +104,27 @@ def results(model, inputs, upstream=None):
 
 
 def fused_and_original(model, device, dtype=torch.float32, **options):
-    original = randomised(model).to(device, dtype)
+    """Matrices keep their usual random start, since larger ones would amplify rounding errors."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() < 2:
+                parameter.normal_(0.5, 1.0)
+    original = model.to(device, dtype)
     fused = copy.deepcopy(original)
     return fused, original, fusednorm.fuse(fused, **options)
 
 
 def assert_no_worse(fused, original, inputs):
-    """The same dtypes and strides, and no further from a float64 run, within noise."""
+    """The first call explores, the second leaves shortcuts, and the third takes them."""
+    earlier = [results(fused, inputs) for _ in range(2)]
     with kernels_must_run():
-        ours = results(fused, inputs)
+        later = results(fused, inputs)
+    for ours in (*earlier, later):
+        _assert_no_worse(ours, original, inputs)
+
+
+def _assert_no_worse(ours, original, inputs):
+    """The same dtypes and strides, and no further from a float64 run, within noise."""
     theirs = results(original, inputs)
     wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, inputs)
     with torch.autocast(ours[0][0].device.type, enabled=False):

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,42 +12,40 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import (
-    CheckpointPolicy,
     checkpoint,
-    create_selective_checkpoint_contexts,
 )
 
 import fusednorm
-from tests.fuse.checks import WIDTH, Block, Layer, assert_no_worse, check, fused_and_original
+from tests.fuse.checks import (
+    WIDTH,
+    Block,
+    Layer,
+    adds,
+    assert_agree,
+    assert_no_worse,
+    count_fused,
+    fused_and_original,
+    results,
+    stack,
+)
 from tests.patch import norms
 from tests.support.calls import BF16
 from tests.support.launches import kernels_must_run
 
 
-def stack(device, depth=3, **options):
-    model = nn.Sequential(*[Layer() for _ in range(depth)])
-    return *fused_and_original(model, device, **options), torch.randn(2, 5, WIDTH, device=device)
-
-
-def adds(model, x):
-    """How many fused adds a call makes, once it has been captured."""
-    model(x)
-    with kernels_must_run() as names:
-        model(x)
-    return sum("add" in name for name in names)
-
-
-def graphs():
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-def test_equal_blocks_share_one_graph(device):
+def test_equal_blocks_share_one_program(device, programs):
     fused, original, report, x = stack(device, 12)
-    before = graphs()
     assert_no_worse(fused, original, [x])
-    assert graphs() - before == 1
-    assert str(report) == "fusednorm: fused 1, missed 0\n  fused 0.norm: add_rms_norm"
+    assert len(programs) <= 2  # The first call also tries the sums that turn out to be of no use.
+    assert report.places == {"0.norm": "add_rms_norm"}
     assert adds(fused, x) == 12
+
+
+def test_the_first_call_has_the_bits_of_later_ones(device):
+    fused, _, _ = fused_and_original(Layer(), device, BF16)
+    x = torch.randn(2, 5, WIDTH, device=device, dtype=BF16)
+    first, *later = (results(fused, [x]) for _ in range(3))
+    assert_close(later, [first, first], rtol=0, atol=0)
 
 
 def test_it_rewrites_and_reports_on_the_fallback():
@@ -63,13 +63,12 @@ class Twins(nn.Module):
         return self.norm(self.left(x) + self.right(x))
 
 
-@pytest.mark.parametrize("listed", [False, True])
-def test_listing_a_lone_module_makes_it_the_block(listed):
-    module, x = Twins(), torch.randn(2, WIDTH)
-    expected = module(x)
-    report = fusednorm.fuse(nn.ModuleList([module]) if listed else module)
-    assert_close(module(x), expected)
-    assert ("add_layer_norm" in report.fused) == listed
+def test_a_lone_block_that_repeats_a_part(device):
+    fused, original, report = fused_and_original(Twins(), device)
+    x = torch.randn(2, WIDTH, device=device)
+    assert_no_worse(fused, original, [x])
+    assert adds(fused, x) == 3
+    assert report.fused == {"add_rms_norm": 1, "add_layer_norm": 1}
 
 
 def test_the_model_stays_the_same_and_unpatch_undoes_it(device):
@@ -78,34 +77,71 @@ def test_the_model_stays_the_same_and_unpatch_undoes_it(device):
     fusednorm.patch(fused)
     fusednorm.fuse(fused)
     assert adds(fused, x) == 3
+    assert [type(block) for block in fused] == [Layer] * 3
     fusednorm.unpatch(fused)
-    assert [type(m) for m in fused.modules()] == [type(m) for m in original.modules()]
+    for ours, theirs in zip(fused.modules(), original.modules(), strict=True):
+        assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_is_fused(device, duplicate):
     fused, _, _, x = stack(device)
-    expected, before = fused(x.requires_grad_()), graphs()
-    twin = duplicate(fused)
+    expected = fused(x.requires_grad_())
+    twin = duplicate(duplicate(fused))
+    del fused
     assert adds(twin, x) == 3
-    assert graphs() - before == 1
     assert torch.equal(twin(x), expected)
 
 
-def test_hooks_come_and_go(device):
-    fused, original, report, x = stack(device)
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda m: m._replicate_for_data_parallel()])
+def test_a_shallow_copy_runs_as_itself(device, duplicate):
+    fused, original, _ = fused_and_original(Layer(), device)
+    x, twins = torch.randn(5, WIDTH, device=device), [duplicate(fused), duplicate(original)]
+    for twin in twins:
+        twin._modules = twin._modules | {"out": nn.Tanh()}
+    assert_agree(*(twin(x) for twin in twins))
+    assert_agree(fused(x), original(x))
+    assert adds(twins[0], x) == (duplicate is not copy.copy)
+
+
+def test_nothing_waits_for_the_garbage_collector(device):
+    fused, _, _, x = stack(device)
+    checkpoint(fused, x.clone().requires_grad_(), use_reentrant=False).sum().backward()
+    gc.collect()
+    gc.disable()
+    try:
+        for run in (fused, functools.partial(checkpoint, fused, use_reentrant=False)) * 2:
+            given = x.clone().requires_grad_()
+            references = [weakref.ref(given), weakref.ref(run(given))]
+            del given
+            assert [reference() for reference in references] == [None, None]
+        weight = weakref.ref(fused[0].mix.weight)
+        del fused, run
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("name", ["1", "1.norm", "1.mix"])
+@pytest.mark.parametrize("hook", [lambda m, a, out: out * 2, lambda m, a, out: out.tanh()])
+def test_hooks_come_and_go(device, name, hook):
+    fused, original, _, x = stack(device)
     fused(x)
-    for name, left in (("1", 3), ("1.norm", 2)):
-        handles = [
-            m.get_submodule(name).register_forward_hook(lambda m, a, out: out * 2)
-            for m in (fused, original)
-        ]
-        assert adds(fused, x) == left
-        assert_no_worse(fused, original, [x])
-        for handle in handles:
-            handle.remove()
-    assert "has a hook" in report.missed["0"]
+    handles = [m.get_submodule(name).register_forward_hook(hook) for m in (fused, original)]
+    assert_no_worse(fused, original, [x])
     assert adds(fused, x) == 3
+    for handle in handles:
+        handle.remove()
+    assert_no_worse(fused, original, [x])
+
+
+def test_a_fusion_that_a_hook_prevents_comes_back_without_it(device):
+    fused, _, report, x = stack(device)
+    handles = [layer.norm.register_forward_pre_hook(lambda m, a: a[0].tanh()) for layer in fused]
+    assert adds(fused, x) == 0
+    for handle in handles:
+        handle.remove()
+    assert (adds(fused, x), report.missed) == (3, {})
 
 
 def test_a_backward_hook_beside_our_own_hook(device):
@@ -153,7 +189,7 @@ def test_a_change_after_capture_is_noticed(device, change, monkeypatch):
     assert_close(fused(x), original(x), rtol=1e-3, atol=1e-3)
 
 
-def test_an_eps_that_dynamo_has_made_symbolic_is_guarded(device):
+def test_an_eps_may_change_between_calls(device):
     fused, original, _ = fused_and_original(Layer(), device)
     for eps, length in ((1e-6, 5), (5.0, 5), (1e-6, 6), (9.0, 6)):
         fused.norm.variance_epsilon = original.norm.variance_epsilon = eps
@@ -166,58 +202,6 @@ def test_autocast(device):
     with torch.autocast(device, BF16):
         assert_no_worse(fused, original, [x])
         assert adds(fused, x) == 1
-    assert not report.missed
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_around_a_block(device, reentrant):
-    fused, original, _, x = stack(device, 1)
-    grads = []
-    for model in (fused, original):
-        leaf = x.clone().requires_grad_()
-        checkpoint(model, leaf, use_reentrant=reentrant).sum().backward()
-        grads.append([leaf.grad, *(p.grad for p in model.parameters())])
-    assert_close(*grads, rtol=1e-3, atol=1e-3)
-    assert adds(fused, x.requires_grad_()) == 1
-
-
-def test_a_signed_sine_inside_a_selective_checkpoint(device):
-    def saves_everything():
-        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
-
-    def block(m, *inputs):
-        def rotate(x, cos, sin):
-            return (y := m.llama(x)) * cos + y.roll(WIDTH // 2, -1) * sin
-
-        return checkpoint(rotate, *inputs, use_reentrant=False, context_fn=saves_everything)
-
-    report = check(block, [(2, 6, WIDTH), (6, WIDTH), (6, WIDTH)], device)
-    assert report.fused == {"rms_norm_rope": 1}
-
-
-def test_checkpointing_inside_a_block(device):
-    def block(m, x):
-        return checkpoint(lambda x: m.llama(x + m.linear(x)), x, use_reentrant=False)
-
-    fused, original, report = fused_and_original(Block(block), device)
-    assert_no_worse(fused, original, [torch.randn(2, 5, WIDTH, device=device)])
-    assert report.fused == {"add_rms_norm": 1}
-
-
-def test_a_checkpoint_inside_a_block_saves_little_and_keeps_its_mask(device):
-    def block(m, x):
-        return m.ln(x), checkpoint(lambda x: nn.functional.dropout(x).sin(), x, use_reentrant=False)
-
-    fused, original, report = fused_and_original(Block(block), device)
-    x, found = torch.randn(5, WIDTH, device=device, requires_grad=True), []
-    for model in (fused, original):
-        torch.manual_seed(0)
-        found.append(torch.autograd.grad(model(x)[1].sum(), x))
-    assert_close(*found)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        fused(x)
-    assert all(t is x for t in saved if t.shape == x.shape)
     assert not report.missed
 
 
@@ -249,34 +233,6 @@ def test_inference_mode(device):
         assert_close(fused(x), original(x), rtol=1e-4, atol=1e-4)
 
 
-def test_a_graph_break_runs_the_block_once_as_patched(device, capsys):
-    def block(m, x):
-        print("ran")
-        return m.ln(x + m.linear(x))
-
-    fused, original, report = fused_and_original(Block(block), device)
-    x = torch.randn(5, WIDTH, device=device)
-    assert adds(fused, x) == 0
-    assert capsys.readouterr().out == "ran\n" * 2
-    assert "runs as patched" in report.missed["(the model)"]
-    assert_no_worse(fused, original, [x])
-
-
-def test_the_recompile_limit_is_silent(device, caplog):
-    fused, original, report = fused_and_original(
-        Block(lambda m, x, name: m.ln(x + x * len(name) * x.cos())), device
-    )
-    x = torch.randn(5, WIDTH, device=device)
-    for length in range(1, 12):
-        assert_close(fused(x, "a" * length), original(x, "a" * length))
-    assert "recompile limit" in report.missed["(the model)"]
-    assert not [
-        record
-        for record in caplog.records
-        if record.levelname == "WARNING" and "dynamo" in record.name
-    ]
-
-
 def test_a_rewrite_that_raises_is_reported(device, monkeypatch):
     from fusednorm._fuse import growth
 
@@ -294,12 +250,10 @@ def test_a_bad_call_raises_its_own_error_and_spoils_nothing(device):
     assert adds(fused, x) == 3
 
 
-def test_dynamos_settings_and_other_tools_are_left_alone(device):
-    settings = torch._dynamo.config.get_config_copy()
-    fused, original, _, x = stack(device)
+def test_other_tools_see_the_stock_model(device):
+    fused, original, report, x = stack(device)
     fused(x)
-    assert torch._dynamo.config.get_config_copy() == settings
-    seen = []
+    calls, seen = (report.fused_calls, report.patched_calls), []
     compiled = torch.compile(
         fused, backend=lambda graph, inputs: seen.append(graph.code) or graph, fullgraph=True
     )
@@ -307,30 +261,73 @@ def test_dynamos_settings_and_other_tools_are_left_alone(device):
         compiled,
         torch.export.export(fused, (x,)).module(),
         torch.fx.symbolic_trace(fused),
-        torch.vmap(fused),
     ):
         assert_close(model(x), original(x), rtol=1e-4, atol=1e-4)
     assert "fusednorm" not in seen[0]
+    assert (report.fused_calls, report.patched_calls) == calls
+    assert_close(torch.vmap(fused)(x), original(x), rtol=1e-4, atol=1e-4)
+    torch.compiler.reset()
 
 
-def test_threads_that_capture_at_once():
-    settings = torch._dynamo.config.get_config_copy()
-    fused, original, _, _ = stack("cpu")
+def test_a_graph_break_around_a_block_leaves_it_to_the_compiler(device):
+    fused, original, report, x = stack(device)
+
+    def run(x):
+        for layer in fused:
+            torch._dynamo.graph_break()
+            x = layer(x)
+        return x
+
+    assert_agree(torch.compile(run, backend="eager")(x), original(x))
+    assert (report.fused_calls, report.patched_calls) == (0, 0)
+    torch.compiler.reset()
+
+
+def test_a_block_calls_a_function_that_is_compiled_whole(device):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def inner(y):
+        return (2 - y.unflatten(-1, (2, -1))).split(1, -2)[0].norm(dim=-1) ** 2
+
+    fused, original, _ = fused_and_original(Block(lambda m, x: inner(m.ln(x + x.sin()))), device)
+    x = torch.randn(5, WIDTH, device=device)
+    assert_no_worse(fused, original, [x])
+    assert adds(fused, x) == 1
+    torch.compiler.reset()
+
+
+def test_a_fused_model_can_be_scripted(device):
+    fused, original, _ = fused_and_original(Scriptable(), device)
+    x = torch.randn(5, WIDTH, device=device)
+    assert adds(fused, x) == 1
+    assert_agree(torch.jit.script(fused)(x), original(x))
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+
+    def forward(self, x):
+        return self.norm(x + x.sin())
+
+
+def test_torchs_encoder_keeps_its_fast_path(device):
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, dropout=0.0, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, nn.LayerNorm(WIDTH))
+    fused, original, _ = fused_and_original(model, device)
+    x = torch.randn(2, 5, WIDTH, device=device)
+    assert adds(fused, x) == 4
+    padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
+    with torch.no_grad():
+        assert_agree(*(m.eval()(x, src_key_padding_mask=padding) for m in (fused, original)))
+
+
+def test_threads_that_call_at_once():
+    fused, original, report, _ = stack("cpu")
     inputs = [torch.randn(2, length, WIDTH) for length in range(2, 10)]
     with ThreadPoolExecutor(4) as threads:
         assert_close([*threads.map(fused, inputs)], [*map(original, inputs)])
-    assert torch._dynamo.config.get_config_copy() == settings
-
-
-def test_inductor_takes_the_rest(device):
-    def block(m, x, scale, image):
-        return m.llama(x + x.sin()), m.ln(x) * (1 + scale), m.gn(image).relu()
-
-    fused, original, report = fused_and_original(Block(block), device, inductor=True)
-    shapes = [(2, 5, WIDTH), (2, 1, WIDTH), (2, WIDTH, 3, 3)]
-    with torch._inductor.config.patch(compile_threads=1):
-        assert_no_worse(fused, original, [torch.randn(shape, device=device) for shape in shapes])
-    assert (report.fused, report.missed) == ({"adaln_modulate": 1, "group_norm": 1}, {})
+    assert report.fused_calls == 24
 
 
 @pytest.mark.parametrize("keeps", [False, True])
@@ -344,14 +341,38 @@ def test_channels_last(device, keeps):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph(device):
-    fused, original, _, x = stack(device)
-    graph = torch.cuda.CUDAGraph()
+@pytest.mark.parametrize("inductor", [False, True])
+@pytest.mark.parametrize("earlier_length", [None, 3, 5], ids=["first call", "new size", "warm"])
+def test_a_cuda_graph(device, earlier_length, inductor):
+    block = Block(lambda m, x: m.linear(m.ln(x.sin()) * (1 + x[:, :1])).tanh() * 2)
+    fused, original, _ = fused_and_original(block, device, inductor=inductor)
+    x, graph = torch.randn(2, 5, WIDTH, device=device), torch.cuda.CUDAGraph()
     with torch.no_grad():
-        fused(x)
+        original(x)
+        if earlier_length:
+            fused(x[:, :earlier_length].contiguous())
         with kernels_must_run() as names, torch.cuda.graph(graph):
             out = fused(x)
         x.normal_()
         graph.replay()
         assert_close(out, original(x), rtol=1e-3, atol=1e-3)
-    assert all("add" in name for name in names)
+    assert count_fused(names, "modulate") == 1
+
+
+@pytest.mark.gpu
+def test_a_step_runs_on_the_stream_that_it_was_called_on(device):
+    side = torch.cuda.Stream()
+
+    def block(m, x, r):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(20_000_000)
+            y = m.ln(x.sin() + r)
+        torch.cuda.current_stream().wait_stream(side)
+        return y.tanh()
+
+    fused, original, _ = fused_and_original(Block(block), device)
+    for _ in range(3):
+        x, r = torch.randn(2, 64, WIDTH, device=device)
+        assert_agree(fused(x, r), original(x, r))
+    assert adds(fused, x, r) == 1

@@ -57,6 +57,7 @@ LOOK_ALIKES = {
     "no eps": lambda x: rms(x, 0),
     "eps outside": lambda x: x / (mean_square(x).sqrt() + 1e-6),
     "eps on both sides": lambda x: x / ((mean_square(x) + 1e-12).sqrt() + 1e-13),
+    "tiny term": scaled_by(lambda x: (mean_square(x) + 1e-6).rsqrt() + 1e-13),
     "unbiased": by_variance,
     "centred variance alone": scaled_by(lambda x: (x.var(-1, False, True) + 1e-6).rsqrt()),
     "sum": scaled_by(lambda x: (x.square().sum(-1, True) + 1e-6).rsqrt()),

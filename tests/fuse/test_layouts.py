@@ -30,7 +30,7 @@ class Residual(nn.Module):
         second = F.dropout(F.silu(self.norm(self.first(first), 4, self.weight)), 0.0)
         out = self.second(F.pad(second, self.padding))
         seen = (first, second) if self.leaks else ()
-        return x + out, out, *seen
+        return x + out, *seen
 
 
 @pytest.fixture

@@ -71,6 +71,8 @@ LOOK_ALIKES = {
     "used again": (lambda m, x, *t: (rotated(y := m.rms(x), *t), y), [HEADS, TABLE, TABLE]),
     "transposed sum": (lambda m, x, r: m.ln(x.mT + r), [(2, WIDTH, 6), X]),
     "nearly one": (lambda m, x, a: (y := m.ln(x)) * a + 1.001 * y, [X, SAMPLE]),
+    "tiny constant": (lambda m, x: m.ln(x + m.gamma + 1e-13), [X]),
+    "groups of a transposed matrix": (lambda m, x: m.gn(x.t()).t(), [(WIDTH, 6)]),
     "squared": (lambda m, x, a: (y := m.ln(x)) * y * a, [X, SAMPLE]),
     "detached": (lambda m, x, a: m.ln(x).detach() * a + x, [X, SAMPLE]),
     "data": (lambda m, x, a: m.ln(x).data * a + x, [X, SAMPLE]),
@@ -95,6 +97,12 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_a_look_alike_is_left_alone(device, name):
     assert check(*LOOK_ALIKES[name], device).fused == {}
+
+
+def test_a_tiny_factor_is_not_rounded_away(device):
+    fused, original, _ = fused_and_original(Block(lambda m, x, y: m.ln(x + 1e-13 * y * y)), device)
+    x, y = torch.randn(2, *X, device=device)
+    assert_no_worse(fused, original, [x, 1e7 * y])
 
 
 @pytest.mark.parametrize(
@@ -144,6 +152,18 @@ def test_a_roll_that_does_nothing_at_one_length(device, roll):
         assert_no_worse(fused, original, inputs)
 
 
+@pytest.mark.parametrize("lengths", [(6, 9, 12), (12, 9, 6), (9, 27, 15)], ids=str)
+def test_a_shuffle_that_does_nothing_at_one_length(device, lengths):
+    def shuffled(y):
+        return y.view(2, 3, -1, WIDTH).transpose(1, 2).contiguous().view(2, -1, WIDTH)
+
+    block = Block(lambda m, x, a: shuffled(shuffled(m.ln(x))) * a)
+    fused, original, _ = fused_and_original(block, device)
+    for tokens in lengths:
+        inputs = [torch.randn(shape, device=device) for shape in ((2, tokens, WIDTH), SAMPLE)]
+        assert_no_worse(fused, original, inputs)
+
+
 def test_the_sum_is_no_operand_of_its_own_norm(device):
     check(lambda m, x, r, a: m.ln(h := x + r) * a + h, [X, X, X], device)
 
@@ -155,7 +175,7 @@ def test_a_wrong_rewrite_is_caught_by_its_check(device, monkeypatch):
     report = check(*LOOK_ALIKES["flipped sign"], device)
     assert (report.fused, list(report.missed.values())) == (
         {},
-        ["the fused call gave other values or gradients"],
+        ["the fused call gave other values"],
     )
 
 

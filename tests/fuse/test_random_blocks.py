@@ -3,9 +3,11 @@
 import random
 
 import pytest
+import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
-from tests.fuse.checks import WIDTH, check
+from tests.fuse.checks import WIDTH, Block, assert_same_story, check, fused_and_original
 from tests.fuse.spellings import centred, neighbours, rms, rotated
 from tests.support.calls import BF16, FP32
 
@@ -31,27 +33,51 @@ STEPS = [
     lambda m, h, t: rotated(h, t["cos"], t["sin"]),
     lambda m, h, t: rotated(h, t["sin"], t["cos"], neighbours),
     lambda m, h, t: h + t["earlier"],
+    lambda m, h, t: m.linear(h).add_(t["other"]),
+    lambda m, h, t: h.flatten(0, 1).unflatten(0, h.shape[:2]),
     *NORMS,
 ]
+
+
+def random_block(choose):
+    """A block and its inputs' shapes. It returns some intermediates, and reads others late."""
+    steps = [*choose.choices(STEPS, k=3), choose.choice(NORMS), *choose.choices(STEPS, k=4)]
+    kept, earlier = choose.sample(range(8), choose.randint(0, 2)), choose.randrange(8)
+    is_flushed_first = choose.random() < 0.5
+
+    def block(m, h, *others):
+        tensors = dict(zip(("other", "sample", "cos", "sin"), others, strict=True), earlier=h)
+        history = []  # Python holds every intermediate, as it does in variables that are dead.
+        for index, step in enumerate(steps):
+            history.append(h := step(m, h, tensors))
+            tensors["earlier"] = h if index == earlier else tensors["earlier"]
+        return h.sin() if is_flushed_first else h, *(history[index] for index in kept)
+
+    batch, length = choose.choice([(1, 6), (6, 6), (3, 5)])
+    return block, [(batch, length, WIDTH)] * 2 + [(batch, 1, WIDTH)] + [(length, WIDTH)] * 2
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_blocks(device, seed):
     choose = random.Random(seed)
-    steps = [*choose.choices(STEPS, k=3), choose.choice(NORMS), *choose.choices(STEPS, k=4)]
-    kept, earlier = choose.sample(range(8), choose.randint(0, 2)), choose.randrange(8)
+    check(*random_block(choose), device, choose.choice([BF16, FP32]))
 
-    def block(m, h, *others):
-        tensors, outputs = (
-            dict(zip(("other", "sample", "cos", "sin"), others, strict=True), earlier=h),
-            [],
+
+@pytest.mark.parametrize("seed", range(40, 70))
+def test_random_blocks_give_the_gradients_of_what_they_return(device, seed):
+    choose = random.Random(seed)
+    block, shapes = random_block(choose)
+    fused, original, _ = fused_and_original(Block(block), device)
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    is_checkpointed = choose.random() < 0.5
+
+    def story(model):
+        outputs = (
+            checkpoint(model, *inputs, use_reentrant=False) if is_checkpointed else model(*inputs)
         )
-        for index, step in enumerate(steps):
-            h = step(m, h, tensors)
-            outputs += [h] * (index in kept)
-            tensors["earlier"] = h if index == earlier else tensors["earlier"]
-        return h, *outputs
+        loss = sum((out * torch.randn(out.shape, device=device)).sum() for out in outputs)
+        with torch.no_grad():
+            inferred = model(*inputs)
+        return outputs, inferred, torch.autograd.grad(loss, [*outputs, *inputs], allow_unused=True)
 
-    batch, length = choose.choice([(1, 6), (6, 6), (3, 5)])
-    shapes = [(batch, length, WIDTH)] * 2 + [(batch, 1, WIDTH)] + [(length, WIDTH)] * 2
-    check(block, shapes, device, choose.choice([BF16, FP32]))
+    assert_same_story(fused, original, story)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.fuse.checks import WIDTH, Block, assert_no_worse, check, fused_and_original
+from tests.fuse.checks import WIDTH, Block, assert_no_worse, check, count_fused, fused_and_original
 from tests.fuse.spellings import (
     HEADS,
     IMAGE,
@@ -58,6 +58,13 @@ def reshaped_sum(m, x, r):
 
 def by_channel(norm, x):
     return norm(x.movedim(1, -1)).movedim(-1, 1)
+
+
+def by_frames_in_turn(m, x):
+    frames = torch.cat(
+        [m.gn(some) for some in x.transpose(1, 2).flatten(0, 1).contiguous().split(8)]
+    )
+    return F.silu(frames.unflatten(0, (len(x), -1)).transpose(1, 2))
 
 
 FUSED = {
@@ -156,6 +163,7 @@ FUSED = {
         [(2, 2, 3, WIDTH), (2, 4, 3, WIDTH), TABLE, TABLE],
         "rms_norm_rope",
     ),
+    "frames in the batch": (by_frames_in_turn, [(2, WIDTH, 3, 4, 6)], "group_norm"),
     "swish": (lambda m, x: (y := m.gn(x)) * torch.sigmoid(y), [IMAGE], "group_norm"),
     "leaky in place": (
         lambda m, x: F.leaky_relu(m.inorm(m.conv(x)), 0.2, inplace=True),
@@ -229,45 +237,40 @@ def test_an_operator_that_insists_on_its_dtypes_logs_no_error(device, caplog, mo
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
-def test_dropout_is_absorbed_and_its_check_leaves_the_generator_alone(device):
-    def block(m, x, r):
-        return pre_norm(m.ln, r + F.dropout(x, 0.25, m.training) * m.gamma)
-
-    fused, original, report = fused_and_original(Block(block), device)
-    x, r = torch.randn(2, 8, 32, WIDTH, device=device)
-    sums = []
-    for _ in range(2):  # The first call captures and checks.
-        torch.manual_seed(3)
-        with kernels_must_run() as names:
-            sums.append(fused(x, r)[1])
-    assert torch.equal(*sums)
-    assert "drop" in names[0]
-    kept = sums[0] != r
-    assert kept.double().mean().item() == pytest.approx(0.75, abs=0.02)
-    torch.testing.assert_close(sums[0], r + x * kept / 0.75 * fused.gamma)
-    assert_no_worse(fused.eval(), original.eval(), [x, r])
-    assert report.fused == {"add_layer_norm": 1}
-
-
 @pytest.mark.parametrize(
-    "name", ["add", "widened", "rope transposed", "across heads", "joined", "time"]
+    "name", ["add", "half step", "widened", "rope transposed", "across heads", "joined", "time"]
 )
-def test_one_more_graph_serves_every_other_size(device, name):
-    function, shapes, _ = FUSED[name]
+def test_one_program_serves_every_size(device, programs, name):
+    function, shapes, expected = FUSED[name]
     fused, original, report = fused_and_original(Block(function), device)
     for step in range(4):
-        sizes = (
-            {2: 2 + 4 * step, 6: 6 + step, 4: 4 + step}
-            if name != "joined"
-            else {6: 6 + step, 4: 4 + step}
-        )
-        inputs = [
-            torch.randn([sizes.get(size, size) for size in shape], device=device)
-            for shape in shapes
-        ]
-        report.places.clear()
+        sizes = {6: 12 + step, 4: 5 + step} | ({2: 7} if name == "joined" else {2: 7 + 4 * step})
+        inputs = [torch.randn([sizes.get(n, n) for n in shape], device=device) for shape in shapes]
         assert_no_worse(fused, original, inputs)
-        assert (len(report.places), report.missed) == (int(step < 2), {})
+        assert (report.fused, report.missed) == ({expected: 1}, {})
+        assert not (programs and step)
+        programs.clear()
+
+
+def test_one_program_serves_every_number(device, programs):
+    fused, original, _ = fused_and_original(Block(lambda m, x, r, gain: m.ln(r + x * gain)), device)
+    for gain in (0.5, 1e-13, -3.0):
+        assert_no_worse(fused, original, [*torch.randn(2, *X, device=device), gain])
+    assert len(programs) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.complex128, torch.float64])
+def test_tables_in_double_precision_reach_the_kernel(device, dtype):
+    def block(m, x, cos, sin):
+        rotate = by_complex if dtype.is_complex else by_halves
+        return rotate(m.rms(x), cos.double(), sin.double())
+
+    fused, original, _ = fused_and_original(Block(block), device)
+    inputs = [torch.randn(shape, device=device) for shape in (HEADS, PAIRS, PAIRS)]
+    assert_no_worse(fused, original, inputs)
+    with kernels_must_run() as names:
+        fused(*inputs)
+    assert count_fused(names, "rot") == len(names) == 1
 
 
 def test_a_sum_of_constants_needs_no_gradient(device):

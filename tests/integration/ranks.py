@@ -27,7 +27,7 @@ from torch.testing import assert_close
 import fusednorm
 from fusednorm._build import extension as build
 from fusednorm.compat.liger import LigerRMSNorm
-from tests.fuse.checks import Layer
+from tests.fuse.checks import Layer, count_fused
 from tests.integration.calls import as_function, differentiate, small_call
 from tests.patch.norms import Llama
 from tests.support import compare
@@ -111,6 +111,15 @@ def check_fuse_before_or_after_sharding(mesh):
                 getattr(module, "set_force_sum_reduction_for_comms", bool)(True)
             assert_data_parallel(wrapped, single, mesh)
             assert (report.fused, report.missed) == ({"add_rms_norm": 1}, {})
+
+
+def check_ddp_with_blocks_larger_than_its_first_bucket(mesh):
+    model = nn.Sequential(Layer(512), Layer(512)).to(mesh.device_type)
+    wrapped, report = nn.parallel.DistributedDataParallel(model), fusednorm.fuse(model)
+    for _ in range(3):
+        with kernels_must_run() as launches:
+            wrapped(torch.randn(3, 512, device=mesh.device_type)).sum().backward()
+    assert (count_fused(launches), report.fused_calls, report.patched_calls) == (2, 6, 0)
 
 
 def check_patch_before_or_after_sharding(mesh):

@@ -1,0 +1,350 @@
+// Repeats a decision that a fused block's tape has made before, in a tenth of Python's time.
+//
+// fusednorm/_fuse/capture/shortcuts.py explains the idea, and owns every decision. This file only
+// turns a call into a key of bytes, and applies a remembered `Deferral` as `Bundle.add` would.
+#include "binding/shortcuts.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/autocast_mode.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/SmallVector.h>
+#include <frameobject.h>
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/MemoryFormat.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/python_torch_function_mode.h>
+
+#include "binding/ops.h"
+
+namespace fusednorm {
+namespace {
+
+namespace py = pybind11;
+using Object = py::handle;
+
+// What Python hands over once. None of it is ever released, because the interpreter ends first.
+struct Known {
+  Object lazy_type, step_type, bundle_type, forwarding_files;
+  Object queries;           // The set of the functions that only read a shape or the like.
+  Object run, skip, merge;  // The members of `Decision`.
+} known;
+
+// The fields of Python's `Step` and `Deferral`.
+enum StepField { kOwner, kPosition, kLayout, kKept, kStepFields };
+enum DeferralField { kRecipe, kAmbient, kNewLeaves, kNumbers, kLayouts, kIsInPlace, kReturnsTuple };
+
+// An attribute's name as an interned string, which is quicker to look up.
+#define NAME(text)                                                   \
+  [] {                                                               \
+    static PyObject* const name = PyUnicode_InternFromString(#text); \
+    return Object(name);                                             \
+  }()
+
+py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+bool has_type(Object object, Object type) { return py::type::handle_of(object).is(type); }
+Object field(Object tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
+py::object step_of(Object lazy) { return py::getattr(lazy, NAME(_step)); }
+py::list list_of(Object bundle, Object name) { return py::getattr(bundle, name); }
+
+// All that the tape's decision about a call depends on.
+class Key {
+ public:
+  c10::SmallVector<Object, 8> tensors;  // Lazy and ordinary ones, in the order of the arguments.
+  c10::SmallVector<py::object, 2> bundles;
+
+  // Returns false if the call has an argument, or runs in a setting, that Python must look at.
+  bool describe(Object tape, Object func, Object args, Object kwargs, Object site) {
+    if (!in_plain_eager_mode() || at::SavedTensorDefaultHooks::get_hooks()) return false;
+    add(func.ptr());
+    if (!add_argument(args)) return false;
+    if (!kwargs.is_none()) {
+      for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(kwargs)) {
+        if (!add_argument(name) || !add_argument(value)) return false;
+      }
+    }
+    if (!add_lazies(tape) || !add_ordinary_tensors()) return false;
+    if (bundles.empty()) site.is_none() ? add_call_site() : void(add_argument(site));
+    return add_settings();
+  }
+
+  py::bytes bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
+  }
+
+ private:
+  void add(int64_t word) { words_.push_back(word); }
+  void add(const void* identity) { add(reinterpret_cast<int64_t>(identity)); }
+
+  bool add_argument(Object argument) {
+    PyObject* value = argument.ptr();
+    add(Py_TYPE(value));
+    if (has_type(argument, known.lazy_type) || THPVariable_CheckExact(value)) {
+      tensors.push_back(argument);
+    } else if (value == Py_None || value == Py_Ellipsis || PyBool_Check(value) ||
+               THPDtype_Check(value) || THPMemoryFormat_Check(value)) {
+      add(value);  // There is one object for each of their values.
+    } else if (PyLong_CheckExact(value)) {
+      int overflow = 0;
+      add(int64_t{PyLong_AsLongLongAndOverflow(value, &overflow)});
+      return !overflow;
+    } else if (PyFloat_CheckExact(value)) {
+      const double number = PyFloat_AS_DOUBLE(value);
+      std::memcpy(&words_.emplace_back(), &number, sizeof(number));
+    } else if (PyUnicode_CheckExact(value)) {
+      Py_ssize_t size = 0;
+      const char* text = PyUnicode_AsUTF8AndSize(value, &size);
+      if (!text) throw py::error_already_set();
+      add(int64_t{size});
+      const size_t start = words_.size();
+      words_.resize(start + size / sizeof(int64_t) + 1, 0);
+      std::memcpy(&words_[start], text, size);
+    } else if (THPDevice_Check(value)) {
+      add_device(reinterpret_cast<THPDevice*>(value)->device);
+    } else if (PySlice_Check(value)) {
+      const auto* slice = reinterpret_cast<PySliceObject*>(value);
+      return add_argument(slice->start) && add_argument(slice->stop) && add_argument(slice->step);
+    } else if (PyTuple_Check(value) || PyList_CheckExact(value)) {
+      add(int64_t{PySequence_Fast_GET_SIZE(value)});
+      for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
+        if (!add_argument(PySequence_Fast_GET_ITEM(value, i))) return false;
+      }
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  void add_device(c10::Device device) {
+    add(static_cast<int64_t>(device.type()) << 16 | static_cast<uint8_t>(device.index()));
+  }
+
+  // A lazy's layout follows from its bundle's recipe and its position there.
+  bool add_lazies(Object tape) {
+    for (const Object tensor : tensors) {
+      if (!has_type(tensor, known.lazy_type)) continue;
+      const py::object step = step_of(tensor);
+      const Object owner = field(step, kOwner);
+      auto found = std::find_if(bundles.begin(), bundles.end(),
+                                [&](const py::object& bundle) { return bundle.is(owner); });
+      add(int64_t{found - bundles.begin()});
+      add(int64_t{PyLong_AsLong(field(step, kPosition).ptr())});
+      if (found != bundles.end()) continue;
+      if (!has_type(owner, known.bundle_type) || !py::getattr(owner, NAME(tape)).is(tape)) {
+        return false;
+      }
+      bundles.push_back(py::reinterpret_borrow<py::object>(owner));
+      add(py::getattr(owner, NAME(recipe)).ptr());
+      add(py::getattr(owner, NAME(ambient)).ptr());
+      if (!device_) {
+        device_ = py::getattr(field(step, kLayout), NAME(device)).cast<c10::Device>();
+      }
+    }
+    return true;
+  }
+
+  bool add_ordinary_tensors() {
+    const py::list leaves = bundles.empty() ? py::list() : list_of(bundles[0], NAME(leaves));
+    for (const Object object : tensors) {
+      if (has_type(object, known.lazy_type)) continue;
+      const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
+      if (!is_plain(tensor)) return false;
+      // It matters which of them are one object, and which the bundle reads already.
+      const auto is_it = [&](Object other) { return other.is(object); };
+      add(int64_t{std::find_if(tensors.begin(), tensors.end(), is_it) - tensors.begin()});
+      const auto slot = std::find_if(leaves.begin(), leaves.end(), is_it);
+      add(slot == leaves.end() ? int64_t{-1} : int64_t{slot - leaves.begin()});
+      add(tensor.dim() << 16 | static_cast<int64_t>(tensor.scalar_type()) << 1 |
+          tensor.requires_grad());
+      words_.append(tensor.sizes().begin(), tensor.sizes().end());
+      words_.append(tensor.strides().begin(), tensor.strides().end());
+      add_device(tensor.device());
+      if (!device_) device_ = tensor.device();
+    }
+    return true;
+  }
+
+  // As `call_site` in Python: the first frame that does more than pass the call on.
+  void add_call_site() {
+    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    while (frame) {
+      auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+      const py::object code = checked(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
+      PyObject* file = reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename;
+      const auto files = py::reinterpret_borrow<py::tuple>(known.forwarding_files);
+      const auto starts = [&](Object prefix) {
+        return PyUnicode_Tailmatch(file, prefix.ptr(), 0, PY_SSIZE_T_MAX, -1) > 0;
+      };
+      if (std::none_of(files.begin(), files.end(), starts)) {
+        add(code.ptr());
+        return add(int64_t{PyLong_AsLong(py::getattr(frame, NAME(f_lasti)).ptr())});
+      }
+      frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+    }
+  }
+
+  bool add_settings() {
+    if (!device_ || !(device_->is_cuda() || device_->is_cpu())) return false;
+    const c10::DeviceType type = device_->type();
+    add(int64_t{at::GradMode::is_enabled()} << 1 | c10::InferenceMode::is_enabled());
+    const bool autocasts = at::autocast::is_autocast_enabled(type);
+    add(autocasts ? static_cast<int64_t>(at::autocast::get_autocast_dtype(type)) : int64_t{-1});
+    if (device_->is_cuda()) add(c10::impl::getDeviceGuardImpl(type)->getStream(*device_).id());
+    return true;
+  }
+
+  c10::SmallVector<int64_t, 64> words_;
+  std::optional<c10::Device> device_;
+};
+
+py::object new_lazy() {
+  const at::Tensor nothing(c10::make_intrusive<c10::TensorImpl>(
+      c10::DispatchKeySet(c10::DispatchKey::Meta), caffe2::TypeMeta::Make<float>(),
+      c10::Device(c10::kMeta)));
+  py::object lazy = checked(THPVariable_Wrap(nothing));
+  py::setattr(lazy, NAME(__class__), known.lazy_type);
+  return lazy;
+}
+
+// Makes the lazy stand for the bundle's next step.
+py::object represent_next(py::object lazy, Object bundle, py::list& lazies, Object layout) {
+  auto* type = reinterpret_cast<PyTypeObject*>(known.step_type.ptr());
+  const py::object step = checked(type->tp_alloc(type, kStepFields));
+  PyTuple_SET_ITEM(step.ptr(), kOwner, bundle.inc_ref().ptr());
+  PyTuple_SET_ITEM(step.ptr(), kPosition, py::int_(lazies.size()).release().ptr());
+  PyTuple_SET_ITEM(step.ptr(), kLayout, layout.inc_ref().ptr());
+  PyTuple_SET_ITEM(step.ptr(), kKept, py::none().release().ptr());
+  py::setattr(lazy, NAME(_step), step);
+  lazies.append(checked(PyWeakref_NewRef(lazy.ptr(), nullptr)));
+  return lazy;
+}
+
+py::object defer(Object tape, const Key& key, Object deferral) {
+  const Object ambient = field(deferral, kAmbient), layouts = field(deferral, kLayouts);
+  const py::object bundle =
+      key.bundles.empty() ? py::getattr(tape, NAME(start_bundle))(ambient) : key.bundles[0];
+  py::setattr(bundle, NAME(recipe), field(deferral, kRecipe));
+  py::setattr(bundle, NAME(ambient), ambient);
+  for (const Object index : py::reinterpret_borrow<py::tuple>(field(deferral, kNewLeaves))) {
+    const Object leaf = key.tensors[PyLong_AsLong(index.ptr())];
+    const at::Tensor& tensor = THPVariable_Unpack(leaf.ptr());
+    list_of(bundle, NAME(leaves)).append(leaf);
+    list_of(bundle, NAME(versions)).append(tensor.is_inference() ? -1 : tensor._version());
+  }
+  for (const Object number : py::reinterpret_borrow<py::tuple>(field(deferral, kNumbers))) {
+    list_of(bundle, NAME(numbers)).append(number);
+  }
+
+  py::list lazies = list_of(bundle, NAME(lazies));
+  const Object no_lazy = py::type::handle_of(py::none());
+  if (field(deferral, kIsInPlace).ptr() == Py_True) {
+    const Object target = key.tensors[0];
+    lazies[field(step_of(target), kPosition)] = no_lazy;
+    return represent_next(py::reinterpret_borrow<py::object>(target), bundle, lazies,
+                          field(layouts, 0));
+  }
+  if (field(deferral, kReturnsTuple).ptr() != Py_True) {
+    return represent_next(new_lazy(), bundle, lazies, field(layouts, 0));
+  }
+  lazies.append(no_lazy);
+  py::tuple parts(PyTuple_GET_SIZE(layouts.ptr()));
+  for (size_t i = 0; i < parts.size(); ++i) {
+    parts[i] = represent_next(new_lazy(), bundle, lazies, field(layouts, i));
+  }
+  return std::move(parts);
+}
+
+// Finds what the tape decided about an equal call, and applies that if it was to put the call off.
+// Returns the lazy result, `Decision.RUN`, the key of a call that is new, or None if it has no key.
+py::object look_up(Object tape, Object func, Object args, Object kwargs, Object site, Key& key) {
+  const py::object shortcuts = py::getattr(tape, NAME(shortcuts));
+  if (shortcuts.is_none() || !key.describe(tape, func, args, kwargs, site)) return py::none();
+  py::bytes bytes = key.bytes();
+  const Object entry = PyDict_GetItem(shortcuts.ptr(), bytes.ptr());
+  if (!entry) return std::move(bytes);
+  const auto decision = py::reinterpret_borrow<py::object>(field(entry, 0));
+  if (decision.is(known.skip)) return py::reinterpret_borrow<py::object>(key.tensors[0]);
+  if (decision.is(known.run)) return decision;
+  if (!decision.is(known.merge)) return defer(tape, key, decision);
+  py::list bundles;
+  for (const py::object& bundle : key.bundles) bundles.append(bundle);
+  py::getattr(tape, NAME(merge))(bundles);
+  return look_up(tape, func, args, kwargs, site, key = Key());
+}
+
+py::object call(Object func, Object args, Object kwargs) {
+  return checked(PyObject_Call(func.ptr(), args.ptr(), kwargs.is_none() ? nullptr : kwargs.ptr()));
+}
+
+py::object run_at_once(Object tape, Object func, Object args, Object kwargs, const Key& key) {
+  bool has_lazy = false;
+  for (const Object tensor : key.tensors) {
+    if (!has_type(tensor, known.lazy_type)) continue;
+    py::getattr(field(step_of(tensor), kOwner), NAME(use))(tensor);
+    has_lazy |= has_type(tensor, known.lazy_type);  // A sum stays lazy in training.
+  }
+  return has_lazy ? py::getattr(tape, NAME(run_on_lazies))(func, args, kwargs)
+                  : call(func, args, kwargs);
+}
+
+// As `Tape.decide`, which it calls for whatever it does not know. The tape is off.
+py::object follow(Object tape, Object func, Object args, Object kwargs) {
+  if (PySet_Contains(known.queries.ptr(), func.ptr()) > 0 && PyTuple_GET_SIZE(args.ptr()) > 0 &&
+      !has_type(field(args, 0), known.lazy_type)) {
+    return call(func, args, kwargs);
+  }
+  const py::int_ count = PyLong_AsLong(py::getattr(tape, NAME(count)).ptr()) + 1;
+  Key key;
+  const bool is_barrier = PySet_Contains(py::getattr(tape, NAME(barriers)).ptr(), count.ptr()) > 0;
+  const py::object found =
+      is_barrier ? py::none() : look_up(tape, func, args, kwargs, py::none(), key);
+  if (found.is_none() || PyBytes_CheckExact(found.ptr())) {
+    return py::getattr(tape, NAME(decide))(func, args, kwargs, found);
+  }
+  py::setattr(tape, NAME(count), count);
+  return found.is(known.run) ? run_at_once(tape, func, args, kwargs, key) : found;
+}
+
+// As `follow`, for a tape that is on. Torch takes it off only for the calls that it dispatches.
+py::object follow_method(Object tape, Object func, Object args, Object kwargs) {
+  const torch::overrides::StashTorchFunctionModeGuard tape_off;
+  return follow(tape, func, args, kwargs);
+}
+
+py::object look_up_norm(Object tape, Object norm, Object tensors, Object place) {
+  Key key;
+  return look_up(tape, norm, tensors, py::none(), place, key);
+}
+
+// pybind11's own dispatch would take as long as the work.
+template <py::object (*kFunction)(Object, Object, Object, Object)>
+PyMethodDef with_four_arguments(const char* name) {
+  const auto entry = +[](PyObject*, PyObject* const* given, Py_ssize_t count) -> PyObject* {
+    HANDLE_TH_ERRORS
+    TORCH_CHECK(count == 4 && known.lazy_type, "fusednorm: a shortcut was called wrongly");
+    return kFunction(given[0], given[1], given[2], given[3]).release().ptr();
+    END_HANDLE_TH_ERRORS
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry)), METH_FASTCALL};
+}
+
+}  // namespace
+
+void define_shortcuts(py::module_& module) {
+  static PyMethodDef functions[] = {with_four_arguments<follow>("follow"),
+                                    with_four_arguments<follow_method>("follow_method"),
+                                    with_four_arguments<look_up_norm>("look_up_norm"),
+                                    {}};
+  if (PyModule_AddFunctions(module.ptr(), functions) < 0) throw py::error_already_set();
+  module.def("set_up_shortcuts", [](const py::kwargs& given) {
+    const auto kept = [&](const char* name) { return py::object(given[name]).release(); };
+    known = {kept("lazy_type"), kept("step_type"), kept("bundle_type"), kept("forwarding_files"),
+             kept("queries"),   kept("run"),       kept("skip"),        kept("merge")};
+  });
+}
+
+}  // namespace fusednorm
