@@ -88,15 +88,16 @@ class Trial:
         # Liger may break the graph. For the others a break would be our fault, so it is an error.
         options = {"fullgraph": self.library != "liger", "dynamic": False}
         self.compiled = [torch.compile(block.forward, **options) for block in self.built.blocks]
-        self.classes = {}
+        self.entries = {}
         for mode in MODES if self.library == "fuse" else ():
             fusednorm.fuse(self.built.model, inductor=mode == "compiled")
-            self.classes[mode] = [(module, type(module)) for module in self.built.model.modules()]
+            modules = self.built.model.modules()
+            self.entries[mode] = [(module, module._compiled_call_impl) for module in modules]
 
     def switch_to(self, mode: str) -> None:
-        if self.library == "fuse":  # Fusing again would capture again.
-            for module, cls in self.classes[mode]:
-                module.__class__ = cls
+        if self.library == "fuse":  # Fusing again would forget what the first calls have learned.
+            for module, entry in self.entries[mode]:
+                module._compiled_call_impl = entry
             return
         for block, compiled in zip(self.built.blocks, self.compiled, strict=True):
             vars(block).pop("forward", None)
@@ -116,7 +117,7 @@ class Trial:
             pairs = zip(got, want, strict=True)
             error = torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
         finally:
-            self.built = self.compiled = self.classes = got = want = None
+            self.built = self.compiled = self.entries = got = want = None
             gc.collect()
             torch.cuda.empty_cache()
         if not error <= ALLOWED_ERROR:

@@ -15,8 +15,8 @@ class OwnMode(TorchFunctionMode):
 
 def current_tape() -> Any:
     """The tape of `_fuse/capture/`, if it is the next to see an operation."""
-    if not is_function_mode_enabled():
-        return None
-    count = count_function_modes()
-    mode = function_mode_at(count - 1) if count else None
-    return mode if isinstance(mode, OwnMode) and mode.is_tape else None
+    if (count := count_function_modes()) and is_function_mode_enabled():
+        mode = function_mode_at(count - 1)
+        if isinstance(mode, OwnMode) and mode.is_tape:
+            return mode
+    return None

@@ -117,7 +117,7 @@ class Bundle:
             if known is leaf:
                 return slot
         self.leaves.append(leaf)
-        self.versions.append(version_of(leaf) if version is None else version)
+        self.versions.append(_version_of(leaf) if version is None else version)
         return len(self.leaves) - 1
 
     def take_in(self, other: "Bundle") -> None:
@@ -158,5 +158,5 @@ class Bundle:
             lazy._step.owner.expose(lazy)
 
 
-def version_of(tensor: Tensor) -> int:
+def _version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version

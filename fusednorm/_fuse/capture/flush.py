@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._torch import checkpoints
 from ..._torch.internals import storage_of
-from .bundles import Bundle, version_of
+from .bundles import Bundle
 from .lazy import fill, ordinary
 from .leftovers import Leftovers
 from .lessons import MODIFIED
@@ -26,8 +26,9 @@ def flush(tape: Any, bundle: Bundle, demanded: int | None, exposes: bool) -> Non
 
     With `exposes`, its lazy goes where the user may ask for its gradient; all do if there is none.
     """
-    if bundle.versions != [*map(version_of, bundle.leaves)]:
-        raise RuntimeError(_WRITTEN_UNSEEN)
+    for leaf, version in zip(bundle.leaves, bundle.versions, strict=True):
+        if version >= 0 and leaf._version != version:
+            raise RuntimeError(_WRITTEN_UNSEEN)
     recipe, ambient = bundle.recipe, bundle.ambient
     lazies = [reference() for reference in bundle.lazies]
     held = tuple([lazy is not None for lazy in lazies])

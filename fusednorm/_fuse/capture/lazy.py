@@ -179,10 +179,9 @@ def _method(func: Callable) -> Callable:
     operation = describe(func)
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        tape = current_tape()
-        if tape is None:
-            return func(expose(args[0]), *args[1:], **kwargs)
-        return tape.follow_method(tape, func, args, kwargs)
+        if tape := current_tape():
+            return tape.follow_method(tape, func, args, kwargs)
+        return func(expose(args[0]), *args[1:], **kwargs)
 
     def query(lazy: Any, *args: Any, **kwargs: Any) -> Any:
         with internals.without_function_modes():
