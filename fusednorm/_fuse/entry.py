@@ -33,7 +33,7 @@ def _capture() -> Any:
 
         calls.check_lazies()
         checkpoints.check_release()
-        calls.internals.never_compile(Entry.__call__.__code__)
+        calls.internals.never_compile(Entry.__call__)
     except Exception as error:
         return f"this release of torch is not supported ({summary(error)})"
     return calls

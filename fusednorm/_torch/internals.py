@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType
 from typing import Any
 
 import torch
@@ -27,7 +26,6 @@ from torch._C._dynamo.eval_frame import (  # type: ignore[attr-defined]
     get_eval_frame_callback,
     set_code_exec_strategy,
 )
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
@@ -47,9 +45,10 @@ raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # Only C
 CALL_IMPL = torch.nn.Module._call_impl.__code__  # The frame whose `self` is the module that runs.
 
 
-def never_compile(code: CodeType) -> None:
-    """Dynamo will not start a graph at this function, but still at those that it calls."""
-    set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+def never_compile(function: Any, nor_its_callees: bool = False) -> None:
+    """Dynamo will not start a graph at this function."""
+    for_callees = _FrameAction.SKIP if nor_its_callees else _FrameAction.DEFAULT
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, for_callees))
 
 
 def has_only_checkpoint_modes() -> bool:
@@ -60,7 +59,15 @@ def has_only_checkpoint_modes() -> bool:
 
 def counts_as_channels_last(tensor: Tensor) -> bool:
     """To torch's own operators, which look at the strides of dimensions of size 1 too."""
-    return suggest_memory_format(tensor) != torch.contiguous_format
+    sizes, strides = tensor.shape, tensor.stride()
+    if len(sizes) not in (4, 5) or not strides[1]:
+        return False
+    span = 0  # Of the dimensions so far. Each must lie outside the ones before it.
+    for dim in (1, *range(len(sizes) - 1, 1, -1)):
+        if strides[dim] < span:
+            return False
+        span = strides[dim] * sizes[dim]
+    return strides[0] >= span != strides[1]
 
 
 def _holders(tensor: Tensor) -> tuple:

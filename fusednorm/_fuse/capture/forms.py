@@ -13,6 +13,9 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
+
+# Operations on meta tensors would import this, and that fails while function modes are off.
+import torch._dynamo
 from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.nn import Parameter

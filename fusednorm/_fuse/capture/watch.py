@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..._op.deferral import current_tape
+from ..._torch.internals import never_compile
 from .lazy import expose, map_lazies
 
 _COMPILED = "compile_wrapper"  # The function that torch.compile returns.
@@ -36,6 +37,9 @@ class Watch:
             # Compiled code is opaque too, and its guards must not find a lazy among the arguments.
             tape.set_barrier()
             map_lazies(expose, [frame.f_locals.get(name) for name in ("args", "kwargs")])
+
+
+never_compile(Watch.__call__, nor_its_callees=True)
 
 
 def _is_opaque(function: Any) -> bool:
