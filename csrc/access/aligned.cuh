@@ -21,28 +21,24 @@ class AlignedRow : public Row<A> {
 
   // As read_either, for an operand of the format's own dtype.
   FUSEDNORM_DEVICE Bits read_packed(const Cursor& from, const Coordinate& at) const {
-    const bool staged = !A::kIsHeld && from.operand.staged();
-    return staged ? *this->slot(from.operand, at) : this->load_packed(from, at);
+    const bool is_on_chip = !A::kIsHeld && from.operand.is_full_size();
+    return is_on_chip ? *this->slot(from.operand, at) : this->load_packed(from, at);
   }
 
-  // Any vector of the row, or half of one: from the slot of the lane that owns it, if that is one
-  // of this warp. The warp must synchronise once the copies have landed, and before it refills
-  // them.
-  template <int kCount = N, bool kIsInOneWarp = false>
-  FUSEDNORM_DEVICE Values<kCount> read_across(const Operand& operand, int column) const {
-    using Part = Pack<P::kStorage, kCount>;
-    const unsigned offset =
-        kIsInOneWarp ? column : column - (this->first_column_ - lane_in_run() * N);
-    if (!kIsInOneWarp && offset >= static_cast<unsigned>(this->stretch_columns())) {
-      return load_as<Part>({operand, this->address(operand)}, {0, column, N}, 0, operand.dtype);
-    }
-    // Of each line of the warp's slots, the run has `run_bytes`.
-    const int run_bytes = run_lanes() * kVectorBytes, byte = offset * (kVectorBytes / N);
-    const int skipped = (byte >> (__ffs(run_bytes) - 1)) * (kWarpSize * kVectorBytes - run_bytes);
-    const Bits* first = this->slot(operand, {0, column, N}) - lane_in_run();
-    const char* part = reinterpret_cast<const char*>(first) + byte + skipped;
-    constexpr int kBytes = kVectorBytes * kCount / N;
-    return Part::unpack(load_bytes<kBytes>(part), operand.dtype);
+  template <class Source>
+  FUSEDNORM_DEVICE Values<N> gather(const Cursor& from, const Gather<Source>& g) const {
+    const auto source = [&](int i) { return Coordinate{0, g.source(g.at.column + i), N}; };
+    if (N == 4 || !g.in_quads) return this->load(from, source(0));
+    return from_quads<N>([&](int i) { return this->template load<4>(from, source(i)); });
+  }
+
+  // This reads other lanes' slots. So the warp must synchronise once the copies have landed, and
+  // again before it refills them.
+  template <class Source>
+  FUSEDNORM_DEVICE Values<N> gather_full_size(const Operand& operand,
+                                              const Gather<Source>& g) const {
+    if (N == 4 || !g.in_quads) return read_across<N>(operand, g.source(g.at.column));
+    return from_quads<N>([&](int i) { return read_across<4>(operand, g.source(g.at.column + i)); });
   }
 
   // Whether the thread's two vectors are `columns` apart, and the whole row twice that.
@@ -51,8 +47,8 @@ class AlignedRow : public Row<A> {
   }
 
   FUSEDNORM_DEVICE void prefetch(const Cursor& from, Prefetch number) const {
-    if (!from.operand || from.operand.staged()) return;
-    const auto touch = toucher(from, number);
+    if (!from.operand || from.operand.is_full_size()) return;
+    const auto touch = prefetcher(from, number);
     // A sector holds two vectors.
     const int start = this->first_column_ - lane_in_run() * N;
     const int end = start + this->stretch_columns(), stop = this->width_ < end ? this->width_ : end;
@@ -64,16 +60,16 @@ class AlignedRow : public Row<A> {
   }
 
   // A function that prefetches one column's sector. Each touch in flight needs its own word.
-  FUSEDNORM_DEVICE auto toucher(const Cursor& from, Prefetch number) const {
+  FUSEDNORM_DEVICE auto prefetcher(const Cursor& from, Prefetch number) const {
     const SharedLayout& shared = this->p_.shared;
-    const int pitch = arch::keep(threads_in_block() * sizeof(float));
-    char* words = arch::keep_shared(arch::shared_memory() + shared.extra_offset +
-                                    number * shared.prefetch_words * pitch +
-                                    thread_in_block() * sizeof(float));
-    char* start = arch::keep_global(from.start);
-    const int size = arch::keep(size_of(from.operand.dtype));
+    const int pitch = arch::opaque(threads_in_block() * sizeof(float));
+    char* words = arch::opaque_shared(arch::shared_memory() + shared.extra_offset +
+                                      number * shared.prefetch_words * pitch +
+                                      thread_in_block() * sizeof(float));
+    char* start = arch::opaque_global(from.start);
+    const int size = arch::opaque(size_of(from.operand.dtype));
     return [=](int column, int word) {
-      arch::touch(words + word * pitch, start + Row<A>::byte_offset(column, size));
+      arch::prefetch_to_l1(words + word * pitch, start + Row<A>::byte_offset(column, size));
     };
   }
 
@@ -91,9 +87,33 @@ class AlignedRow : public Row<A> {
     P::store(this->place(to, at), bits, to.operand.dtype);
     return bits;
   }
+
+  FUSEDNORM_DEVICE void write(const Cursor& to, const Coordinate& at,
+                              Packed<P::kStorage> values) const {
+    P::store(this->place(to, at), values.bits, to.operand.dtype);
+  }
+
+ private:
+  // Reads any vector of the row, or half of one. It comes from the slot of the lane that owns it if
+  // that lane is in this warp, and otherwise from global memory.
+  template <int kCount>
+  FUSEDNORM_DEVICE Values<kCount> read_across(const Operand& operand, int column) const {
+    using Part = Pack<P::kStorage, kCount>;
+    const unsigned offset = column - (this->first_column_ - lane_in_run() * N);
+    if (offset >= static_cast<unsigned>(this->stretch_columns())) {
+      return load_as<Part>({operand, this->address(operand)}, {0, column, N}, 0, operand.dtype);
+    }
+    // Of each line of the warp's slots, the run has `run_bytes`.
+    const int run_bytes = run_lanes() * kVectorBytes, byte = offset * (kVectorBytes / N);
+    const int skipped = (byte >> (__ffs(run_bytes) - 1)) * (kWarpSize * kVectorBytes - run_bytes);
+    const Bits* first = this->slot(operand, {0, column, N}) - lane_in_run();
+    const char* part = reinterpret_cast<const char*>(first) + byte + skipped;
+    constexpr int kBytes = kVectorBytes * kCount / N;
+    return Part::unpack(load_bytes<kBytes>(part), operand.dtype);
+  }
 };
 
-// It holds one operand.
+// A row that waits in registers. It holds one operand: whichever was fetched or kept last.
 template <class A>
 class HeldRow : public AlignedRow<A> {
  public:
@@ -111,7 +131,7 @@ class HeldRow : public AlignedRow<A> {
 
   FUSEDNORM_DEVICE auto read(const Operand& operand, const Coordinate& at) const {
     Bits& bits = held_[at.vector];
-    return A::Pack::unpack(A::kIsSmall ? bits : arch::keep_packed(bits), operand.dtype);
+    return A::Pack::unpack(A::kIsShort ? bits : arch::opaque_bits(bits), operand.dtype);
   }
 
  private:

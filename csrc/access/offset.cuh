@@ -21,13 +21,13 @@ struct OffsetLayout : ThreadLayout<A> {
 
   // The offset is where the thread's first row of the input gradient starts within an aligned
   // vector. The planner makes that the same for all the rows that the thread takes.
-  FUSEDNORM_DEVICE OffsetLayout(const BackwardParams& p, uint32_t row) : ThreadLayout<A>(p) {
+  FUSEDNORM_DEVICE OffsetLayout(const BackwardBase& p, uint32_t row) : ThreadLayout<A>(p) {
     const auto address = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(p.grad.x.data));
     offset = (address / A::Pack::element_bytes(p.grad.x.dtype) + row * p.shape.width) % N;
     const int runs_before = (blockIdx.y * blockDim.x + threadIdx.x) / kWarpSize;
     const int start = this->first_column - (lane_in_run() + runs_before) * N;
     const int stop = start + A::kVectors * this->step() - N;
-    this->first_column = arch::keep(start + lane_in_run() * N - offset);
+    this->first_column = arch::opaque(start + lane_in_run() * N - offset);
     this->end = stop < this->end ? stop : this->end;
 #pragma unroll
     for (int v = 0; v < A::kVectors; ++v) {
@@ -35,13 +35,13 @@ struct OffsetLayout : ThreadLayout<A> {
       owned |= (first_elements<N>(this->end - column) & ~first_elements<N>(start - column))
                << v * N;
     }
-    owned = arch::keep(owned);
+    owned = arch::opaque(owned);
   }
 
   // Every lane of the warp must call this.
   FUSEDNORM_DEVICE float2 join(const float2 (&parts)[N]) const {
     // Without the offset, one lane would have these last parts and then the next lane's first ones.
-    const unsigned before = arch::keep_here((1u << offset) - 1);
+    const unsigned before = arch::opaque_here((1u << offset) - 1);
     float2 sum{0.f, 0.f};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -88,11 +88,11 @@ class OffsetRow : public UnalignedRow<A> {
   using Row<A>::write_result, Row<A>::finish_result, A::N;
 
   FUSEDNORM_DEVICE OffsetRow(const KernelParams& p, const Layout& layout, uint32_t row, bool exists,
-                             int stage)
-      : UnalignedRow<A>(p, layout, row, exists, stage), owned_(exists ? layout.owned : 0) {}
+                             int buffer)
+      : UnalignedRow<A>(p, layout, row, exists, buffer), owned_(exists ? layout.owned : 0) {}
 
   FUSEDNORM_DEVICE unsigned counted(const Coordinate& at) const {
-    return arch::keep_here(owned_ >> at.vector * N) & first_elements<N>(N);
+    return arch::opaque_here(owned_ >> at.vector * N) & first_elements<N>(N);
   }
 
   // Only the input gradient is aligned by the offset.

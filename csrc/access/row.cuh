@@ -34,22 +34,23 @@ class Row : public A {
 
   // A row that does not exist has no columns: its threads only keep the others company.
   FUSEDNORM_DEVICE Row(const KernelParams& p, const Layout& layout, uint32_t row, bool exists,
-                       int stage)
+                       int buffer)
       : p_(p),
-        index_(A::kHasOneStride ? RowIndex{0, 0, row}
-                                : p.shape.locate(A::kIsUnaligned && !exists ? 0 : row)),
-        width_(arch::keep(exists ? layout.end : -N * A::kIsOffset)),
+        index_(p.shape.locate(A::kIsUnaligned && !exists ? 0 : row)),
+        width_(arch::opaque(exists ? layout.end : -N * A::kIsOffset)),
         first_column_(layout.first_column),
-        slots_(layout.slots + stage * p.shared.stage_bytes) {}
+        slots_(layout.slots + buffer * p.shared.buffer_bytes) {}
 
   FUSEDNORM_DEVICE bool exists() const { return width_ > 0; }
   // Whether the calling thread is the one to store what the whole row has in common.
   FUSEDNORM_DEVICE bool leads() const { return exists() && threadIdx.x == 0 && blockIdx.y == 0; }
   FUSEDNORM_DEVICE char* address(const Operand& operand) const { return operand.row(index_); }
+  // The number that the row would have in a contiguous x. Only a call with a seed has that.
+  FUSEDNORM_DEVICE uint32_t number() const { return p_.shape.number_of(index_); }
 
   // To be made before a loop over the vectors, not in it.
   FUSEDNORM_DEVICE Cursor cursor(const Operand& operand) const {
-    return {operand, arch::keep_global(address(operand))};
+    return {operand, arch::opaque_global(address(operand))};
   }
 
   FUSEDNORM_DEVICE Coordinate coordinate(int v) const {
@@ -64,7 +65,7 @@ class Row : public A {
       });
     } else {
       const int step = Layout::step(), end = first_column_ + vectors() * step;
-      const int stop = arch::keep(end < width_ ? end : width_);
+      const int stop = arch::opaque(end < width_ ? end : width_);
 #pragma unroll 1
       for (int v = 0, column = first_column_; column < stop; ++v, column += step) {
         visit(Coordinate{v, column, width_ - column});
@@ -102,16 +103,31 @@ class Row : public A {
     *slot(operand, at) = bits;
   }
 
-  // An operand that may be either full-size or broadcast over rows.
+  // As read, at either a coordinate or a `Gather`.
+  FUSEDNORM_DEVICE Vector read_anywhere(const Operand& operand, const Coordinate& at) const {
+    return self().read(operand, at);
+  }
+  template <class Source>
+  FUSEDNORM_DEVICE Vector read_anywhere(const Operand& operand, const Gather<Source>& at) const {
+    return self().gather_full_size(operand, at);
+  }
+
+  // Reads an operand that may be either full-size or shared by rows.
   FUSEDNORM_DEVICE Vector read_either(const Cursor& from, const Coordinate& at) const {
-    const bool staged = !A::kIsStreaming && !A::kIsHeld && from.operand.staged();
-    return staged ? self().read(from.operand, at) : load(from, at);
+    const bool is_on_chip = !A::kIsStreaming && !A::kIsHeld && from.operand.is_full_size();
+    return is_on_chip ? self().read(from.operand, at) : load(from, at);
+  }
+
+  // As read_either, for an operand that may also have one value for each row.
+  FUSEDNORM_DEVICE Vector read_factor(const Cursor& from, const Coordinate& at) const {
+    if (!A::has(kRowScale) || !from.operand.is_one_per_row()) return read_either(from, at);
+    return splat<N>(load_element(from.operand, from.start, 0));
   }
 
   // Straight from global memory. The operand may be fp32 whatever the format.
   template <int kCount = N>
   FUSEDNORM_DEVICE Values<kCount> load(const Cursor& from, const Coordinate& at) const {
-    if constexpr (N == 8) {
+    if constexpr (!A::kIsUniform) {
       if (from.operand.dtype == DType::kFloat32) {
         return from_quads<kCount>([&](int skip) {
           return self().template load_as<Pack<kMixed>>(from, at, skip, kMixed);
@@ -122,9 +138,18 @@ class Row : public A {
     return self().template load_as<Own>(from, at, 0, P::resolve(from.operand.dtype));
   }
 
+  template <class Source>
+  FUSEDNORM_DEVICE Vector load(const Cursor& from, const Gather<Source>& at) const {
+    return self().gather(from, at);
+  }
+
   // A whole, aligned vector of the format's own dtype.
   FUSEDNORM_DEVICE Bits load_packed(const Cursor& from, const Coordinate& at) const {
     return P::load(place(from, at), from.operand.dtype);
+  }
+  template <class Source>
+  FUSEDNORM_DEVICE Bits load_packed(const Cursor& from, const Gather<Source>& whole) const {
+    return load_packed(from, Coordinate{0, whole.source(whole.at.column), N});
   }
 
   // Gets a broadcast operand on its way to L1, so that its misses overlap the row's own.
@@ -132,14 +157,15 @@ class Row : public A {
 
   // Writes the kernel's main output, once x at this coordinate is no longer needed. After the last
   // vector, every lane of the warp must call finish_result.
+  template <class Result>
   FUSEDNORM_DEVICE void write_result(const Cursor& to, const Coordinate& at,
-                                     const Vector& values) const {
+                                     const Result& values) const {
     self().write(to, at, values);
   }
   FUSEDNORM_DEVICE void finish_result(const Cursor&) const {}
 
   // Backward: the whole row's sums, from each thread's. Every thread of the cluster must call this.
-  static FUSEDNORM_DEVICE float2 total(const BackwardParams&, RowReducer& reducer, float2 own) {
+  static FUSEDNORM_DEVICE float2 total(const BackwardBase&, RowReducer& reducer, float2 own) {
     return reducer.sum(own);
   }
 
@@ -148,7 +174,7 @@ class Row : public A {
 
   FUSEDNORM_DEVICE Bits* slot(const Operand& operand, const Coordinate& at) const {
     const int pitch = (A::kIsUnaligned ? run_lanes() : kWarpSize) * kVectorBytes;
-    return reinterpret_cast<Bits*>(slots_ + operand.slot + at.vector * pitch);
+    return reinterpret_cast<Bits*>(slots_ + operand.shared_offset + at.vector * pitch);
   }
 
  protected:

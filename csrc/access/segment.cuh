@@ -12,7 +12,7 @@ class SegmentedRow : public AlignedRow<A> {
   using AlignedRow<A>::AlignedRow;
 
   // Only the second launch gets the row's sums. A block has one row at a time, which exists.
-  FUSEDNORM_DEVICE float2 total(const BackwardParams& p, RowReducer& reducer, float2 own) const {
+  FUSEDNORM_DEVICE float2 total(const BackwardBase& p, RowReducer& reducer, float2 own) const {
     const RowIndex& at = this->index_;
     const uint32_t row =
         (at.outer * p.shape.middle.value + at.middle) * p.shape.inner.value + at.inner;

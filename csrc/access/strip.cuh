@@ -17,26 +17,27 @@ struct ChannelRange {
 };
 
 // One thread's share of a tile: N rows, and every blockDim.y-th channel of them.
-template <class P>
-class Strip {
- public:
-  using Pack = P;
-  using Vector = typename P::Vector;
-  static constexpr int N = P::kSize;
-  static constexpr bool kIsOffset = false, kIsUnaligned = false;
+template <class A>
+class Strip : public A {
+  using P = typename A::Pack;
 
-  FUSEDNORM_DEVICE Strip(const KernelParams& p, uint32_t tile, int stage)
+ public:
+  using A::N;
+  using Vector = typename P::Vector;
+  static constexpr bool kMayHaveCohorts = false;
+
+  FUSEDNORM_DEVICE Strip(const KernelParams& p, uint32_t tile, int buffer)
       : p_(p),
         first_row_((tile * blockDim.x + threadIdx.x) * N),
         index_(p.shape.locate(exists() ? first_row_ : 0)),
-        slots_(first_slot(p, lane_in_warp()) + stage * p.shared.stage_bytes) {}
+        slots_(first_slot(p, lane_in_warp()) + buffer * p.shared.buffer_bytes) {}
 
   FUSEDNORM_DEVICE bool exists() const { return first_row_ < p_.shape.rows; }
   FUSEDNORM_DEVICE char* stats(int row) const {
     return p_.stats.row(index_) + row * p_.stats.row_strides[kRowDims - 1];
   }
 
-  FUSEDNORM_DEVICE bool has(int) const { return exists(); }
+  FUSEDNORM_DEVICE bool has_row(int) const { return exists(); }
 
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_channel(Visit visit) const {
@@ -51,7 +52,7 @@ class Strip {
 
   // To be made before a loop over the channels, not in it.
   FUSEDNORM_DEVICE Cursor cursor(const Operand& operand) const {
-    return {operand, arch::keep_global(operand.row(index_))};
+    return {operand, arch::opaque_global(operand.row(index_))};
   }
 
   // `kRegisters` are free for loads that cannot be asynchronous.
@@ -87,7 +88,7 @@ class Strip {
     return cursor.start + static_cast<unsigned>(at.column) * cursor.operand.column_stride;
   }
   FUSEDNORM_DEVICE Bits* slot(const Operand& operand, const Coordinate& at) const {
-    return reinterpret_cast<Bits*>(slots_ + operand.slot) + at.vector * kWarpSize;
+    return reinterpret_cast<Bits*>(slots_ + operand.shared_offset) + at.vector * kWarpSize;
   }
 
   const KernelParams& p_;

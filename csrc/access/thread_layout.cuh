@@ -6,22 +6,6 @@
 
 namespace fusednorm {
 
-// What a row kernel is compiled for, apart from its stages.
-template <class P, unsigned kAccessBits, int kVectorCount>
-struct AccessTraits {
-  using Pack = P;
-  using Vector = typename P::Vector;
-  static constexpr int N = P::kSize, kVectors = kVectorCount;
-  static constexpr unsigned kAccess = kAccessBits;
-  static constexpr bool kIsUnaligned = kAccess & kUnaligned, kIsStreaming = kAccess & kStreaming,
-                        kIsOffset = kAccess & kOffset, kIsSmall = kAccess & kSmall,
-                        kIsSegmented = kAccess & kSegmented, kIsTransposed = kAccess & kTransposed,
-                        kIsHeld = kAccess & (kHeld | kSmall),
-                        kHasOneStride = kAccess & (kInPhase | kSmall),
-                        kHasRowParameters = kAccess & kRowParameters,
-                        kHasPlainParameters = kIsHeld || kAccess & kPlainParameters;
-};
-
 FUSEDNORM_DEVICE int run_lanes() { return blockDim.x < kWarpSize ? blockDim.x : kWarpSize; }
 FUSEDNORM_DEVICE int lane_in_run() { return threadIdx.x % kWarpSize; }
 
@@ -42,9 +26,14 @@ struct ThreadLayout {
                               ? run * (vectors(p) * blockDim.x + 1) + lane_in_run()
                               : lane_in_warp());
     // A streamed row's stretches would lie too far apart, so its warps take turns instead.
-    const int in_block = (threadIdx.x - lane_in_run()) * (A::kIsStreaming ? 1 : vectors(p));
+    const int count = A::kIsShort ? p.tile.vectors : vectors(p);
+    const int in_block = (threadIdx.x - lane_in_run()) * (A::kIsStreaming ? 1 : count);
     first_column =
-        arch::keep((blockIdx.y * vectors(p) * blockDim.x + in_block + lane_in_run()) * A::N);
+        arch::opaque((blockIdx.y * count * blockDim.x + in_block + lane_in_run()) * A::N);
+    // A short kernel also serves tiles of fewer vectors than it has, and leaves its last ones
+    // empty.
+    const int stretch_end = (in_block + count * run_lanes()) * A::N;
+    if (A::kIsShort && stretch_end < end) end = stretch_end;
   }
 
   static FUSEDNORM_DEVICE int vectors(const KernelParams& p) {

@@ -16,10 +16,10 @@ class TransposedRow : public AlignedRow<A> {
   using A::N;
 
   FUSEDNORM_DEVICE TransposedRow(const KernelParams& p, const ThreadLayout<A>& layout, uint32_t row,
-                                 bool exists, int stage)
-      : AlignedRow<A>(p, layout, row, exists, stage),
+                                 bool exists, int buffer)
+      : AlignedRow<A>(p, layout, row, exists, buffer),
         first_row_(row - threadIdx.y),
-        tiles_(arch::shared_memory() + p.shared.tiles_offset + stage * p.shared.tiles_bytes) {}
+        tiles_(arch::shared_memory() + p.shared.tiles_offset + buffer * p.shared.tiles_bytes) {}
 
   // Every thread of the block must call these four, whether its row exists or not.
   static FUSEDNORM_DEVICE void vacate() { arch::sync_block(); }
@@ -73,7 +73,8 @@ class TransposedRow : public AlignedRow<A> {
     return transposed_vector_pitch(N, blockDim.y * size(operand));
   }
   FUSEDNORM_DEVICE char* in_tile(const Operand& operand, int vector, int piece) const {
-    return tiles_ + operand.slot + vector * pitch(operand) + piece * transposed_piece_pitch(N);
+    return tiles_ + operand.shared_offset + vector * pitch(operand) +
+           piece * transposed_piece_pitch(N);
   }
 
   uint32_t first_row_;

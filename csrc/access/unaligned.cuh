@@ -30,9 +30,9 @@ class UnalignedRow : public Row<A> {
     const bool starts_inside =
         (address & -uintptr_t{kVectorBytes}) >= reinterpret_cast<uintptr_t>(operand.data);
     if (this->exists() & starts_inside & (address < operand.covered_to)) {
-      const char* source = arch::keep_global(from.start + int64_t{first} * size);
-      char* target = arch::keep_shared(reinterpret_cast<char*>(this->slot(operand, {})));
-      const int left = arch::keep(this->width_ - first);
+      const char* source = arch::opaque_global(from.start + int64_t{first} * size);
+      char* target = arch::opaque_shared(reinterpret_cast<char*>(this->slot(operand, {})));
+      const int left = arch::opaque(this->width_ - first);
       const auto copy = [&](int v) {
         if (v * step >= left || (A::kIsOffset && v == 0 && first <= -N)) return;
         P::copy_async(reinterpret_cast<Bits*>(target) + v * run_lanes(),
@@ -46,13 +46,13 @@ class UnalignedRow : public Row<A> {
     for (int v = 0; v < this->vectors() + spills; ++v) {
       const int column = first + v * step;
       *this->slot(operand, {v, 0, 0}) =
-          gather_at(from, column, this->width_ - column, operand.dtype);
+          load_run(from, column, this->width_ - column, operand.dtype);
     }
   }
 
   // Leaves the thread's own columns in its slots.
   FUSEDNORM_DEVICE void settle(const Operand& operand) const {
-    if constexpr (A::kHasOneStride || A::kIsStreaming) return;
+    if constexpr (A::kIsStreaming) return;
     const int shift = shift_of({operand, this->address(operand)});
     arch::sync_warp();
     if (!arch::any_in_warp(shift != 0)) return;
@@ -64,6 +64,19 @@ class UnalignedRow : public Row<A> {
     });
   }
 
+  template <class Source>
+  static FUSEDNORM_DEVICE Vector gather(const Cursor& from, const Gather<Source>& g) {
+    return tabulate<N>([&](int i) {
+      const int column = i < g.at.remaining ? g.source(g.at.column + i) : -1;
+      return column < 0 ? 0.f : load_element(from.operand, from.start, column);
+    });
+  }
+
+  template <class Source>
+  FUSEDNORM_DEVICE Vector gather_full_size(const Operand& operand, const Gather<Source>& g) const {
+    return gather({operand, this->address(operand)}, g);
+  }
+
   template <class As>
   static FUSEDNORM_DEVICE auto load_as(const Cursor& from, const Coordinate& at, int skip,
                                        DType dtype) {
@@ -73,7 +86,7 @@ class UnalignedRow : public Row<A> {
                        misalignment<As>(A::kIsOffset ? source : from.start, dtype) == 0 &&
                        (!A::kIsOffset || at.column + skip >= 0);
     return As::unpack(
-        whole ? As::load(source, dtype) : gather_at(from, at.column + skip, count, dtype), dtype);
+        whole ? As::load(source, dtype) : load_run(from, at.column + skip, count, dtype), dtype);
   }
 
   FUSEDNORM_DEVICE Bits write(const Cursor& to, const Coordinate& at, const Vector& values) const {
@@ -106,17 +119,17 @@ class UnalignedRow : public Row<A> {
  private:
   // How many bytes the thread's vectors lie past aligned ones.
   FUSEDNORM_DEVICE int shift_of(const Cursor& from) const {
-    if constexpr (A::kHasOneStride) return 0;
     const DType dtype = from.operand.dtype;
     const int lead = A::kIsOffset ? this->first_column_ * P::element_bytes(dtype) : 0;
     return misalignment<P>(from.start + lead, dtype);
   }
 
   // Up to `count` elements from `column` on, leaving out any before the row's start.
-  static FUSEDNORM_DEVICE Bits gather_at(const Cursor& from, int column, int count, DType dtype) {
+  static FUSEDNORM_DEVICE Bits load_run(const Cursor& from, int column, int count, DType dtype) {
     const int64_t stride = from.operand.column_stride;
     if (N == 4 && count > N) count = N;  // What follows is another thread's, and may be unwritten.
-    return gather(from.start + column * stride, stride, -column, count, dtype == DType::kFloat32);
+    return load_singly(from.start + column * stride, stride, -column, count,
+                       dtype == DType::kFloat32);
   }
 };
 

@@ -16,7 +16,7 @@ struct Trail {
   template <class W>
   FUSEDNORM_DEVICE W* next_place() {
     W* place = arch::as_global(reinterpret_cast<W*>(memory));
-    return memory = arch::keep_global(memory + memory_step), place;
+    return memory = arch::opaque_global(memory + memory_step), place;
   }
   template <class W>
   FUSEDNORM_DEVICE W* next_slot() {
@@ -24,19 +24,18 @@ struct Trail {
   }
 };
 
-template <class P>
-class UnalignedStrip : public Strip<P> {
-  using Strip<P>::p_;
-  using Strip<P>::first_row_;
+template <class A>
+class UnalignedStrip : public Strip<A> {
+  using P = typename A::Pack;
+  using Strip<A>::p_;
+  using Strip<A>::first_row_;
 
  public:
-  using Strip<P>::Strip;
-  static constexpr int N = P::kSize;
-  static constexpr bool kIsUnaligned = true;
+  using Strip<A>::Strip, A::N;
 
-  FUSEDNORM_DEVICE bool has(int i) const { return first_row_ + i < p_.shape.rows; }
+  FUSEDNORM_DEVICE bool has_row(int i) const { return first_row_ + i < p_.shape.rows; }
   FUSEDNORM_DEVICE char* stats(int i) const {
-    return p_.stats.row(p_.shape.locate(has(i) ? first_row_ + i : 0));
+    return p_.stats.row(p_.shape.locate(has_row(i) ? first_row_ + i : 0));
   }
 
   template <class Visit>
@@ -52,7 +51,7 @@ class UnalignedStrip : public Strip<P> {
   template <int kRegisters>
   FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
     arch::sync_warp();  // The slots' last readers are done.
-    for_each_trail(operand, operand.slot, [&](Trail trail, auto word) {
+    for_each_trail(operand, operand.shared_offset, [&](Trail trail, auto word) {
       using W = decltype(word);
       if (!trail.memory) {
 #pragma unroll 1
@@ -77,7 +76,7 @@ class UnalignedStrip : public Strip<P> {
 
   FUSEDNORM_DEVICE void finish_result(const Cursor& to) const {
     arch::sync_warp();
-    for_each_trail(to.operand, p_.x.slot, [&](Trail trail, auto word) {
+    for_each_trail(to.operand, p_.x.shared_offset, [&](Trail trail, auto word) {
       using W = decltype(word);
       const int pieces = trail.memory ? trail.pieces : 0;
 #pragma unroll 8

@@ -26,7 +26,7 @@ struct Record {
       auto* bytes = reinterpret_cast<unsigned char*>(&value);
       for (size_t i = 0; i < sizeof(value); ++i) visit(bytes[i]);
     };
-#define FUSEDNORM_VISIT(type, name) field(options.name);
+#define FUSEDNORM_VISIT(type, name, fallback) field(options.name);
     FUSEDNORM_CALL(FUSEDNORM_SKIP, FUSEDNORM_VISIT)
     field(dtypes), field(in_place);
   }

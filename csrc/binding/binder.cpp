@@ -115,20 +115,21 @@ void Binder::input(Operand& operand, const Tensor& tensor) {
                                              : transposed && copying_ == Copies::kTransposed;
   if (copy) copies_.push_back(copy_into(at::empty_like(output_, tensor.options()), tensor));
   layout_.bind(operand, view_of(copy ? copies_.back() : tensor, dim_));
-  operand.slot = transposed && !copy ? kTransposedSlot : 0;
+  operand.placement = transposed && !copy ? Placement::kTransposed : Placement::kFullSize;
 }
 
 void Binder::output(Operand& operand, const Tensor& tensor) {
   if (!tensor.defined()) return;
   layout_.bind(operand, view_of(tensor, dim_));
-  operand.slot = 0;
+  operand.placement = Placement::kFullSize;
 }
 
-void Binder::trailing(Operand& operand, const Tensor& tensor, bool splits_groups) {
+void Binder::trailing(Operand& operand, const Tensor& tensor, bool splits_cohorts) {
   if (!tensor.defined()) return;
   const bool copy = copying_ == Copies::kAll && !tensor.is_contiguous();
   if (copy) copies_.push_back(tensor.contiguous());
-  layout_.bind(operand, view_of(copy ? copies_.back() : tensor, -1), splits_groups);
+  layout_.bind(operand, view_of(copy ? copies_.back() : tensor, -1), splits_cohorts);
+  operand.placement = Placement::kShared;
 }
 
 void Binder::table(Operand& operand, const Tensor& tensor) {
@@ -137,44 +138,61 @@ void Binder::table(Operand& operand, const Tensor& tensor) {
   sizes.back() = tensor.size(-1);
   copies_.push_back(tensor.expand(sizes).contiguous());
   layout_.bind(operand, view_of(copies_.back(), -1));
+  operand.placement = Placement::kShared;
 }
 
-void Binder::seed(Operand& operand, const Tensor& tensor) {
-  at::DimVector sizes(output_.sizes());
-  sizes.back() = 1;
-  const at::DimVector strides = c10::contiguous_strides(sizes);
-  const int rank = static_cast<int>(sizes.size());
-  char* data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
-  layout_.bind(operand, {data, DType::kFloat32, rank, sizes.data(), strides.data(), rank - 1});
+void Binder::factor(Operand& operand, const Tensor& tensor, bool splits_cohorts) {
+  trailing(operand, tensor, splits_cohorts);
+  if (operand.column_stride == 0) operand.placement = Placement::kOnePerRow;
+}
+
+// In forward, a sample's own factor has x's shape when the sample has one token. If it were then
+// taken as full-size, an fp32 one would need the mixed format, and that token's bits would differ
+// from those that it has in a sequence.
+bool Binder::is_full_size(const Tensor& tensor, const Call& call, bool is_forward) const {
+  const bool may_be_one_token = is_forward && tensor.scalar_type() != call.in.x.scalar_type() &&
+                                (tensor.dim() < 2 || tensor.size(-2) == 1);
+  return tensor.sizes() == output_.sizes() && !may_be_one_token;
 }
 
 void Binder::operands(KernelParams& p, const Call& call, const Tensors* grads) {
+  const bool is_forward = grads == nullptr;
   for (int id = 0; id < Id::kCount; ++id) {
     const Tensor& tensor = call.in[id];
     const Role role = kOperands[id].role;
-    if (!tensor.defined() || role == Role::kScalar) continue;
-    // A sample's own factor is full-size when the sample has one token. Staged, an fp32 one would
-    // take the mixed format, and that token's bits would differ from those in a sequence.
-    const bool foreign = !grads && tensor.scalar_type() != call.in.x.scalar_type() &&
-                         (tensor.dim() < 2 || tensor.size(-2) == 1);
-    if (role == Role::kSeed) {
-      seed(p[id], tensor);
+    if (!tensor.defined()) continue;
+    if (role == Role::kScalar || role == Role::kSeed) {
+      p[id].data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+      if (role == Role::kSeed) layout_.keep_row_numbers(view_of(output_, dim_, DType::kFloat32));
     } else if (role == Role::kTable) {
       table(p[id], tensor);
     } else if (role == Role::kFullSize ||
-               (role != Role::kParameter && !foreign && tensor.sizes() == output_.sizes())) {
+               (role != Role::kParameter && is_full_size(tensor, call, is_forward))) {
       input(p[id], tensor);
-    } else if (grads && role == Role::kFactor) {
-      const Tensor& grad = (*grads)[id];  // Only column sums need groups.
-      trailing(p[id], tensor, grad.defined() && grad.size(-1) == output_.size(dim_));
+    } else if (role == Role::kFactor) {
+      // It needs cohorts only if its gradient is made of column sums.
+      const bool has_sums =
+          grads && (*grads)[id].defined() && (*grads)[id].size(-1) == output_.size(dim_);
+      factor(p[id], tensor, has_sums);
     } else {
-      trailing(p[id], tensor, grads != nullptr);
+      trailing(p[id], tensor, !is_forward);
     }
   }
   p.options = call.options;
-  // Adding minus zero changes no bit, so kernels that skip the addition agree with the rest.
-  if (p.options.weight_offset == 0) p.options.weight_offset = -0.f;
-  p.rotary_width = p.cos ? static_cast<int>(call.in.cos.size(-1)) : 0;
+}
+
+void Binder::gradients(BackwardBase& p, const Tensors& grads) {
+  for (int id = 0; id < Id::kCount; ++id) {
+    const bool is_shared_with_x = id != Id::x && grads[id].is_same(grads.x);
+    if (!grads[id].defined() || is_shared_with_x) continue;
+    if (p[kOperands[id].kept].is_full_size()) {
+      output(p.grad[id], grads[id]);
+    } else if (kOperands[id].role == Role::kFactor) {
+      factor(p.grad[id], grads[id], false);
+    } else {
+      trailing(p.grad[id], grads[id]);
+    }
+  }
 }
 
 }  // namespace fusednorm

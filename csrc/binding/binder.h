@@ -36,16 +36,19 @@ class Binder {
   void input(Operand& operand, const at::Tensor& tensor);
   void output(Operand& operand, const at::Tensor& tensor);
   // Statistics, parameters and their gradients: tensors whose columns are their last dimension.
-  void trailing(Operand& operand, const at::Tensor& tensor, bool splits_groups = false);
+  void trailing(Operand& operand, const at::Tensor& tensor, bool splits_cohorts = false);
   // Every operand of a call, by its role. In backward, `grads` says which are to get a gradient.
   void operands(KernelParams& p, const Call& call, const Tensors* grads);
+  // Every gradient that is wanted. This must follow `operands`.
+  void gradients(BackwardBase& p, const Tensors& grads);
 
   RowLayout& layout() { return layout_; }
   bool has_contiguous_rows() const;
   bool copied() const { return !copies_.empty(); }
 
  private:
-  void seed(Operand& operand, const at::Tensor& tensor);
+  void factor(Operand& operand, const at::Tensor& tensor, bool splits_cohorts);
+  bool is_full_size(const at::Tensor& tensor, const Call& call, bool is_forward) const;
   void table(Operand& operand, const at::Tensor& tensor);
   bool runs_across_output(const at::Tensor& tensor) const;
 

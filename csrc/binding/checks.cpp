@@ -1,5 +1,8 @@
+// Refuses a call that the kernels could misread, before anything is launched. This file looks at
+// the tensors, and asks each stage about its own options.
 #include "binding/binder.h"
-#include "core/runtime.h"
+#include "families/plan.h"
+#include "stages/all.h"
 
 namespace fusednorm {
 namespace {
@@ -37,8 +40,7 @@ void check_operand(const char* name, Role role, const Tensor& tensor, const Call
               tensor.scalar_type(), ", which do not fit an input of shape ", x.sizes());
 }
 
-// The planner refuses the other combinations of stages that no kernel has.
-void check_call(const Call& call, bool adds) {
+void check_tensors(const Call& call) {
   const Tensors& in = call.in;
   const Options& options = call.options;
   const Tensor& x = in.x;
@@ -54,66 +56,68 @@ void check_call(const Call& call, bool adds) {
               ", but the limit is ", kMaxWidth);
   TORCH_CHECK(x.numel() == 0 || x.numel() / width <= kMaxRows, "fusednorm: there are ",
               x.numel() / width, " rows, but the limit is ", kMaxRows);
-  TORCH_CHECK(!rounds_biased(options) ||
-                  (in.pre_bias.defined() && options.biased_dtype == torch_dtype(x.scalar_type())),
-              "fusednorm: only x + pre_bias can be rounded, and only to x's dtype");
-  TORCH_CHECK(
-      in.seed.defined() ? options.dropout_p >= 0 && options.dropout_p <= 1 : options.dropout_p == 0,
-      "fusednorm: dropout needs a seed, and a probability from 0 to 1");
-  TORCH_CHECK(!options.l2 || !options.centre, "fusednorm: an L2 norm is not centred");
-  TORCH_CHECK(options.out_activation != Activation::kSigmoid,
-              "fusednorm: out_activation cannot be sigmoid, which only a gate has");
-  TORCH_CHECK(!in.gate.defined() || options.activation == Activation::kSilu ||
-                  options.activation == Activation::kSigmoid,
-              "fusednorm: a gate's activation must be silu or sigmoid, not ",
-              kActivationNames[static_cast<int>(options.activation)]);
+  TORCH_CHECK(!rounds_biased(options) || options.biased_dtype == torch_dtype(x.scalar_type()),
+              "fusednorm: x + pre_bias can be rounded only to x's dtype");
+  TORCH_CHECK(!in.cos.defined() || !in.sin.defined() || in.cos.size(-1) == in.sin.size(-1),
+              "fusednorm: a rotation needs both cos and sin, of one width");
   if (options.groups) {
     TORCH_CHECK(options.groups > 0 && options.dim == 1 - x.dim() && width % options.groups == 0,
                 "fusednorm: ", options.groups, " groups do not divide dimension 1 of ", x.sizes());
-    TORCH_CHECK(
-        !adds && options.centre && options.weight_offset == 0 &&
-            call.has_only({Id::x, Id::weight, Id::bias, Id::pre_bias, Id::scale, Id::shift}),
-        "fusednorm: a group norm takes only pre_bias, a weight, a bias and modulation");
-    return;
+    TORCH_CHECK(options.centre && options.weight_offset == 0,
+                "fusednorm: a group norm is centred, and has no weight offset");
+  } else {
+    TORCH_CHECK(!in.pre_bias.defined() || in.pre_bias.dim() == 1,
+                "fusednorm: pre_bias must be a vector, unless there are groups");
   }
-  TORCH_CHECK(!in.pre_bias.defined() || in.pre_bias.dim() == 1,
-              "fusednorm: pre_bias must be a vector, unless there are groups");
-  TORCH_CHECK(
-      options.dim == -1 || (!adds && call.has_only({Id::x, Id::weight, Id::bias, Id::pre_bias})),
-      "fusednorm: only plain norms can normalise a dimension other than the last");
-  TORCH_CHECK(
-      !in.gate.defined() || (!adds && call.has_only({Id::x, Id::weight, Id::bias, Id::gate})),
-      "fusednorm: a gate can be combined only with a weight and a bias");
-  if (!in.cos.defined() && !in.sin.defined()) return;
-  TORCH_CHECK(in.cos.defined() && in.sin.defined() && in.cos.size(-1) == in.sin.size(-1),
-              "fusednorm: a rotation needs both cos and sin, of one width");
-  TORCH_CHECK(call.has_only({Id::x, Id::weight, Id::bias, Id::cos, Id::sin}),
-              "fusednorm: a rotation can follow only a norm, its weight and its bias");
-  TORCH_CHECK(!options.head_size ||
-                  (options.head_size >= in.cos.size(-1) && width % options.head_size == 0),
-              "fusednorm: heads must divide the row, and be as wide as the tables");
+}
+
+Outline outline_of(const Call& call, bool is_forward) {
+  const Options& options = call.options;
+  const at::ScalarType out_dtype = scalar_type(options.out_dtype);
+  Outline outline{options, is_forward};
+  for (int id = 0; id < Id::kCount; ++id) outline.has[id] = call.in[id].defined();
+  outline.width = call.in.x.size(options.dim);
+  outline.table_columns = outline.has.cos ? call.in.cos.size(-1) : 0;
+  if (!is_forward) return outline;
+  outline.has_fp8_output = out_dtype == at::kFloat8_e4m3fn || out_dtype == at::kFloat8_e5m2;
+  if (options.step_dtype != TorchDType::kNone)
+    outline.step_dtype = kernel_dtype(scalar_type(options.step_dtype));
+  return outline;
+}
+
+void check_stages(const Outline& call) {
+  unsigned used = 0;
+  HostStages().each([&](auto& stage) {
+    const char* fault = stage.fault(call);
+    TORCH_CHECK(!fault, "fusednorm: ", fault);
+    used |= stage.used_by(call);
+  });
+  const Extent extent = call.options.groups      ? Extent::kGroups
+                        : call.options.dim == -1 ? Extent::kLastDimension
+                                                 : Extent::kOtherDimension;
+  constexpr const char* kNorms[] = {"the last dimension", "another dimension than the last",
+                                    "groups"};
+  const auto has_them = [&](const Combination& combination) {
+    return combination.extent == extent && !(used & ~combination.stages);
+  };
+  TORCH_CHECK(std::any_of(std::begin(kCombinations), std::end(kCombinations), has_them),
+              "fusednorm: no kernel combines these stages with a norm over ",
+              kNorms[static_cast<int>(extent)], ":", feature_words(used, " "));
 }
 
 }  // namespace
 
-void check_forward(const Call& call, const Outputs& given) {
+Outline check_forward(const Call& call, const Outputs& given) {
   const Tensors& in = call.in;
   const Options& options = call.options;
-  check_call(call, in.residual.defined());
+  check_tensors(call);
+  const Outline outline = outline_of(call, true);
+  check_stages(outline);
   TORCH_CHECK(
-      in.residual.defined() ? options.summed_dtype != TorchDType::kNone : !call.scales_branch(),
-      "fusednorm: branch_scale and dropout need a residual, and that a dtype for the sum");
-  TORCH_CHECK(!options.exact_sum ||
-                  (in.residual.defined() && !call.scales_branch() && !given.summed.defined()),
-              "fusednorm: only a plain sum can be normalised before it is rounded");
-  TORCH_CHECK(!in.shift.defined() || (in.scale.defined() && in.shift.sizes() == in.scale.sizes()),
+      !options.exact_sum || !given.summed.defined(),
+      "fusednorm: a sum that is normalised before it is rounded cannot be written in place");
+  TORCH_CHECK(!in.shift.defined() || in.shift.sizes() == in.scale.sizes(),
               "fusednorm: shift needs a scale of the same shape");
-  TORCH_CHECK(!options.fp8_group || (!in.fp8_scale.defined() && options.fp8_group == kScaleGroup &&
-                                     in.x.size(-1) % kScaleGroup == 0),
-              "fusednorm: scales per group need no given scale, and rows made of groups of ",
-              kScaleGroup);
-  TORCH_CHECK(options.fp8_column_multiple >= 0 && options.fp8_column_multiple <= 4,
-              "fusednorm: scales are padded to at most 4 rows");
   for (const auto& [tensor, dtype] :
        {std::pair{&given.out, options.out_dtype}, {&given.summed, options.summed_dtype}}) {
     check_operand("an output", Role::kFullSize, *tensor, call);
@@ -121,11 +125,15 @@ void check_forward(const Call& call, const Outputs& given) {
         !tensor->defined() || (torch_dtype(tensor->scalar_type()) == dtype && !options.groups),
         "fusednorm: this call cannot write to the output that it was given");
   }
+  return outline;
 }
 
-void check_backward(const Backward& b) {
+Outline check_backward(const Backward& b) {
   const Tensors& in = b.call.in;
-  check_call(b.call, b.grad_summed.defined() || b.call.scales_branch() || b.wanted.residual);
+  check_tensors(b.call);
+  Outline outline = outline_of(b.call, false);
+  outline.has.residual = b.grad_summed.defined() || b.call.scales_branch() || b.wanted.residual;
+  check_stages(outline);
   TORCH_CHECK(b.grad_out.defined(), "fusednorm: backward needs the output's gradient");
   check_operand("the output's gradient", Role::kFullSize, b.grad_out, b.call);
   check_operand("the sum's gradient", Role::kFullSize, b.grad_summed, b.call);
@@ -141,6 +149,7 @@ void check_backward(const Backward& b) {
                   b.stats.device() == in.x.device() &&
                   b.stats.sizes() == at::IntArrayRef(stats_sizes(in.x, b.call.options)),
               "fusednorm: the statistics do not belong to this input");
+  return outline;
 }
 
 }  // namespace fusednorm

@@ -3,7 +3,6 @@
 
 #include "binding/binder.h"
 #include "families/dispatch.h"
-#include "stages/rounding.h"
 
 namespace fusednorm {
 namespace {
@@ -34,6 +33,7 @@ Operand to_operand(const Tensor& tensor, int64_t rank) {
   Operand operand;
   if (!tensor.defined()) return operand;
   operand.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+  operand.placement = Placement::kShared;
   operand.dtype = kernel_dtype(tensor.scalar_type());
   operand.column_stride = tensor.stride(-1) * size_of(operand.dtype);
   if (tensor.dim() == rank && tensor.size(0) > 1) {
@@ -56,19 +56,17 @@ void run_groups(const Call& call, const Tensor& stats, const Tensor& grad_out, c
                target = laid_out(out, p.channels_last, false);
   p.x = to_operand(x, rank), p.grad_out = to_operand(upstream, rank),
   p.out = to_operand(target, rank);
-  p.weight = to_operand(in.weight, rank), p.bias = to_operand(in.bias, rank);
-  p.scale = to_operand(in.scale, rank), p.shift = to_operand(in.shift, rank);
-  p.pre_bias = to_operand(in.pre_bias, rank);
+  for (int id = Id::x + 1; id < Id::kCount; ++id) p[id] = to_operand(in[id], rank);
   p.options = call.options;
   p.samples = x.size(0), p.channels = x.size(1), p.positions = x.numel() / x.size(0) / x.size(1);
   p.group_channels = Divisor(p.channels / p.options.groups);
   p.stats = const_cast<float*>(stats.const_data_ptr<float>());
   if (!grad_out.defined() && p.options.step_dtype != TorchDType::kNone) {
     const DType step = kernel_dtype(scalar_type(p.options.step_dtype));
-    p.rounding = modulation_rounding(p.scale, p.options, step);
+    p.modulate.round_stepwise(step, p.scale, p.options, p.rounding);
   }
 
-  const Plan plan = plan_group_call(p, x.get_device());
+  const Plan plan = plan_groups(p, device_facts(x.get_device()));
   if (explanation) {
     *explanation = describe(plan) + (x.is_same(in.x) ? "" : ", after a copy of the input");
     return;

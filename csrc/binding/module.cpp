@@ -119,10 +119,8 @@ py::object plain(Object input, Object shape, Object weight, Object bias, Object 
     return py::none();
   }
 
-  options.centre = centre, options.dim = -1, options.branch_gain = 1,
-  options.activation = Activation::kSilu;
-  options.out_dtype = torch_dtype(dtype),
-  options.summed_dtype = options.biased_dtype = TorchDType::kNone;
+  options.centre = centre;
+  options.out_dtype = torch_dtype(dtype);
   options.eps = std::numeric_limits<float>::epsilon();
   if ((centre || !eps.is_none()) && !(take_number(eps, options.eps) && options.eps >= 0))
     return py::none();
@@ -166,7 +164,7 @@ std::optional<Call> to_call(const py::tuple& fields, bool only_plain) {
   };
 #define FUSEDNORM_TAKE(name, role, kept) \
   if (!take(fields[next++], call.in.name, Role::role)) return {};
-#define FUSEDNORM_PARSE(type, name) parse(fields[next++], call.options.name);
+#define FUSEDNORM_PARSE(type, name, fallback) parse(fields[next++], call.options.name);
   FUSEDNORM_CALL(FUSEDNORM_TAKE, FUSEDNORM_PARSE)
   TORCH_CHECK(next == fields.size(), "fusednorm: Python's Call has fields that C++'s lacks");
   return call;
@@ -253,7 +251,7 @@ void use_backward_fallback(const py::object& fallback) {
     py::list fields, wanted;
 #define FUSEDNORM_GIVE(name, ...) \
   fields.append(to_python(b.call.in.name)), wanted.append(b.wanted.name);
-#define FUSEDNORM_GIVE_OPTION(type, name) fields.append(to_python(b.call.options.name));
+#define FUSEDNORM_GIVE_OPTION(type, name, fallback) fields.append(to_python(b.call.options.name));
     FUSEDNORM_CALL(FUSEDNORM_GIVE, FUSEDNORM_GIVE_OPTION)
     const py::sequence results = fallback(fields, to_python(b.grad_out), to_python(b.grad_summed),
                                           to_python(b.stats), to_python(b.branch), wanted);
@@ -263,7 +261,22 @@ void use_backward_fallback(const py::object& fallback) {
   };
 }
 
-// (vectors, threads, rows, cluster, stages, blocks per multiprocessor), or None for the planner's.
+// These two let a test compare the tables with their copies in Python.
+py::dict default_options() {
+  py::dict defaults;
+#define FUSEDNORM_DEFAULT(type, name, fallback) defaults[#name] = to_python(Options().name);
+  FUSEDNORM_CALL(FUSEDNORM_SKIP, FUSEDNORM_DEFAULT)
+  return defaults;
+}
+
+py::list combinations() {
+  py::list all;
+  for (const auto [extent, stages] : kCombinations)
+    all.append(py::make_tuple(static_cast<int>(extent), feature_words(stages, " ")));
+  return all;
+}
+
+// (vectors, threads, rows, cluster, buffers, blocks per multiprocessor), or None for the planner's.
 void force_tile(const std::optional<std::array<int, 6>>& numbers) {
   if (!numbers) return probes::force_tile({});
   const auto [vectors, threads, rows, cluster, stages, blocks] = *numbers;
@@ -287,7 +300,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("probe", runtime::probe);
   define_shortcuts(module);
 
-  module.def("kernel_names", probes::kernel_names);
+  module.def("kernel_names", kernel_names);
+  module.def("default_options", default_options);
+  module.def("combinations", combinations);
   module.def("record_launches", probes::record_launches);
   module.def("take_launches", probes::take_launches);
   module.def("pretend_device", probes::pretend_device);

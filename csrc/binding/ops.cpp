@@ -7,7 +7,6 @@
 
 #include "binding/binder.h"
 #include "families/dispatch.h"
-#include "stages/rounding.h"
 
 namespace fusednorm {
 namespace {
@@ -28,32 +27,30 @@ void with_addressable_rows(const Tensor& out, int64_t dim, bool written, Attempt
 }
 
 // Allocates the scales of an FP8 output, unless one is given.
-Quantisation quantisation(const Call& call, Outputs& outputs) {
-  const Tensor &x = call.in.x, &given = call.in.fp8_scale;
-  const int group = call.options.fp8_group;
-  Quantisation q{static_cast<char*>(outputs.out.mutable_data_ptr())};
+Fp8Output fp8_output(const Call& call, Outputs& outputs) {
+  const Tensor& x = call.in.x;
+  const int span = call.options.fp8_group;
+  Fp8Output q{static_cast<char*>(outputs.out.mutable_data_ptr())};
   q.e5m2 = outputs.out.scalar_type() == at::kFloat8_e5m2;
-  if (given.defined()) return q.scales = const_cast<float*>(given.const_data_ptr<float>()), q;
+  if (call.in.fp8_scale.defined()) return q;
 
   at::DimVector sizes(x.sizes());
-  const int64_t groups = sizes.back() = group ? sizes.back() / group : 1;
+  const int64_t spans = sizes.back() = span ? sizes.back() / span : 1;
   if (const int multiple = call.options.fp8_column_multiple) {
     const int64_t rows = c10::multiply_integers(sizes.begin(), sizes.end() - 1);
     const int64_t padded = ceil_div(rows, multiple) * multiple;
     sizes.back() = 1;
     at::DimVector strides = c10::contiguous_strides(sizes);
-    sizes.back() = groups, strides.back() = padded;
-    outputs.stats = allocate({groups * padded}, at::kFloat, x);
+    sizes.back() = spans, strides.back() = padded;
+    outputs.stats = allocate({spans * padded}, at::kFloat, x);
     outputs.stats.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
-    q.row_stride = 1, q.group_stride = padded;
+    q.row_stride = 1, q.span_stride = padded;
   } else {
     outputs.stats = allocate(sizes, at::kFloat, x);
-    q.row_stride = groups, q.group_stride = 1;
+    q.row_stride = spans, q.span_stride = 1;
   }
   if (x.numel() == 0) outputs.stats.fill_(kLeastScale);
   q.scales = outputs.stats.mutable_data_ptr<float>();
-  q.scaling = group ? Scaling::kPerGroup : Scaling::kPerRow;
-  q.rounded_up = call.options.fp8_power_of_two ? 0x7fffff : 0;
   return q;
 }
 
@@ -86,14 +83,10 @@ Tensors empty_gradients(const Backward& b, bool in_place) {
 bool bind_backward(Binder& binder, BackwardParams& p, const Backward& b, const Tensors& grads) {
   binder.operands(p, b.call, &grads);
   binder.input(p.grad_out, b.grad_out);
-  binder.input(p.grad_summed, b.grad_summed);
-  if (b.wanted.branch_scale) binder.input(p.branch, b.branch);
+  binder.input(p.stages.add.grad_summed, b.grad_summed);
+  if (b.wanted.branch_scale) binder.input(p.stages.add.branch, b.branch);
   binder.trailing(p.stats, b.stats);
-  for (int id = 0; id < Id::kCount; ++id) {
-    if (!grads[id].defined() || (id != Id::x && grads[id].is_same(grads.x))) continue;
-    p[kOperands[id].kept].staged() ? binder.output(p.grad[id], grads[id])
-                                   : binder.trailing(p.grad[id], grads[id]);
-  }
+  binder.gradients(p, grads);
   return binder.layout().collapse(p.shape);
 }
 
@@ -107,19 +100,17 @@ bool Call::has_only(std::initializer_list<int> ids) const {
 }
 
 Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Outputs outputs) {
-  check_forward(call, outputs);
+  const Outline outline = check_forward(call, outputs);
   const Tensor& x = call.in.x;
   const Options& options = call.options;
   const at::ScalarType dtype = scalar_type(options.out_dtype);
-  const bool quantises = dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2;
-  TORCH_CHECK(!quantises || (options.dim == -1 && !options.groups),
-              "fusednorm: FP8 output is for rows alone");
+  const bool quantises = outline.has_fp8_output;
   const c10::DeviceGuard guard(x.device());
   if (!outputs.out.defined()) outputs.out = empty_output(x, options.dim, dtype);
   if (call.in.residual.defined() && !outputs.summed.defined()) {
     outputs.summed = empty_output(x, options.dim, scalar_type(options.summed_dtype));
   }
-  const Quantisation fp8 = quantises ? quantisation(call, outputs) : Quantisation{};
+  const Fp8Output fp8 = quantises ? fp8_output(call, outputs) : Fp8Output{};
   if ((keep_stats || options.groups) && !quantises)
     outputs.stats = empty_stats(outputs.out, options);
   if (x.numel() == 0) {
@@ -134,13 +125,12 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
     Binder binder(out, options.dim, copies);
     binder.operands(p, call, nullptr);
     if (!quantises) binder.output(p.out, out), binder.trailing(p.stats, outputs.stats);
-    binder.output(p.summed, outputs.summed);
+    binder.output(p.stages.add.summed, outputs.summed);
     if (!binder.layout().collapse(p.shape)) return false;
-    p.quantisation = fp8;
-    if (options.step_dtype != TorchDType::kNone) {
-      p.rounding = stepwise_rounding(p, kernel_dtype(scalar_type(options.step_dtype)));
-    }
-    const auto plan = plan_forward(p, binder.has_contiguous_rows() || p.residual, x.get_device());
+    p.stages.quantise.output = fp8;
+    // Only the row kernels add, and they can write a sum of any layout.
+    const bool by_rows = binder.has_contiguous_rows() || outputs.summed.defined();
+    const auto plan = plan_forward(outline, p, by_rows, device_facts(x.get_device()));
     if (!plan) return false;
     if (explanation) {
       *explanation = describe(*plan) + (binder.copied() ? ", after a copy of the input" : "");
@@ -153,7 +143,7 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
 }
 
 Tensors backward(const Backward& given, bool in_place) {
-  check_backward(given);
+  const Outline outline = check_backward(given);
   const Tensor& x = given.call.in.x;
   const int dim = given.call.options.dim;
   const c10::DeviceGuard guard(x.device());
@@ -180,7 +170,7 @@ Tensors backward(const Backward& given, bool in_place) {
   const int64_t width = x.size(-1);
   const bool sums_twice = b.wanted.branch_scale && branch_scale.size(-1) != width;
   if (sums_twice) {
-    constexpr int kFloatsPerColumn = 1 + kColumnSums;  // Each value also has partials of its own.
+    constexpr int kFloatsPerColumn = 4;  // Each value also has up to three partial sums.
     const bool by_column = kFloatsPerColumn * branch_scale.numel() * width <= x.numel() / width;
     at::DimVector sizes(by_column ? branch_scale.sizes() : x.sizes());
     sizes.back() = by_column ? width : 1;
@@ -199,8 +189,8 @@ Tensors backward(const Backward& given, bool in_place) {
     Binder binder(out, dim, copies);
     if (b.wanted.x && !out.is_same(order)) targets.x = out;
     if (!bind_backward(binder, p, b, targets)) return false;
-    const auto plan = plan_backward(p, binder.layout().group_rows(), binder.has_contiguous_rows(),
-                                    x.get_device());
+    const auto plan = plan_backward(outline, p, binder.layout().cohort_rows(),
+                                    binder.has_contiguous_rows(), device_facts(x.get_device()));
     if (!plan) return false;
     const int64_t floats = scratch_floats(p, *plan);
     const Tensor scratch = floats ? allocate({floats}, at::kFloat, x) : Tensor();

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "core/params.h"
+#include "stages/host.h"
 
 namespace fusednorm {
 
@@ -40,9 +40,12 @@ constexpr at::ScalarType scalar_type(TorchDType dtype) {
 }
 constexpr TorchDType torch_dtype(at::ScalarType dtype) { return static_cast<TorchDType>(dtype); }
 
-// The operator can be called directly, so these refuse whatever the kernels could misread.
-void check_forward(const Call& call, const Outputs& given);
-void check_backward(const Backward& backward);
+static_assert(scalar_type(TorchDType::kFloat32) == at::kFloat);
+
+// The operator can be called directly, so these refuse whatever the kernels could misread. The
+// outline that they return refers to the call's options.
+Outline check_forward(const Call& call, const Outputs& given);
+Outline check_backward(const Backward& backward);
 
 // With an `explanation` to fill in, nothing is launched. The caller answers for how the outputs
 // that are `given` overlap: `out` may be x, and `summed` the residual.

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <set>
 
-#include "core/variants.h"
+#include "families/finalize/finalize.h"
 
 namespace fusednorm::runtime {
 namespace {
@@ -44,7 +44,7 @@ cudaLaunchConfig_t configure(int device, const Launch& launch,
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {1, launch.grid[1], 1};
   }
-  if (launch.overlaps) {
+  if (launch.is_dependent) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -76,7 +76,7 @@ DeviceFacts query_device(int device) {
   facts.l2_bytes = attribute(cudaDevAttrL2CacheSize, device);
   facts.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device);
   facts.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-  facts.overlaps_launches = compiled.ptxVersion >= 90;
+  facts.has_dependent_launch = compiled.ptxVersion >= 90;
   facts.clusters = compiled.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device);
   facts.paces =
       compiled.ptxVersion >= 90 && attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;

@@ -25,11 +25,11 @@ RowLayout::RowLayout(const View& output) : width_(output.sizes[output.column_dim
     }
     dims_[at].size = size;
     dims_[at].from_end = from_end;
-    dims_[rank_ - 1].splits_groups = false;
+    dims_[rank_ - 1].splits_cohorts = false;
   }
 }
 
-void RowLayout::bind(Operand& operand, const View& view, bool splits_groups) {
+void RowLayout::bind(Operand& operand, const View& view, bool splits_cohorts) {
   const int size = size_of(view.dtype);
   const int64_t columns = view.sizes[view.column_dim];
   operand.data = view.data;
@@ -44,7 +44,7 @@ void RowLayout::bind(Operand& operand, const View& view, bool splits_groups) {
     const bool varies = dim >= 0 && view.sizes[dim] > 1;
     const int64_t stride = varies ? view.strides[dim] * size : 0;
     dims_[i].strides[operand_count_] = stride;
-    dims_[i].splits_groups |= varies && splits_groups;
+    dims_[i].splits_cohorts |= varies && splits_cohorts;
     last_row += (dims_[i].size - 1) * stride;
   }
   if (operand.column_stride == size) {
@@ -53,31 +53,41 @@ void RowLayout::bind(Operand& operand, const View& view, bool splits_groups) {
   operands_[operand_count_++] = &operand;
 }
 
+void RowLayout::keep_row_numbers(const View& output) {
+  for (int i = 0; i < rank_; ++i) {
+    int64_t& stride = dims_[i].strides[operand_count_] = 1;
+    for (int inner = 0; inner < dims_[i].from_end; ++inner)
+      stride *= output.sizes[row_dim(output, inner)];
+  }
+  operands_[operand_count_++] = &numbers_;
+}
+
 bool RowLayout::merges(const Dim& outer, const Dim& inner) const {
   for (int k = 0; k < operand_count_; ++k) {
     if (outer.strides[k] != inner.strides[k] * inner.size) return false;
   }
-  return outer.splits_groups == inner.splits_groups;
+  return outer.splits_cohorts == inner.splits_cohorts;
 }
 
 bool RowLayout::collapse(Shape& shape) {
-  // From the innermost dimension out; those that split groups go outside the others.
+  // From the innermost dimension out; those that split cohorts go outside the others.
   int64_t sizes[kRowDims] = {1, 1, 1};
   int at = kRowDims;
   const Dim* inner = nullptr;
-  for (const bool splits_groups : {false, true}) {
+  for (const bool splits_cohorts : {false, true}) {
     for (int i = rank_ - 1; i >= 0; --i) {
       const Dim& dim = dims_[i];
-      if (dim.splits_groups != splits_groups) continue;
+      if (dim.splits_cohorts != splits_cohorts) continue;
       if (!inner || !merges(dim, *inner)) {
         if (--at < 0) return false;
         for (int k = 0; k < operand_count_; ++k) operands_[k]->row_strides[at] = dim.strides[k];
       }
       sizes[at] *= dim.size;
-      if (!splits_groups) group_rows_ *= static_cast<uint32_t>(dim.size);
+      if (!splits_cohorts) cohort_rows_ *= static_cast<uint32_t>(dim.size);
       inner = &dim;
     }
   }
+  std::copy_n(numbers_.row_strides, kRowDims, shape.number_strides);
   shape.rows = static_cast<uint32_t>(sizes[0] * sizes[1] * sizes[2]);
   shape.width = static_cast<int>(width_);
   shape.inverse_width = static_cast<float>(1.0 / static_cast<double>(width_));

@@ -21,15 +21,18 @@ class RowLayout {
   // Rows are visited in the order in which they lie in `output`, which must not be empty.
   explicit RowLayout(const View& output);
 
-  // `view` must broadcast against the output. With `splits_groups`, rows that differ along a
-  // dimension in which it varies fall into different groups. `operand` must outlive collapse().
-  void bind(Operand& operand, const View& view, bool splits_groups = false);
+  // `view` must broadcast against the output. With `splits_cohorts`, rows that differ along a
+  // dimension in which it varies fall into different cohorts. `operand` must outlive collapse().
+  void bind(Operand& operand, const View& view, bool splits_cohorts = false);
+
+  // Makes collapse() work out `Shape::number_strides`. Only the view's sizes are looked at.
+  void keep_row_numbers(const View& output);
 
   // Sets the operands' row strides and `shape`, or returns false if too many dimensions remain.
   bool collapse(Shape& shape);
 
-  // After collapse(): each run of this many rows is one group.
-  uint32_t group_rows() const { return group_rows_; }
+  // After collapse(): each run of this many rows is one cohort.
+  uint32_t cohort_rows() const { return cohort_rows_; }
 
  private:
   static constexpr int kMaxDims = 31;  // Dimensions of size one are dropped, and rows are limited.
@@ -38,7 +41,7 @@ class RowLayout {
   struct Dim {
     int64_t size;
     int from_end;  // Position among the row dimensions, counted from the last.
-    bool splits_groups;
+    bool splits_cohorts;
     int64_t strides[kMaxOperands];
   };
 
@@ -48,8 +51,9 @@ class RowLayout {
   int rank_ = 0;
   Operand* operands_[kMaxOperands];
   int operand_count_ = 0;
+  Operand numbers_;  // Its strides count rows.
   int64_t width_;
-  uint32_t group_rows_ = 1;
+  uint32_t cohort_rows_ = 1;
 };
 
 }  // namespace fusednorm

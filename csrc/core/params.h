@@ -1,44 +1,15 @@
-// The arguments of the kernels. Shared by host and device code; free of torch and CUDA headers.
+// The arguments that the row and column kernels have whatever their stages are. Each stage adds its
+// own in stages/all.h. Host and device code share this file, so it includes no torch or CUDA
+// header.
 #pragma once
 
-#include "core/call.h"
-
-#ifdef __CUDACC__
-#define FUSEDNORM_INLINE __host__ __device__ __forceinline__
-#else
-#define FUSEDNORM_INLINE inline
-#endif
+#include "core/features.h"
 
 namespace fusednorm {
 
-constexpr int kWarpSize = 32;
-constexpr int kVectorBytes = 16;
-constexpr int kSectorBytes = 32;
 constexpr int kRowDims = 3;
-constexpr int kMaxStages = 4;
-constexpr int kBlockScratchBytes = 96;
-constexpr int64_t kMaxRows = (int64_t{1} << 31) - 1;
-constexpr int64_t kMaxWidth = int64_t{1} << 30;
-
-enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
-
-FUSEDNORM_INLINE constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
-
-// Division by a run-time constant, as a multiply and a shift. Exact for numerators below 2^31.
-struct Divisor {
-  uint32_t value = 1;
-  uint32_t multiplier = 1u << 31;
-  uint32_t shift = 31;
-
-  Divisor() = default;
-  explicit Divisor(uint32_t divisor) : value(divisor) {
-    while ((uint64_t{1} << (shift - 31)) < divisor) ++shift;
-    multiplier = static_cast<uint32_t>(((uint64_t{1} << shift) + divisor - 1) / divisor);
-  }
-  FUSEDNORM_INLINE uint32_t quotient(uint32_t numerator) const {
-    return static_cast<uint32_t>((uint64_t{numerator} * multiplier) >> shift);
-  }
-};
+constexpr int kMaxBuffers = 4;
+constexpr int kBlockScratchBytes = 96;  // See BlockScratch in device/slots.cuh.
 
 struct RowIndex {
   uint32_t outer, middle, inner;
@@ -50,65 +21,77 @@ struct Shape {
   int width = 0;
   float inverse_width = 0.f;
   Divisor middle, inner;
+  // The kernels may visit the rows in any order. If the call has a seed, these strides give each
+  // row the number that it would have in a contiguous x.
+  uint32_t number_strides[kRowDims] = {};
 
   FUSEDNORM_INLINE RowIndex locate(uint32_t row) const {
     const uint32_t above = inner.quotient(row);
     const uint32_t outer = middle.quotient(above);
     return {outer, above - outer * middle.value, row - above * inner.value};
   }
+  FUSEDNORM_INLINE uint32_t number_of(const RowIndex& index) const {
+    return index.outer * number_strides[0] + index.middle * number_strides[1] +
+           index.inner * number_strides[2];
+  }
 };
 
-// One tensor of a call. Strides are in bytes, and zero where it is broadcast. Keep it small:
-// every launch passes a dozen or more, and a decode step shows their size.
+// How an operand's values relate to the elements of x.
+enum class Placement : int32_t {
+  kScalar,      // It is one value, or it is absent.
+  kOnePerRow,   // It has one value for all the columns of a row, as DropPath's factor does.
+  kShared,      // It has values along a row, and several rows may share them.
+  kFullSize,    // It has a value for every element.
+  kTransposed,  // It is full-size, and its adjacent elements belong to adjacent rows.
+};
+
+// One tensor of a call. Its strides are in bytes, and are zero where it is broadcast.
 struct Operand {
-  char* data = nullptr;  // Null when the call has no such operand.
-  // Rows that start before this are contiguous, and whole aligned vectors that cover them do not
-  // reach past the tensor's end.
+  char* data = nullptr;  // This is null when the call has no such operand.
+  // Rows that start before this address are contiguous, and the whole aligned vectors that cover
+  // them do not reach past the tensor's end.
   uintptr_t covered_to = 0;
   int64_t row_strides[kRowDims] = {};
   int64_t column_stride = 0;
   DType dtype = DType::kFloat32;
-  // Where it is staged in shared memory. Negative if it has no value for every element of x.
-  int slot = -1;
+  Placement placement = Placement::kScalar;
+  int shared_offset = 0;  // Where a full-size operand's copy starts within a buffer.
 
   FUSEDNORM_INLINE explicit operator bool() const { return data != nullptr; }
-  FUSEDNORM_INLINE bool staged() const { return slot >= 0; }
+  FUSEDNORM_INLINE bool is_full_size() const { return placement >= Placement::kFullSize; }
+  FUSEDNORM_INLINE bool is_one_per_row() const { return placement == Placement::kOnePerRow; }
   FUSEDNORM_INLINE char* row(const RowIndex& index) const {
     return data + index.outer * row_strides[0] + index.middle * row_strides[1] +
            index.inner * row_strides[2];
   }
 };
 
-// DropPath's factor, say.
-FUSEDNORM_INLINE bool is_one_to_a_row(const Operand& operand) {
-  return operand && !operand.staged() && operand.column_stride == 0;
-}
-
-// How a block divides its work. In the column kernels `threads` split the channels and `rows`
+// How a block divides its work. In the column kernels `threads` split the channels, and `rows`
 // counts the lanes that lie along adjacent rows.
 struct Tile {
-  int vectors = 0;  // Per thread.
-  int threads = 0;  // Per row in one block: a power of two up to 32, else a multiple of 32.
-  int rows = 1;     // Per block.
-  int cluster = 1;  // Blocks that share a row.
-  int stages = 1;   // Tiles that shared memory holds at once; 0 if operands are held or reread.
-  int blocks_per_multiprocessor = 1;  // Persistent kernels only.
+  int vectors = 0;  // How many vectors of a row each thread has.
+  int threads = 0;  // Those of a block that share a row: a power of two up to 32, or a multiple.
+  int rows = 1;     // How many rows a block has at a time.
+  int cluster = 1;  // How many blocks share a row.
+  int buffers = 1;  // How many tiles shared memory holds at once; 0 if operands do not wait there.
+  int blocks_per_multiprocessor = 1;  // Only persistent kernels use this.
 };
 
-// Dynamic shared memory, in bytes: block scratch, reduction shares, then one region of slots per
-// warp.
+// The layout of dynamic shared memory, in bytes. It starts with the block's scratch and the partial
+// sums of the reductions. Then each warp has a region, with one buffer for each tile in flight.
 struct SharedLayout {
-  int row_shares = 0;  // Partial sums of one row: a pair from each of its warps, in every block.
-  // Aligned rows: where prefetches land. Unaligned forward: the ends of the weight and bias. Column
-  // backward: the tile's statistics.
+  int row_shares = 0;  // How many partial sums a row has: one from each warp, in every block.
+  // Prefetches land here for aligned rows. Unaligned forward keeps the ends of the weight and the
+  // bias here, and column backward the tile's statistics.
   int extra_offset = 0;
-  int prefetch_words = 0;  // Per thread and prefetched operand.
-  int slots_offset = 0;
-  int stats_offset = 0;  // Of the row statistics, within a stage.
-  int stage_bytes = 0;   // Per warp.
-  int sums_offset = 0;   // Column backward: the per-channel sums.
-  int mail_offset = 0;   // Columns: each row's sums, from every block of the cluster.
-  int tiles_offset = 0, tiles_bytes = 0;  // Of the transposed inputs' tiles, for each stage.
+  int prefetch_words = 0;       // For each thread and each prefetched operand.
+  int slots_offset = 0;         // Where the first warp's region starts.
+  int stats_offset = 0;         // Where the rows' statistics lie within a buffer.
+  int buffer_bytes = 0;         // The size of one buffer of one warp.
+  int sums_offset = 0;          // Column backward keeps its sums for each channel here.
+  int cluster_sums_offset = 0;  // The column kernels receive the other blocks' row sums here.
+  int tiles_offset = 0;         // Where the transposed inputs' tiles start.
+  int tiles_bytes = 0;          // The size of those tiles for one buffer.
   int bytes = 0;
 };
 
@@ -123,105 +106,61 @@ FUSEDNORM_INLINE constexpr int transposed_vector_pitch(int vector_size, int colu
          kTransposedPieceBytes;
 }
 
-// Each of the first `blocks` blocks starts the tile of x that lies `lead` further on its way to L2.
-struct Lookahead {
-  uint32_t blocks = 0, lead = 0, tile_bytes = 0;
-};
-
-// How a persistent block that runs ahead of the others is held back.
+// How a persistent block that runs ahead of the others is held back: see device/ring.cuh.
 struct Pace {
-  float cycles = 0.f;         // To idle for each step of lead.
-  float slack = 0.f;          // Steps of lead that do not count.
-  bool synchronises = false;  // Whether steps need a barrier added to keep the warps together.
-  uint32_t blocks = 0;        // The first ones, which are paced. The others run freely.
+  float cycles = 0.f;         // How long it idles for each step of its lead.
+  float slack = 0.f;          // How many steps of lead do not count.
+  bool synchronises = false;  // Whether steps need an extra barrier to keep the warps together.
+  uint32_t blocks = 0;        // The blocks before this index are paced, and the others run freely.
 };
-
-// The dtype that each intermediate is rounded to; fp32 leaves it as it is.
-struct Rounding {
-  DType dropped = DType::kFloat32;    // dropout(x), and x * branch_gain
-  DType branch = DType::kFloat32;     // x * branch_scale
-  DType normed = DType::kFloat32;     // n
-  DType weighted = DType::kFloat32;   // n * weight
-  DType affine = DType::kFloat32;     // n * weight + bias
-  DType factor = DType::kFloat32;     // 1 + scale
-  DType modulated = DType::kFloat32;  // ... * (1 + scale)
-  DType cosine = DType::kFloat32;     // ... * cos
-  DType sine = DType::kFloat32;       // ... * sin
-  DType result = DType::kFloat32;     // Before the conversion to the output's dtype.
-};
-
-// Whether x + pre_bias is rounded to x's dtype.
-FUSEDNORM_INLINE bool rounds_biased(const Options& options) {
-  return options.biased_dtype != TorchDType::kNone;
-}
 
 struct KernelHeader {
   Shape shape;
   Tile tile;
   SharedLayout shared;
-  // Forward reads these two as it starts, when one more constant cache miss would delay the call.
-  uint32_t cold_blocks = 0;  // The first blocks, which prefetch the weight and bias.
-  Lookahead lookahead;
+  // The blocks before this index prefetch the weight and the bias. Forward reads it as it starts,
+  // so it lies beside the tile: one more miss in the constant cache would delay the call.
+  uint32_t cold_blocks = 0;
   Pace pace;
   Options options;
-  int rotary_width = 0;
-  Divisor head;             // The columns after which the rotation starts again.
-  uint32_t drop_below = 0;  // Dropout zeroes an element whose random word is less.
-  float kept_scale = 0.f;
-  int piece_rows = 0;  // Unaligned columns: how many adjacent rows move in one access.
-  float most_rstd = 0.f, inverse_gain = 0.f;  // L2 norm: 1 / eps, and 1 / gain or else 0.
+  int piece_rows = 0;  // In unaligned column kernels, this many adjacent rows move in one access.
   Operand stats;
 };
 
 struct KernelParams : KernelHeader, PerOperand<Operand> {};
 
-constexpr int kScaleGroup = 128;
-// The least normal fp32 number. Its reciprocal is finite, so a row of zeros stays zeros.
-constexpr float kLeastScale = 0x1p-126f;
-
-enum class Scaling : int32_t { kGiven, kPerRow, kPerGroup };
-
-// FP8 output, in place of `out`. The values are contiguous, and rows are visited in their order.
-struct Quantisation {
-  char* values = nullptr;  // Null when the call has no such output.
-  float* scales = nullptr;
-  uint32_t row_stride = 0, group_stride = 0;  // Of the scales.
-  uint32_t rounded_up = 0;  // The bits of a dynamic scale that are rounded away, upwards.
-  Scaling scaling = Scaling::kGiven;
-  bool e5m2 = false;  // Else e4m3.
+// The dtype to which each of the norm's own intermediate results is rounded. With fp32 it stays as
+// it is, which is the default.
+struct Rounding {
+  DType normed = DType::kFloat32;    // n
+  DType weighted = DType::kFloat32;  // n * weight
+  DType affine = DType::kFloat32;    // n * weight + bias, when a stage goes on to use it
+  DType result = DType::kFloat32;    // The result, before it is converted to the output's dtype
 };
 
-struct ForwardParams : KernelParams {
+struct ForwardBase : KernelParams {
   Rounding rounding;
-  Operand out, summed;
-  Quantisation quantisation;
+  Operand out;
 };
 
-// Sums over rows that backward gathers for each column, with g the gradient of n * weight + bias.
-enum ColumnSum : int {
-  kNormedSum,  // g * n
-  kGradSum,    // g
-  kBranchSum,  // the gradient of summed * the branch, or else pre_bias's gradient
-  kColumnSums
-};
-
-// Persistent blocks that deal out the same stretch of each group's rows among them, round-robin. In
-// the column kernels, its rows are whole tiles.
+// A *cohort* is a run of rows that have the same parameters, and so share their column sums. A crew
+// is a set of persistent blocks that deal out the same stretch of each cohort's rows among them,
+// round-robin (families/crews.cpp). In the column kernels its rows are whole tiles.
 struct Crew {
   uint32_t first_block = ~0u, first_slice = 0, first_row = 0;
   uint32_t rows = 0;
-  Divisor slices;     // Its blocks in each group.
-  Divisor step_rows;  // What those take between them in a step.
+  Divisor slices;     // How many blocks it has in each cohort.
+  Divisor step_rows;  // How many rows those blocks take between them in one step.
 };
 
-// Each block's column sums, in fp32. Consecutive ones, `slices` of them, share a group: the rows
-// that have the same weight, scale and branch_scale.
+// Each block's column sums. Each `slices` consecutive ones belong to one cohort.
 struct Partials {
-  float* sums[kColumnSums] = {};  // [block][pitch]; null where no gradient needs the sum.
-  // When a block has a whole group, its sums may be the gradients, and are written in their dtypes.
+  float* sums[kColumnSums] = {};  // Each is [block][pitch], or null if no gradient needs that sum.
+  // When a block has a whole cohort, its sums may be the gradients, and are written in their
+  // dtypes.
   DType dtypes[kColumnSums] = {};
   int pitch = 0;  // What lies between the width and the pitch is unspecified, and may be NaN.
-  uint32_t group_rows = 0;
+  uint32_t cohort_rows = 0;
   Divisor slices;
 
   FUSEDNORM_INLINE float* of_block(int sum, uint32_t block) const {
@@ -229,60 +168,16 @@ struct Partials {
   }
 };
 
-// Whether a gradient is made of column sums. The others have a value for every element or row.
-inline bool is_summed(const Operand& gradient) {
-  return gradient && !gradient.staged() && !is_one_to_a_row(gradient);
-}
-
-// `x` is what forward normalised: the sum, if there was a residual, and then `branch` is what was
-// added.
-struct BackwardParams : KernelParams {
+// Here `x` is what forward normalised, which may be a result of its first stages.
+struct BackwardBase : KernelParams {
   Partials partials;
   Crew crews[2];  // The second may be absent.
-  Operand grad_out, grad_summed, branch;
+  Operand grad_out;
   PerOperand<Operand> grad;
-  float* segment_sums = nullptr;  // [row][segment][2]
-  bool has_segment_sums = false;  // Else the launch writes them.
-
-  bool needs(int sum) const {
-    if (sum == kNormedSum) return grad.weight || is_summed(grad.scale);
-    if (sum == kGradSum)
-      return grad.bias || is_summed(grad.shift) || (is_summed(grad.scale) && bias);
-    return is_summed(grad.branch_scale) || grad.pre_bias;
-  }
-};
-
-// One gradient of a broadcast operand: the sum over blocks of sum * (factor + offset), for each of
-// its terms. Blocks are viewed as [outer][kept][inner], with one output row per kept index.
-struct FinalizeJob {
-  struct Term {
-    const float* sums = nullptr;
-    Operand factor;  // 1 when absent.
-    float offset = 0.f;
-  };
-  Operand out;
-  Term terms[2];
-  uint32_t outer = 1, kept = 1;
-  Divisor inner;
-  Divisor column_blocks;
-  int lanes = 1;  // Threads along the columns, a power of two; the rest split the partial sums.
-};
-
-constexpr int kFinalizeThreads = 256;
-constexpr int kFinalizeColumns = 4;  // Per thread.
-
-constexpr int summed_operands() {
-  int count = 0;
-  for (const OperandInfo& operand : kOperands) {
-    count += operand.role >= Role::kParameter && operand.role <= Role::kFactor;
-  }
-  return count;
-}
-
-struct FinalizeParams {
-  Shape shape;
-  Partials partials;
-  FinalizeJob jobs[summed_operands()];
+  // A segmented plan's first launch writes each row's sums here, as [row][segment][2], and the
+  // second reads them.
+  float* segment_sums = nullptr;
+  bool has_segment_sums = false;
 };
 
 }  // namespace fusednorm

@@ -13,24 +13,22 @@ struct DeviceFacts {
   int l2_bytes = 0;
   // Both need the kernels to have been compiled for sm_90 or newer, not only to run there.
   bool clusters = false;
-  bool overlaps_launches = false;
+  bool has_dependent_launch = false;
   bool paces = false;             // Only on the architecture that the pace was measured on.
   float bytes_per_cycle = 0.f;    // Memory's peak, for each multiprocessor.
   int spare_multiprocessors = 0;  // Those that other streams' kernels may take from backward.
   // By cluster size: how many clusters fit at once with one block on each multiprocessor.
   int resident_clusters[kMaxCluster + 1] = {};
-
-  // Whether memory waits for the kernels' instructions. An H100 has 13 bytes a cycle, an H200 19.
-  bool is_starved() const { return bytes_per_cycle > 15.f; }
 };
 
 struct Launch {
   const void* kernel;
   unsigned grid[2];
   unsigned block[2];
-  int shared_bytes;
-  bool clustered;  // Each column of the grid is one cluster.
-  bool overlaps;   // The kernel may start before the previous one ends.
+  int shared_bytes = 0;
+  bool clustered = false;  // Each column of the grid is one cluster.
+  bool is_dependent =
+      false;  // With programmatic dependent launch, it may start before the previous one ends.
 };
 
 namespace runtime {

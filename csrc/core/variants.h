@@ -1,95 +1,42 @@
-// Which kernels are compiled, and what a call needs of one. Most variants exist once per format;
-// the planner takes the first that covers a call.
+// Lists every kernel that is compiled. A *variant* is a family's kernel with some features
+// (features.h) and one way of reaching memory. The planner takes the first that covers a call, so
+// the leaner ones come first.
 #pragma once
 
+#include <initializer_list>
 #include <iterator>
 
-#include "core/params.h"
+#include "core/features.h"
 
 namespace fusednorm {
 
-// The dtype of a kernel's full-size operands. The fp32 kernels also serve every mix of dtypes: they
-// move four elements per vector and read each operand's dtype at run time.
-using Format = DType;
-constexpr Format kMixed = DType::kFloat32;
-
-FUSEDNORM_INLINE constexpr int vector_size(Format format) { return kVectorBytes / size_of(format); }
-
-// What a kernel can compute. A stage that is compiled in is still switched at run time, except for
-// kRotate and kQuantise, which always apply.
-enum Stage : unsigned {
-  kAdd = 1 << 0,
-  kGate = 1 << 1,
-  kModulate = 1 << 2,  // In backward, only a scale with a value for every row.
-  kCentre = 1 << 3,    // Backward: a mean, or a need for kGradSum.
-  kBranch = 1 << 4,    // Backward: a gradient for branch_scale.
-  kRotate = 1 << 5,
-  kQuantise = 1 << 6,
-  kActivate = 1 << 7,
-  kPreBias = 1 << 8,
-  kL2 = 1 << 9,
-  kDrop = 1 << 10,   // With kAdd: stages/drop.cuh, and exact_sum.
-  kHeads = 1 << 11,  // With kRotate: a mean, a bias, or several heads to a row.
-};
-inline constexpr const char* kStageNames[] = {"add",      "gate",   "modulate", "centre",
-                                              "branch",   "rotate", "quantise", "activate",
-                                              "pre_bias", "l2",     "drop",     "heads"};
-constexpr unsigned kForwardStages = kAdd | kDrop | kGate | kModulate;
-constexpr unsigned kBackwardStages = kForwardStages | kCentre | kBranch;
-constexpr unsigned kImageStages = kPreBias | kL2 | kActivate;
-constexpr unsigned kSegmentedStages = kAdd | kCentre;
-
-inline unsigned shared_stages(const KernelParams& p) {
-  const bool drops = p.seed || p.options.branch_gain != 1 || is_one_to_a_row(p.branch_scale);
-  const bool heads = p.cos && (p.options.centre || p.bias || p.options.head_size);
-  return (drops ? kAdd | kDrop : 0u) | (heads ? kHeads : 0u) | (p.gate ? kGate : 0u) |
-         (p.cos ? kRotate : 0u) | (p.pre_bias ? kPreBias : 0u) | (p.options.l2 ? kL2 : 0u) |
-         (p.options.out_activation != Activation::kNone ? kActivate : 0u);
-}
-
-inline unsigned stages_of(const ForwardParams& p) {
-  return shared_stages(p) | (p.residual ? kAdd : 0u) | (p.options.exact_sum ? kDrop : 0u) |
-         (p.scale ? kModulate : 0u) | (p.quantisation.values ? kQuantise : 0u);
-}
-
-inline unsigned stages_of(const BackwardParams& p) {
-  return (p.grad_summed || p.grad.residual || p.branch_scale ? kAdd : 0u) |
-         (p.scale.staged() ? kModulate : 0u) |
-         (p.options.centre || p.needs(kGradSum) ? kCentre : 0u) | (p.branch ? kBranch : 0u) |
-         shared_stages(p);
-}
-
-// Whether a backward kernel with these stages gathers a sum.
-FUSEDNORM_INLINE constexpr bool gathers(unsigned stages, int sum) {
-  return sum == kNormedSum || stages & (sum == kGradSum ? kCentre : kBranch | kPreBias);
-}
-
-// How a kernel reaches memory. A call may need the first three, and may allow the next two.
-// Then come three specialisations: they give the bits of the variant without them in fewer
-// instructions, so the planner is free to choose them by a call's layout and size.
+// How a kernel reaches memory.
 enum Access : unsigned {
-  kUnaligned = 1 << 0,        // Operands that do not move in whole aligned vectors.
-  kStreaming = 1 << 1,        // Rows too wide to stay on chip, which are read again for each pass.
-  kRowParameters = 1 << 2,    // Forward: a weight or bias that differs from row to row.
-  kPlainParameters = 1 << 3,  // The weight and bias are aligned, of x's dtype, and not offset.
-  kOffset = 1 << 4,           // Backward: see access/offset.cuh. It needs Problem::one_group.
-  kHeld = 1 << 5,             // In registers. Parameters are plain, and x is the only stream.
-  kInPhase = 1 << 6,          // Offset rows that need no shifting.
-  kSmall = 1 << 7,            // Held rows with one stride that take one wave, where latency is all.
-  kChannelsLast = 1 << 8,     // Groups: a vector holds adjacent channels, not adjacent positions.
-  kSegmented = 1 << 9,        // Backward, in place of streaming: see access/segment.cuh.
-  kTransposed = 1 << 10,      // An input runs across the rows: see access/transposed.cuh.
-};
-inline constexpr const char* kAccessNames[] = {
-    "unaligned", "streaming", "row_parameters", "plain",     "offset",    "held",
-    "in_phase",  "small",     "channels_last",  "segmented", "transposed"};
-constexpr unsigned kGeneral = kUnaligned | kRowParameters;
+  // A call may need these, and any kernel that has them serves the calls that do not.
+  kUnaligned = 1 << 0,      // Some operands do not move in whole aligned vectors.
+  kStreaming = 1 << 1,      // The rows are too wide to stay on chip, so each pass reads them again.
+  kRowParameters = 1 << 2,  // Forward: the weight or the bias differs from row to row.
 
-// Whether a forward row kernel takes a Lookahead. In the others, its instructions would cost more
-// than it gains.
-FUSEDNORM_INLINE constexpr bool looks_ahead(unsigned stages, unsigned access) {
-  return !(stages & ~(kAdd | kGate)) && !(access & (kUnaligned | kTransposed));
-}
+  // These take fewer instructions, and a call must allow them.
+  kPlainParameters = 1 << 3,  // The weight and the bias are aligned, and have x's dtype.
+  kUniform = 1 << 4,          // No operand is wider than the format, as fp32 is beside bf16.
+  kPacked = 1 << 5,  // Each step is rounded to a 16-bit format, so the arithmetic is done in it.
+  kOffset = 1 << 6,  // Backward: see access/offset.cuh. The rows must be one cohort.
+
+  // The planner asks for these by name. Held and short kernels give the bits of the usual one, so
+  // it
+  // may choose them by the number of rows.
+  kHeld = 1 << 7,          // Forward: x is the only full-size input, and waits in registers.
+  kShort = 1 << 8,         // Every operand waits in registers. It is for calls of few rows.
+  kChannelsLast = 1 << 9,  // Group kernels: a vector holds adjacent channels, not positions.
+  kSegmented = 1 << 10,    // Backward, in place of streaming: see access/segment.cuh.
+  kTransposed = 1 << 11,   // An input runs across the rows: see access/transposed.cuh.
+};
+inline constexpr const char* kAccessWords[] = {
+    "unaligned", "streaming", "row_parameters", "plain",         "uniform",   "packed",
+    "offset",    "held",      "short",          "channels_last", "segmented", "transposed"};
+constexpr unsigned kNeededAccess = kUnaligned | kStreaming | kRowParameters;
+constexpr unsigned kGeneral = kUnaligned | kRowParameters;
 
 enum class Family {
   kRowForward,
@@ -103,126 +50,154 @@ inline constexpr const char* kFamilyNames[] = {"row_forward",    "row_backward",
                                                "column_forward", "column_backward",
                                                "group_forward",  "group_backward"};
 
-struct Variant {
-  Family family;
-  unsigned stages;
-  unsigned access;
-  // There is a kernel for each of these counts of vectors per thread. 0 is a count set at run time.
-  int least_vectors = 0, most_vectors = 0;
-  bool mixed_only = false;
-
-  constexpr Format format_for(Format wanted) const { return mixed_only ? kMixed : wanted; }
+enum class Formats {
+  kAll,
+  kMixedOnly,   // For calls that models seldom make: the mixed format's kernel serves every dtype.
+  kNarrowOnly,  // For a shortcut in the 16-bit formats. The mixed one takes a later variant.
 };
 
-// For calls that models seldom make: the mixed format's kernel serves every dtype.
-constexpr Variant rare(Variant variant) { return variant.mixed_only = true, variant; }
+constexpr int kMostVectors = 4;  // Where a kernel is compiled for a number of vectors per thread.
 
-constexpr int kMostHeldVectors = 4;
+struct Variant {
+  Family family;
+  unsigned features;
+  unsigned access;
+  // There is a kernel for each of these numbers of vectors per thread. 0 stands for a kernel that
+  // takes the number at run time.
+  unsigned vector_counts = 0;
+  Formats formats;
+
+  constexpr Variant(Family family, unsigned features, unsigned access,
+                    std::initializer_list<int> counts = {0}, Formats formats = Formats::kAll)
+      : family(family), features(features), access(access), formats(formats) {
+    for (const int count : counts) vector_counts |= 1u << count;
+  }
+
+  constexpr bool has_vectors(int count) const {
+    return count <= kMostVectors && vector_counts >> count & 1;
+  }
+  constexpr bool serves(Format format) const {
+    return format != kMixed || formats != Formats::kNarrowOnly;
+  }
+  // The format of the kernel that serves a call of that one.
+  constexpr Format format_for(Format wanted) const {
+    return formats == Formats::kMixedOnly ? kMixed : wanted;
+  }
+  constexpr bool is_compiled_for(Format format) const {
+    return serves(format) && format_for(format) == format;
+  }
+};
+
 constexpr int kMostHeldThreads = 576;  // Two such blocks fit in a multiprocessor's registers.
 constexpr int kMaxForwardThreads = 1024;
-// Leaves each thread 128 registers, which its column sums need.
-constexpr int kMaxBackwardThreads = 512;
+constexpr int kMaxBackwardThreads = 512;  // Each thread has 128 registers, for its column sums.
 
+// The features of the norm itself. Most forward kernels have all of them.
+constexpr unsigned kAnyNorm = kCentre | kWeightOffset | kBias | kStepwise;
+constexpr unsigned kAnyUnoffsetNorm = kAnyNorm & ~kWeightOffset;
+constexpr unsigned kLayerGradient = kCentre | kBiasGradient;
+constexpr unsigned kAnyAdd = kAdd | kBranchExtras;
+constexpr unsigned kAdaGradient = kLayerGradient | kAdd | kBranchGradient | kFullScale;
+constexpr unsigned kSegmentedFeatures = kLayerGradient | kAdd;
+
+constexpr Formats kRare = Formats::kMixedOnly, kNarrow = Formats::kNarrowOnly;
+
+// clang-format off
 inline constexpr Variant kVariants[] = {
-    {Family::kRowForward, 0, 0},
-    {Family::kRowForward, kAdd, 0},
+    {Family::kRowForward, kAnyNorm, 0},
+    {Family::kRowForward, kAnyNorm | kAdd, 0},
+    {Family::kRowForward, kAnyNorm | kGate, kRowParameters},
+    {Family::kRowForward, kAnyNorm | kModulate, 0},
+    {Family::kRowForward, kAnyNorm | kAdd | kModulate, 0},
+    {Family::kRowForward, kAnyNorm | kAnyAdd | kModulate, 0},
+    {Family::kRowForward, kAnyUnoffsetNorm, kUnaligned | kPlainParameters},
+    {Family::kRowForward, kAnyNorm | kAnyAdd | kGate | kModulate, kGeneral},
+    {Family::kRowForward, kAnyNorm | kAnyAdd | kGate | kModulate, kGeneral | kStreaming},
+    {Family::kRowForward, kAnyNorm | kImageStages, 0},
+    {Family::kRowForward, kAnyNorm | kImageStages, kGeneral, {0}, kRare},
+    {Family::kRowForward, kAnyNorm | kImageStages, kGeneral | kStreaming, {0}, kRare},
+    {Family::kRowForward, kRotate, kUniform, {0}, kNarrow},
+    {Family::kRowForward, kRotate | kStepwise, kUniform | kPacked, {0}, kNarrow},
+    {Family::kRowForward, kRotate | kStepwise | kWeightOffset, 0},
+    {Family::kRowForward, kAnyNorm | kRotate | kHeads, kRowParameters},
+    {Family::kRowForward, kAnyNorm | kRotate | kHeads, kGeneral, {0}, kRare},
+    {Family::kRowForward, kAnyNorm | kRotate | kHeads, kGeneral | kStreaming, {0}, kRare},
+    {Family::kRowForward, kAnyUnoffsetNorm | kQuantise, kPlainParameters},
+    {Family::kRowForward, kAnyNorm | kAdd | kQuantise, 0},
+    {Family::kRowForward, kAnyNorm | kAdd | kQuantise, kUnaligned},
+    {Family::kRowForward, kAnyNorm | kAdd | kQuantise, kUnaligned | kStreaming, {0}, kRare},
+    {Family::kRowForward, kAnyUnoffsetNorm, kHeld | kPlainParameters, {2, 3, 4}},
+    {Family::kRowForward, kAnyUnoffsetNorm | kModulate, kHeld | kPlainParameters, {2, 3, 4}},
+    {Family::kRowForward, kAnyUnoffsetNorm | kQuantise, kHeld | kPlainParameters, {4}},
+    {Family::kRowForward, kAnyNorm, kShort | kUniform, {2, 4}},
+    {Family::kRowForward, kAnyNorm, kTransposed},
 
-    {Family::kRowForward, kGate, kRowParameters},
-    {Family::kRowForward, kModulate, 0},
-    {Family::kRowForward, kAdd | kModulate, 0},
-    {Family::kRowForward, kAdd | kDrop | kModulate, 0},
-    {Family::kRowForward, 0, kUnaligned | kPlainParameters},
-    {Family::kRowForward, kForwardStages, kGeneral},
-    {Family::kRowForward, kForwardStages, kGeneral | kStreaming},
-    {Family::kRowForward, kImageStages, 0},
-    rare({Family::kRowForward, kImageStages, kGeneral}),
-    rare({Family::kRowForward, kImageStages, kGeneral | kStreaming}),
-    {Family::kRowForward, kRotate, 0},
-    {Family::kRowForward, kRotate | kHeads, kRowParameters},
-    rare({Family::kRowForward, kRotate | kHeads, kGeneral}),
-    rare({Family::kRowForward, kRotate | kHeads, kGeneral | kStreaming}),
-    {Family::kRowForward, kQuantise, kPlainParameters},
-    {Family::kRowForward, kAdd | kQuantise, 0},
-    {Family::kRowForward, kAdd | kQuantise, kUnaligned},
-    rare({Family::kRowForward, kAdd | kQuantise, kUnaligned | kStreaming}),
-    {Family::kRowForward, 0, kHeld, 2, 4},
-    {Family::kRowForward, kModulate, kHeld, 2, 4},
-    {Family::kRowForward, kQuantise, kHeld, 4, 4},
-    {Family::kRowForward, 0, kSmall, 2, 4},
-    {Family::kRowForward, 0, kTransposed},
+    {Family::kRowBackward, 0, 0, {2, 3, 4}},
+    {Family::kRowBackward, kLayerGradient, 0, {2, 3, 4}},
+    {Family::kRowBackward, kLayerGradient | kAdd, 0, {2, 3}},
+    {Family::kRowBackward, kLayerGradient | kAnyAdd, 0, {2}},
+    {Family::kRowBackward, kGate, 0, {2, 3}},
+    {Family::kRowBackward, kLayerGradient | kGate, 0, {2}},
+    {Family::kRowBackward, kAdaGradient, 0, {2}},
+    {Family::kRowBackward, kAdaGradient | kAnyAdd, 0, {2}},
+    {Family::kRowBackward, kLayerGradient, kUnaligned | kOffset, {2, 3}},
+    {Family::kRowBackward, kLayerGradient | kAdd, kUnaligned, {2}},
+    {Family::kRowBackward, kLayerGradient | kGate, kUnaligned, {2}},
+    {Family::kRowBackward, kAdaGradient | kAnyAdd, kUnaligned, {2}},
+    {Family::kRowBackward, kAdaGradient | kAnyAdd | kGate, kUnaligned | kStreaming, {0}, kRare},
+    {Family::kRowBackward, kLayerGradient | kImageStages, 0, {2}},
+    {Family::kRowBackward, kLayerGradient | kImageStages, kUnaligned, {2}, kRare},
+    {Family::kRowBackward, kLayerGradient | kImageStages, kUnaligned | kStreaming, {0}, kRare},
+    {Family::kRowBackward, kRotate, 0, {2, 3}},
+    {Family::kRowBackward, kRotate | kHeads, 0, {2, 3}},
+    {Family::kRowBackward, kLayerGradient | kRotate | kHeads, 0, {2}},
+    {Family::kRowBackward, kLayerGradient | kRotate | kHeads, kUnaligned, {1}, kRare},
+    {Family::kRowBackward, kLayerGradient | kRotate | kHeads, kUnaligned | kStreaming, {0}, kRare},
+    {Family::kRowBackward, kSegmentedFeatures, kSegmented, {3}},
+    {Family::kRowBackward, kLayerGradient, kTransposed, {2, 3}},
+    {Family::kRowBackward, 0, kShort | kUniform, {2, 3, 4}},
+    {Family::kRowBackward, kLayerGradient, kShort | kUniform, {2, 3}},
 
-    {Family::kRowBackward, 0, 0, 2, 4},
-    {Family::kRowBackward, kCentre, 0, 2, 4},
-    {Family::kRowBackward, kAdd | kCentre, 0, 2, 3},
-    {Family::kRowBackward, kAdd | kDrop | kCentre, 0, 2, 2},
-    {Family::kRowBackward, kGate, 0, 2, 3},
-    {Family::kRowBackward, kGate | kCentre, 0, 2, 2},
-    {Family::kRowBackward, kAdd | kModulate | kCentre | kBranch, 0, 2, 2},
-    {Family::kRowBackward, kBackwardStages & ~kGate, 0, 2, 2},
-    {Family::kRowBackward, kCentre, kUnaligned | kOffset, 2, 3},
-    {Family::kRowBackward, kAdd | kCentre, kUnaligned, 2, 2},
-    {Family::kRowBackward, kGate | kCentre, kUnaligned, 2, 2},
-    {Family::kRowBackward, kBackwardStages & ~kGate, kUnaligned, 2, 2},
-    rare({Family::kRowBackward, kBackwardStages, kUnaligned | kStreaming}),
-    {Family::kRowBackward, kCentre | kImageStages, 0, 2, 2},
-    rare({Family::kRowBackward, kCentre | kImageStages, kUnaligned, 2, 2}),
-    rare({Family::kRowBackward, kCentre | kImageStages, kUnaligned | kStreaming}),
-    {Family::kRowBackward, kRotate, 0, 2, 3},
-    {Family::kRowBackward, kRotate | kHeads, 0, 2, 3},
-    {Family::kRowBackward, kRotate | kHeads | kCentre, 0, 2, 2},
-    rare({Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned, 1, 1}),
-    rare({Family::kRowBackward, kRotate | kHeads | kCentre, kUnaligned | kStreaming}),
-    {Family::kRowBackward, kSegmentedStages, kSegmented, 3, 3},
-    {Family::kRowBackward, kCentre, kTransposed, 2, 3},
-    {Family::kRowBackward, 0, kSmall, 2, 4},
-    {Family::kRowBackward, kCentre, kSmall, 2, 3},
-    {Family::kRowBackward, kCentre, kUnaligned | kOffset | kInPhase, 2, 3},
-
-    {Family::kColumnForward, 0, 0},
-    {Family::kColumnForward, kImageStages, 0},
-    {Family::kColumnForward, 0, kUnaligned},
-    rare({Family::kColumnForward, kImageStages, kUnaligned}),
-    {Family::kColumnBackward, kCentre, 0},
+    {Family::kColumnForward, kAnyNorm, 0},
+    {Family::kColumnForward, kAnyNorm | kImageStages, 0},
+    {Family::kColumnForward, kAnyNorm, kUnaligned},
+    {Family::kColumnForward, kAnyNorm | kImageStages, kUnaligned, {0}, kRare},
+    {Family::kColumnBackward, kLayerGradient, 0},
     {Family::kColumnBackward, kL2 | kActivate, 0},
-    {Family::kColumnBackward, kCentre | kImageStages, 0},
-    {Family::kColumnBackward, kCentre, kUnaligned},
-    rare({Family::kColumnBackward, kCentre | kImageStages, kUnaligned}),
+    {Family::kColumnBackward, kLayerGradient | kImageStages, 0},
+    {Family::kColumnBackward, kLayerGradient, kUnaligned},
+    {Family::kColumnBackward, kLayerGradient | kImageStages, kUnaligned, {0}, kRare},
 
+    // The group kernels fold their stages into coefficients for each channel, and need no features.
     {Family::kGroupForward, 0, 0},
     {Family::kGroupForward, 0, kChannelsLast},
     {Family::kGroupForward, 0, kUnaligned},
-    rare({Family::kGroupForward, 0, kUnaligned | kChannelsLast}),
+    {Family::kGroupForward, 0, kUnaligned | kChannelsLast, {0}, kRare},
     {Family::kGroupBackward, 0, 0},
     {Family::kGroupBackward, 0, kChannelsLast},
     {Family::kGroupBackward, 0, kUnaligned},
-    rare({Family::kGroupBackward, 0, kUnaligned | kChannelsLast}),
+    {Family::kGroupBackward, 0, kUnaligned | kChannelsLast, {0}, kRare},
 };
+// clang-format on
 constexpr int kVariantCount = static_cast<int>(std::size(kVariants));
 
-// Each operand that a kernel prefetches into L1 is copied to its own words of shared memory. Those
-// that never meet share a number.
-enum Prefetch : int {
-  kWeightPrefetch = 0,
-  kBiasPrefetch = 1,
-  kGainPrefetch = 1,
-  kBranchScalePrefetch = 2,
-  kCosPrefetch = 2,
-  kScalePrefetch = 3,
-  kSinPrefetch = 3,
-  kShiftPrefetch = 4,
-};
-
-constexpr Prefetch last_prefetch(Family family, unsigned stages) {
-  if (stages & kRotate) return kSinPrefetch;
-  if (family == Family::kRowBackward) return kGainPrefetch;
-  return stages & kModulate ? kShiftPrefetch : stages & kAdd ? kBranchScalePrefetch : kBiasPrefetch;
+// Whether some forward kernel runs each combination of stages, at any width and with any strides.
+constexpr bool serves_every_combination() {
+  for (const Combination& combination : kCombinations) {
+    bool is_served = combination.extent == Extent::kGroups;
+    for (const Variant& variant : kVariants) {
+      is_served |= variant.family == Family::kRowForward && variant.access & kStreaming &&
+                   !((combination.stages | kAnyNorm) & ~variant.features);
+    }
+    if (!is_served) return false;
+  }
+  return true;
 }
+static_assert(serves_every_combination());
 
 // Each format's variants are dealt out to this many translation units, which compile side by side.
 constexpr int kUnits = 4;
 template <Format kFormat, int kUnit>
 const void* find_kernel(int variant, int vectors);
-const void* finalize_kernel();
-const void* clear_kernel();
 
 }  // namespace fusednorm

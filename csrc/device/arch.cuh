@@ -34,31 +34,31 @@ FUSEDNORM_DEVICE T* as_global(T* pointer) {
 
 // These hide how a value was computed. Otherwise the compiler saves a register by computing it
 // again at every use, which for an address costs more than the arithmetic on the data.
-FUSEDNORM_DEVICE int keep(int value) {
+FUSEDNORM_DEVICE int opaque(int value) {
   asm("" : "+r"(value));
   return value;
 }
 
 // Stops the compiler from computing ahead of a loop, in a register each, what follows from `value`.
-FUSEDNORM_DEVICE unsigned keep_here(unsigned value) {
+FUSEDNORM_DEVICE unsigned opaque_here(unsigned value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
 // Stops the compiler from keeping what an earlier pass unpacked, in twice the registers.
-FUSEDNORM_DEVICE uint4 keep_packed(uint4& bits) {
+FUSEDNORM_DEVICE uint4 opaque_bits(uint4& bits) {
   asm volatile("" : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w));
   return bits;
 }
 
-FUSEDNORM_DEVICE char* keep_global(char* pointer) {
+FUSEDNORM_DEVICE char* opaque_global(char* pointer) {
   asm("" : "+l"(pointer));
   return pointer;
 }
 
-FUSEDNORM_DEVICE char* keep_shared(char* pointer) {
+FUSEDNORM_DEVICE char* opaque_shared(char* pointer) {
   return static_cast<char*>(
-      __cvta_shared_to_generic(static_cast<uint32_t>(keep(shared_address(pointer)))));
+      __cvta_shared_to_generic(static_cast<uint32_t>(opaque(shared_address(pointer)))));
 }
 
 // Every thread of the warp, or of the block, must call these.
@@ -164,17 +164,10 @@ FUSEDNORM_DEVICE void copy_async(void* target, const void* source) {
 
 // Brings a word's sector into L1, as a copy to `target` that nothing reads. The prefetch
 // instruction would go to L2 even on a hit, where every block would queue for the same lines.
-FUSEDNORM_DEVICE void touch([[maybe_unused]] void* target, [[maybe_unused]] const void* source) {
+FUSEDNORM_DEVICE void prefetch_to_l1([[maybe_unused]] void* target,
+                                     [[maybe_unused]] const void* source) {
 #if __CUDA_ARCH__ >= 800
   copy_async<uint32_t>(target, source);
-#endif
-}
-
-// A hint for whole aligned vectors, which only sm_90 and newer take.
-FUSEDNORM_DEVICE void bring_to_l2([[maybe_unused]] const char* start,
-                                  [[maybe_unused]] uint32_t bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
 #endif
 }
 
@@ -216,27 +209,29 @@ FUSEDNORM_DEVICE void admit_next_kernel() {
 #endif
 }
 
-// The compiler moves a wait as early as it can, but not past this test, which never holds: no
-// address is 1. So the addresses are worked out while the previous kernel still runs.
-template <class... Targets>
-FUSEDNORM_DEVICE void have_ready([[maybe_unused]] const Targets*... addresses) {
+// Makes the compiler work these addresses and numbers out before `wait_for_previous_kernel`, while
+// that kernel still runs. It would move the wait as early as it can, but not past this test, which
+// never holds because no address is 1, and the other values are doubled.
+template <class Target, class... Values>
+FUSEDNORM_DEVICE void have_ready([[maybe_unused]] const Target* address,
+                                 [[maybe_unused]] Values... values) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("{ .reg .pred never; setp.eq.u64 never, %0, 1; @never exit; }" ::"l"(
-                   (reinterpret_cast<uintptr_t>(addresses) | ...))
+                   (reinterpret_cast<uintptr_t>(address) | ... | (uintptr_t(values) << 1)))
                : "memory");
 #endif
 }
 
 // Counts bytes that the blocks of a cluster send into this block's shared memory. Unlike a cluster
 // barrier, waiting on it does not also wait for the thread's stores to global memory.
-using Mailbox = uint64_t;
+using MBarrier = uint64_t;
 
 // Every thread of the cluster must call this; `opens` is true in one thread of each block.
-FUSEDNORM_DEVICE void open_mailboxes(Mailbox* mailboxes, int count, bool opens) {
+FUSEDNORM_DEVICE void init_mbarriers(MBarrier* mbarriers, int count, bool opens) {
 #if __CUDA_ARCH__ >= 900
   if (opens) {
     for (int i = 0; i < count; ++i) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mailboxes + i))
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mbarriers + i))
                    : "memory");
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -248,33 +243,33 @@ FUSEDNORM_DEVICE void open_mailboxes(Mailbox* mailboxes, int count, bool opens) 
 }
 
 // One thread of the block calls this, once per round.
-FUSEDNORM_DEVICE void expect_mail(Mailbox* mailbox, int bytes) {
+FUSEDNORM_DEVICE void expect_bytes(MBarrier* mbarrier, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(mailbox)),
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(mbarrier)),
       "r"(bytes)
       : "memory");
 #endif
 }
 
 // Writes `value` to block `rank`, at the address that `slot` has in the calling block.
-FUSEDNORM_DEVICE void send_mail(float2* slot, Mailbox* mailbox, int rank, float2 value) {
+FUSEDNORM_DEVICE void store_to_block(float2* slot, MBarrier* mbarrier, int rank, float2 value) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
       "{\n"
-      ".reg .b32 slot, mailbox;\n"
+      ".reg .b32 slot, mbarrier;\n"
       "mapa.shared::cluster.u32 slot, %0, %2;\n"
-      "mapa.shared::cluster.u32 mailbox, %1, %2;\n"
+      "mapa.shared::cluster.u32 mbarrier, %1, %2;\n"
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {%3, %4}, "
-      "[mailbox];\n"
+      "[mbarrier];\n"
       "}" ::"r"(shared_address(slot)),
-      "r"(shared_address(mailbox)), "r"(rank), "f"(value.x), "f"(value.y)
+      "r"(shared_address(mbarrier)), "r"(rank), "f"(value.x), "f"(value.y)
       : "memory");
 #endif
 }
 
-// `parity` alternates, from 0, with each round of this mailbox.
-FUSEDNORM_DEVICE void wait_for_mail(Mailbox* mailbox, int parity) {
+// `parity` alternates, from 0, with each round of this mbarrier.
+FUSEDNORM_DEVICE void wait_for_phase(MBarrier* mbarrier, int parity) {
 #if __CUDA_ARCH__ >= 900
   uint32_t arrived;
   do {
@@ -285,7 +280,7 @@ FUSEDNORM_DEVICE void wait_for_mail(Mailbox* mailbox, int parity) {
         "selp.u32 %0, 1, 0, arrived;\n"
         "}"
         : "=r"(arrived)
-        : "r"(shared_address(mailbox)), "r"(parity)
+        : "r"(shared_address(mbarrier)), "r"(parity)
         : "memory");
   } while (!arrived);
 #endif

@@ -7,21 +7,22 @@ namespace fusednorm {
 
 struct Assignment {
   Crew crew;
-  uint32_t group, slice;
+  uint32_t cohort, slice;
 
-  // With `is_simple`, the launch has one group and one crew.
-  FUSEDNORM_DEVICE explicit Assignment(const BackwardParams& p, bool is_simple = false)
+  // With `is_simple`, the launch has one cohort and one crew.
+  FUSEDNORM_DEVICE explicit Assignment(const BackwardBase& p, bool is_simple = false)
       : crew(is_simple || blockIdx.x < p.crews[1].first_block ? p.crews[0] : p.crews[1]),
-        group(is_simple ? 0 : crew.slices.quotient(blockIdx.x - crew.first_block)),
-        slice(is_simple ? blockIdx.x : blockIdx.x - crew.first_block - group * crew.slices.value) {}
+        cohort(is_simple ? 0 : crew.slices.quotient(blockIdx.x - crew.first_block)),
+        slice(is_simple ? blockIdx.x : blockIdx.x - crew.first_block - cohort * crew.slices.value) {
+  }
 
   // Of a block that starts this far into the crew's rows.
   FUSEDNORM_DEVICE int steps_from(uint32_t row) const {
     return crew.step_rows.quotient(crew.rows - 1 - row) + 1;
   }
 
-  FUSEDNORM_DEVICE uint32_t partial(const BackwardParams& p) const {
-    return group * p.partials.slices.value + crew.first_slice + slice;
+  FUSEDNORM_DEVICE uint32_t partial(const BackwardBase& p) const {
+    return cohort * p.partials.slices.value + crew.first_slice + slice;
   }
 };
 

@@ -50,11 +50,10 @@ struct MomentFinder {
 
   // Sets `moments` from a pass's sums, and returns whether another pass would do better. Once it
   // has returned false, further passes change nothing.
-  FUSEDNORM_DEVICE bool refine(float2 sums, const KernelParams& p, Moments& moments) {
+  FUSEDNORM_DEVICE bool refine(float2 sums, const KernelParams& p, bool centres, Moments& moments) {
     const float eps = p.options.eps;
     const float square = arch::exact_product(sums.y, p.shape.inverse_width);
-    const float offset =
-        p.options.centre ? arch::exact_product(sums.x, p.shape.inverse_width) : 0.f;
+    const float offset = centres ? arch::exact_product(sums.x, p.shape.inverse_width) : 0.f;
     const float difference = fmaf(-offset, offset, square);
     const float variance = difference < 0.f ? 0.f : difference;  // Keeps a NaN.
     const float mean = pivot + offset;

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "core/variants.h"
+#include "core/params.h"
 #include "device/arch.cuh"
 
 namespace fusednorm {
@@ -47,6 +47,11 @@ FUSEDNORM_DEVICE Values<N> operator+(const Values<N>& a, const Values<N>& b) {
 template <int N>
 FUSEDNORM_DEVICE Values<N> operator+(const Values<N>& a, float b) {
   return a + splat<N>(b);
+}
+
+template <int N>
+FUSEDNORM_DEVICE Values<N> operator-(const Values<N>& a, const Values<N>& b) {
+  return tabulate<N>([&](int i) { return a[i] - b[i]; });
 }
 
 template <int N>
@@ -164,16 +169,6 @@ struct Pack {
     return unpack(pack(values, dtype), dtype);
   }
 
-  // Arithmetic in a 16-bit format itself, two elements at a time.
-  template <class Operation>
-  static FUSEDNORM_DEVICE Bits pairwise(Operation operation, Bits a, Bits b) {
-    using Pair = std::conditional_t<kFormat == DType::kFloat16, __half2, __nv_bfloat162>;
-    const auto word = [&](uint32_t first, uint32_t second) {
-      return bit_cast<uint32_t>(operation(bit_cast<Pair>(first), bit_cast<Pair>(second)));
-    };
-    return {word(a.x, b.x), word(a.y, b.y), word(a.z, b.z), word(a.w, b.w)};
-  }
-
   // Calls access(bytes), with the size of a vector of `dtype` as a compile-time constant.
   template <class Access>
   static FUSEDNORM_DEVICE auto with_bytes(DType dtype, Access access) {
@@ -205,12 +200,55 @@ struct Pack {
   }
 };
 
+// A vector with arithmetic in a 16-bit format itself, two elements to an instruction. Each result
+// is rounded to that format, as an eager operation's is.
+template <Format kFormat>
+struct Packed {
+  using Pair = std::conditional_t<kFormat == DType::kFloat16, __half2, __nv_bfloat162>;
+  Bits bits;
+
+  template <class Operation>
+  FUSEDNORM_DEVICE Packed pairwise(Packed other, Operation operation) const {
+    const auto word = [&](uint32_t a, uint32_t b) {
+      return bit_cast<uint32_t>(operation(bit_cast<Pair>(a), bit_cast<Pair>(b)));
+    };
+    const Bits &a = bits, &b = other.bits;
+    return {{word(a.x, b.x), word(a.y, b.y), word(a.z, b.z), word(a.w, b.w)}};
+  }
+  FUSEDNORM_DEVICE Packed operator+(Packed other) const {
+    return pairwise(other, [](Pair a, Pair b) { return __hadd2_rn(a, b); });
+  }
+  FUSEDNORM_DEVICE Packed operator-(Packed other) const {
+    return pairwise(other, [](Pair a, Pair b) { return __hsub2_rn(a, b); });
+  }
+  FUSEDNORM_DEVICE Packed operator*(Packed other) const {
+    return pairwise(other, [](Pair a, Pair b) { return __hmul2_rn(a, b); });
+  }
+};
+
 // One of a thread's vectors.
 struct Coordinate {
   int vector;
   int column;
   int remaining;  // Columns of the row from this one on; zero or less past its end.
 };
+
+// A vector that is filled from other columns of the row than its own: in the place of `column` it
+// has the element at source(column). In an aligned row the sources of a vector are adjacent, or
+// with `in_quads` those of each four columns are. In an unaligned row each may be anywhere, and a
+// negative one gives zero.
+template <class Source>
+struct Gather {
+  Coordinate at;
+  Source source;
+  bool in_quads;
+};
+
+template <class Source>
+FUSEDNORM_DEVICE Gather<Source> gather_for(const Coordinate& at, Source source,
+                                           bool in_quads = false) {
+  return {at, source, in_quads};
+}
 
 // Where one row of an operand starts in global memory.
 struct Cursor {

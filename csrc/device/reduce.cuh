@@ -9,13 +9,15 @@ namespace fusednorm {
 FUSEDNORM_DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
 struct Sum {
-  FUSEDNORM_DEVICE float2 operator()(float2 a, float2 b) const { return a + b; }
+  template <class Value>
+  FUSEDNORM_DEVICE Value operator()(Value a, Value b) const {
+    return a + b;
+  }
 };
 
 // Of magnitudes: as in a sum, zero changes nothing.
 struct Larger {
   FUSEDNORM_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
-  FUSEDNORM_DEVICE float2 operator()(float2 a, float2 b) const { return {fmaxf(a.x, b.x), 0.f}; }
 };
 
 // Combines each aligned run of `lanes` lanes: a power of two, or else the whole warp. Every lane of
@@ -33,29 +35,33 @@ FUSEDNORM_DEVICE Value reduce_lanes(Value value, int lanes, Combine combine) {
 // Sums over the threads of a row. Every thread of the cluster must make the same calls.
 class RowReducer {
  public:
-  // `small` is for the kernels of that name, which have no cluster. `rank` is the block's in its
-  // cluster.
-  FUSEDNORM_DEVICE explicit RowReducer(const KernelParams& p, bool small = false,
+  // A short kernel has no cluster. `rank` is the block's place in its cluster.
+  FUSEDNORM_DEVICE explicit RowReducer(const KernelParams& p, bool is_short = false,
                                        unsigned rank = blockIdx.y)
-      : p_(p), small_(small) {
+      : p_(p), is_short_(is_short) {
     const int warps = static_cast<unsigned>(p.tile.threads) / kWarpSize;
     char* shares = arch::shared_memory() + kBlockScratchBytes +
                    threadIdx.y * p.shared.row_shares * sizeof(float2);
-    own_ = arch::keep_shared(shares + (rank * warps + threadIdx.x / kWarpSize) * sizeof(float2));
-    shares_ = arch::keep_shared(shares);
+    own_ = arch::opaque_shared(shares + (rank * warps + threadIdx.x / kWarpSize) * sizeof(float2));
+    shares_ = arch::opaque_shared(shares);
   }
 
   // Before the first sum; best called while loads are in flight.
   FUSEDNORM_DEVICE void connect() const {
-    if (clustered()) arch::open_mailboxes(mailboxes(), 2, thread_in_block() == 0);
+    if (clustered()) arch::init_mbarriers(mbarriers(), 2, thread_in_block() == 0);
   }
 
+  FUSEDNORM_DEVICE float sum(float value) { return reduce(value, Sum{}); }
   FUSEDNORM_DEVICE float2 sum(float2 value) { return reduce(value, Sum{}); }
-  FUSEDNORM_DEVICE float largest(float magnitude) { return reduce({magnitude, 0.f}, Larger{}).x; }
+  FUSEDNORM_DEVICE float largest(float magnitude) { return reduce(magnitude, Larger{}); }
 
  private:
-  template <class Combine>
-  FUSEDNORM_DEVICE float2 reduce(float2 value, Combine combine) {
+  // A warp's share is a pair of floats, and a single float travels as the first of them.
+  static FUSEDNORM_DEVICE float2 to_share(float value) { return {value, 0.f}; }
+  static FUSEDNORM_DEVICE float2 to_share(float2 value) { return value; }
+
+  template <class Value, class Combine>
+  FUSEDNORM_DEVICE Value reduce(Value value, Combine combine) {
     if (p_.tile.threads <= kWarpSize) return reduce_lanes(value, p_.tile.threads, combine);
     value = reduce_lanes(value, kWarpSize, combine);
 
@@ -67,42 +73,44 @@ class RowReducer {
     float2* own = reinterpret_cast<float2*>(own_) + buffer * buffer_shares;
     const int lane = threadIdx.x % kWarpSize;
     if (clustered()) {
-      arch::Mailbox* mailbox = mailboxes() + buffer;
-      if (thread_in_block() == 0) arch::expect_mail(mailbox, buffer_shares * sizeof(float2));
-      if (lane < p_.tile.cluster) arch::send_mail(own, mailbox, lane, value);
-      arch::wait_for_mail(mailbox, round_ >> 1 & 1);
+      arch::MBarrier* mbarrier = mbarriers() + buffer;
+      if (thread_in_block() == 0) arch::expect_bytes(mbarrier, buffer_shares * sizeof(float2));
+      if (lane < p_.tile.cluster) arch::store_to_block(own, mbarrier, lane, to_share(value));
+      arch::wait_for_phase(mbarrier, round_ >> 1 & 1);
     } else {
-      if (lane == 0) *own = value;
+      if (lane == 0) *reinterpret_cast<Value*>(own) = value;
       arch::sync_block();
     }
     ++round_;
 
     const float2* shares = reinterpret_cast<const float2*>(shares_) + buffer * buffer_shares;
+    const auto share = [&](int i) { return *reinterpret_cast<const Value*>(shares + i); };
     if (count <= 4) {
-      value = combine(shares[0], shares[1]);
-      if (count > 2) value = combine(value, shares[2]);
-      return count > 3 ? combine(value, shares[3]) : value;
+      value = combine(share(0), share(1));
+      if (count > 2) value = combine(value, share(2));
+      return count > 3 ? combine(value, share(3)) : value;
     }
-    if (small_ && count <= 8) {
-      // The bits that the shuffles below give, sooner but in more registers.
-      const auto share = [&](int i) { return i <= 4 || i < count ? shares[i] : float2{0.f, 0.f}; };
+    if (is_short_ && count <= 8) {
+      // This gives the bits of the shuffles below, sooner but in more registers.
+      const auto or_zero = [&](int i) { return i <= 4 || i < count ? share(i) : Value{}; };
       const auto four = [&](int i) {
-        return combine(combine(share(i), share(i + 1)), combine(share(i + 2), share(i + 3)));
+        return combine(combine(or_zero(i), or_zero(i + 1)),
+                       combine(or_zero(i + 2), or_zero(i + 3)));
       };
-      return combine(combine(four(0), four(4)), float2{0.f, 0.f});
+      return combine(combine(four(0), four(4)), Value{});
     }
     // Each run of eight lanes combines all the shares.
-    value = {0.f, 0.f};
+    value = Value{};
 #pragma unroll 1
-    for (int i = lane % 8; i < count; i += 8) value = combine(value, shares[i]);
+    for (int i = lane % 8; i < count; i += 8) value = combine(value, share(i));
     return reduce_lanes(value, 8, combine);
   }
 
-  FUSEDNORM_DEVICE bool clustered() const { return !small_ && p_.tile.cluster > 1; }
-  static FUSEDNORM_DEVICE arch::Mailbox* mailboxes() { return block_scratch().mailboxes; }
+  FUSEDNORM_DEVICE bool clustered() const { return !is_short_ && p_.tile.cluster > 1; }
+  static FUSEDNORM_DEVICE arch::MBarrier* mbarriers() { return block_scratch().mbarriers; }
 
   const KernelParams& p_;
-  bool small_;
+  bool is_short_;
   char* shares_;
   char* own_;
   unsigned round_ = 0;
@@ -159,7 +167,7 @@ class ColumnReducer {
  public:
   // Best made while loads are in flight.
   FUSEDNORM_DEVICE explicit ColumnReducer(const KernelParams& p) : p_(p) {
-    if (gridDim.y > 1) arch::open_mailboxes(block_scratch().mailboxes, 2, thread_in_block() == 0);
+    if (gridDim.y > 1) arch::init_mbarriers(block_scratch().mbarriers, 2, thread_in_block() == 0);
   }
 
   template <int N, class Conclude>
@@ -174,14 +182,15 @@ class ColumnReducer {
   // Rounds alternate between two buffers, as a row's do.
   FUSEDNORM_DEVICE float2 over_cluster(float2 own, int count) const {
     const int buffer_shares = count * gridDim.y;
-    float2* shares = reinterpret_cast<float2*>(arch::shared_memory() + p_.shared.mail_offset) +
-                     (round_ & 1) * buffer_shares + thread_in_block();
-    arch::Mailbox* mailbox = block_scratch().mailboxes + (round_ & 1);
-    if (thread_in_block() == 0) arch::expect_mail(mailbox, buffer_shares * sizeof(float2));
+    float2* shares =
+        reinterpret_cast<float2*>(arch::shared_memory() + p_.shared.cluster_sums_offset) +
+        (round_ & 1) * buffer_shares + thread_in_block();
+    arch::MBarrier* mbarrier = block_scratch().mbarriers + (round_ & 1);
+    if (thread_in_block() == 0) arch::expect_bytes(mbarrier, buffer_shares * sizeof(float2));
 #pragma unroll 1
     for (int rank = 0; rank < int(gridDim.y); ++rank)
-      arch::send_mail(shares + blockIdx.y * count, mailbox, rank, own);
-    arch::wait_for_mail(mailbox, round_ >> 1 & 1);
+      arch::store_to_block(shares + blockIdx.y * count, mbarrier, rank, own);
+    arch::wait_for_phase(mbarrier, round_ >> 1 & 1);
     float2 total = shares[0];
 #pragma unroll 1
     for (int i = count; i < buffer_shares; i += count) total = total + shares[i];

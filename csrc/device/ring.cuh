@@ -25,19 +25,19 @@ class Pacer {
     if (leads_) arch::add_relaxed(&progress.y, ~0u);
   }
 
-  // The reading travels with the copies of a stage, so nothing waits for it.
-  FUSEDNORM_DEVICE void report(int step, int stage) const {
+  // The reading travels with the copies of a buffer, so nothing waits for it.
+  FUSEDNORM_DEVICE void report(int step, int buffer) const {
     if (!leads_) return;
-    arch::copy_async<uint4>(&scratch().readings[stage], &progress);
+    arch::copy_async<uint4>(&scratch().readings[buffer], &progress);
     if (step > 0) arch::add_relaxed(&progress.x, 1u);
   }
 
   // Uses the reading that was asked for at step `asked`. Every thread of the block must call this.
-  FUSEDNORM_DEVICE void hold_back(int asked, int stage, bool first) const {
+  FUSEDNORM_DEVICE void hold_back(int asked, int buffer, bool first) const {
     // A larger lead means that the others are running another kernel.
     constexpr float kMostLead = 8.f;
     if (leads_) {
-      const uint4 reading = scratch().readings[stage];
+      const uint4 reading = scratch().readings[buffer];
       if (first) scratch().first_reading = reading.x;
       const float average = arch::fast_quotient(reading.x - scratch().first_reading, reading.y);
       const float lead = asked - average - p_.pace.slack;
@@ -54,27 +54,27 @@ class Pacer {
   bool leads_;
 };
 
-// Runs process(step, stage) for steps 0 to `steps` - 1, each after the copies that
-// fetch(step, stage) started for it have landed, while those of the next steps are in flight.
+// Runs process(step, buffer) for steps 0 to `steps` - 1, each after the copies that
+// fetch(step, buffer) started for it have landed, while those of the next steps are in flight.
 // start() runs once, behind the first copies.
 template <bool kPaced, class Fetch, class Start, class Process>
 FUSEDNORM_DEVICE void run_ring(const KernelParams& p, int steps, Fetch fetch, Start start,
                                Process process) {
-  const int ahead = p.tile.stages > 0 ? p.tile.stages - 1 : 0;
+  const int ahead = p.tile.buffers > 0 ? p.tile.buffers - 1 : 0;
   const Pacer pacer(p, kPaced && blockIdx.x < p.pace.blocks);
   pacer.join();
-  int stage = 0;
+  int buffer = 0;
 #pragma unroll 1
   for (int step = -ahead; step < steps; ++step) {
     const bool fetches = step < steps - ahead;
-    if (fetches) pacer.report(step, stage), fetch(step + ahead, stage);
+    if (fetches) pacer.report(step, buffer), fetch(step + ahead, buffer);
     arch::end_copy_batch();
-    stage = stage == ahead ? 0 : stage + 1;
+    buffer = buffer == ahead ? 0 : buffer + 1;
     if (step < 0) continue;
     if (step == 0) start();
     arch::wait_for_copies(ahead);
-    if (step + 1 < steps - ahead) pacer.hold_back(step - ahead, stage, step == 0);
-    process(step, stage);
+    if (step + 1 < steps - ahead) pacer.hold_back(step - ahead, buffer, step == 0);
+    process(step, buffer);
   }
   pacer.leave();
   // Doing this as the first copies start makes a call about 2 microseconds slower.

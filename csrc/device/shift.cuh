@@ -9,7 +9,8 @@
 namespace fusednorm {
 
 // Elements `first` to `end` - 1, `stride` bytes apart, one at a time; the rest are zero.
-FUSEDNORM_RARE Bits gather(const char* source, int64_t stride, int first, int end, bool is_float) {
+FUSEDNORM_RARE Bits load_singly(const char* source, int64_t stride, int first, int end,
+                                bool is_float) {
   uint32_t words[4] = {};
   source = arch::as_global(source);
 #pragma unroll

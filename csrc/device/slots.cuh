@@ -2,7 +2,7 @@
 // occupying registers. Whatever reads another thread's slot must synchronise first.
 #pragma once
 
-#include "device/pack.cuh"
+#include "device/traits.cuh"
 
 namespace fusednorm {
 
@@ -15,15 +15,15 @@ FUSEDNORM_DEVICE int warp_in_block() {
 
 // The calling thread's first slot, which is number `position` in its warp's region.
 FUSEDNORM_DEVICE char* first_slot(const KernelParams& p, int position) {
-  return arch::keep_shared(arch::shared_memory() + p.shared.slots_offset +
-                           warp_in_block() * p.tile.stages * p.shared.stage_bytes +
-                           position * kVectorBytes);
+  return arch::opaque_shared(arch::shared_memory() + p.shared.slots_offset +
+                             warp_in_block() * p.tile.buffers * p.shared.buffer_bytes +
+                             position * kVectorBytes);
 }
 
 // The start of shared memory.
 struct BlockScratch {
-  arch::Mailbox mailboxes[2];
-  uint4 readings[kMaxStages];
+  arch::MBarrier mbarriers[2];
+  uint4 readings[kMaxBuffers];
   uint32_t first_reading;
 };
 static_assert(sizeof(BlockScratch) == kBlockScratchBytes);

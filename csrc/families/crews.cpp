@@ -24,14 +24,14 @@ uint32_t step_rows(const Workload& work, uint32_t slices) {
   return std::max(work.unit, slices * work.tile_rows / work.unit * work.unit);
 }
 
-// About `slices` blocks in each group take `rows` of its rows.
-void add_crew(Plan& plan, uint32_t groups, const Workload& work, uint32_t first_row, uint32_t rows,
+// About `slices` blocks in each cohort take `rows` of its rows.
+void add_crew(Plan& plan, uint32_t cohorts, const Workload& work, uint32_t first_row, uint32_t rows,
               uint32_t slices) {
   const uint32_t all = slices * work.tile_rows, step = all < rows ? step_rows(work, slices) : all;
   slices = ceil_div(std::min(step, rows), work.tile_rows);
   plan.crews[first_row > 0] = {plan.blocks, plan.slices,     first_row,
                                rows,        Divisor(slices), Divisor(step)};
-  plan.slices += slices, plan.blocks = groups * plan.slices;
+  plan.slices += slices, plan.blocks = cohorts * plan.slices;
 }
 
 struct Split {
@@ -48,10 +48,11 @@ std::optional<Split> split_for_other_streams(const Problem& problem, const Tile&
   constexpr double kLeastOverheads = 6, kMostRounds = 6;
   // Larger clusters lose half their places to a few blocks.
   if (tile.cluster > 2 || problem.access & kSegmented) return {};
-  const int64_t groups = problem.rows / problem.group_rows;
+  const int64_t cohorts = problem.rows / problem.cohort_rows;
   const int64_t resident = resident_blocks(problem, tile, device);
-  const int64_t early = blocks_beside(device.spare_multiprocessors, problem, tile, device) / groups;
-  if (early == 0 || early >= slices || groups * slices > resident) return {};
+  const int64_t early =
+      blocks_beside(device.spare_multiprocessors, problem, tile, device) / cohorts;
+  if (early == 0 || early >= slices || cohorts * slices > resident) return {};
 
   const double bytes =
       1. * problem.rows * problem.width * size_of(problem.format) * (problem.streams + 1);
@@ -59,14 +60,14 @@ std::optional<Split> split_for_other_streams(const Problem& problem, const Tile&
       bytes / device.multiprocessors / device.bytes_per_cycle / kOverheadCycles;
   const int rounds = std::min(overheads / kLeastOverheads, kMostRounds);
   if (rounds < 2) return {};
-  const int64_t places = resident - early * groups;
+  const int64_t places = resident - early * cohorts;
   const double late = places * (1 - rounds / overheads);  // In early blocks' shares.
   const uint32_t step = step_rows(work, early);
   const uint32_t early_rows =
-      ceil_div(work.rows * (early * groups / (early * groups + late)), step) * step;
+      ceil_div(work.rows * (early * cohorts / (early * cohorts + late)), step) * step;
   if (early_rows == 0 || early_rows >= work.rows) return {};
   return Split{static_cast<uint32_t>(early), early_rows,
-               static_cast<uint32_t>(std::max<int64_t>(1, places * rounds / groups))};
+               static_cast<uint32_t>(std::max<int64_t>(1, places * rounds / cohorts))};
 }
 
 }  // namespace
@@ -76,15 +77,15 @@ int64_t resident_blocks(const Problem& problem, const Tile& tile, const DeviceFa
   return blocks_beside(std::min(device.spare_multiprocessors, 1), problem, tile, device);
 }
 
-uint32_t choose_slices(int64_t groups, int64_t tiles, int64_t resident) {
+uint32_t choose_slices(int64_t cohorts, int64_t tiles, int64_t resident) {
   // A block's start, fold and partial cost about as much as this many tiles.
   constexpr int kOverheadTiles = 4;
   constexpr int kMaxWaves = 8;
   int64_t best = 1, best_cost = INT64_MAX;
-  for (int waves = 1; waves <= (groups > 1 ? kMaxWaves : 1); ++waves) {
-    const int64_t slices = std::clamp<int64_t>(waves * resident / groups, 1, tiles);
+  for (int waves = 1; waves <= (cohorts > 1 ? kMaxWaves : 1); ++waves) {
+    const int64_t slices = std::clamp<int64_t>(waves * resident / cohorts, 1, tiles);
     const int64_t cost =
-        ceil_div(groups * slices, resident) * (ceil_div(tiles, slices) + kOverheadTiles);
+        ceil_div(cohorts * slices, resident) * (ceil_div(tiles, slices) + kOverheadTiles);
     // Another wave must earn its keep: a few idle multiprocessors cost no bandwidth.
     if (cost < best_cost - best_cost / 16) best = slices, best_cost = cost;
   }
@@ -93,17 +94,18 @@ uint32_t choose_slices(int64_t groups, int64_t tiles, int64_t resident) {
 
 void assign_rows(Plan& plan, const Problem& problem, const Workload& work, uint32_t slices,
                  const DeviceFacts& device) {
-  const uint32_t groups = problem.rows / problem.group_rows;
+  const uint32_t cohorts = problem.rows / problem.cohort_rows;
   if (const auto split = split_for_other_streams(problem, plan.tile, work, slices, device)) {
-    add_crew(plan, groups, work, 0, split->early_rows, split->early_slices);
-    add_crew(plan, groups, work, split->early_rows, work.rows - split->early_rows,
+    add_crew(plan, cohorts, work, 0, split->early_rows, split->early_slices);
+    add_crew(plan, cohorts, work, split->early_rows, work.rows - split->early_rows,
              split->late_slices);
   } else {
-    add_crew(plan, groups, work, 0, work.rows, slices);
+    add_crew(plan, cohorts, work, 0, work.rows, slices);
   }
   // Where one block more than planned fits, a launch that overlaps the previous kernel may stack
   // blocks on some multiprocessors and leave others empty. Unused shared memory prevents that.
-  if (device.overlaps_launches && 2 * plan.blocks > resident_blocks(problem, plan.tile, device)) {
+  if (device.has_dependent_launch &&
+      2 * plan.blocks > resident_blocks(problem, plan.tile, device)) {
     const int crowding = device.shared_bytes / (plan.tile.blocks_per_multiprocessor + 1);
     plan.shared.bytes = std::max(plan.shared.bytes, crowding);
   }

@@ -11,46 +11,45 @@
 
 namespace fusednorm {
 
-template <Format kFormat, size_t kIndex, int kVectors = kVariants[kIndex].least_vectors>
-const void* entry_point(int vectors) {
+template <Format kFormat, size_t kIndex, int kVectors>
+const void* kernel_of() {
   constexpr Variant variant = kVariants[kIndex];
-  if constexpr (kVectors < variant.most_vectors) {
-    if (vectors > kVectors) return entry_point<kFormat, kIndex, kVectors + 1>(vectors);
-  }
-  using Row = RowOf<AccessTraits<Pack<kFormat>, variant.access, kVectors>>;
-  using Columns = std::conditional_t<(variant.access & kUnaligned) != 0,
-                                     UnalignedStrip<Pack<kFormat>>, Strip<Pack<kFormat>>>;
+  constexpr Family family = variant.family;
+  constexpr bool kLast = variant.access & kChannelsLast;
+  using A = Traits<kFormat, variant.features, variant.access, kVectors>;
+  using Columns = std::conditional_t<A::kIsUnaligned, UnalignedStrip<A>, Strip<A>>;
   using GroupPack = Pack<kFormat, group_vector_size(kFormat, variant.access)>;
-  if constexpr (variant.family == Family::kRowForward && variant.access == kSmall) {
-    return reinterpret_cast<const void*>(small_forward<Row>);
-  } else if constexpr (variant.family == Family::kRowForward) {
-    return reinterpret_cast<const void*>(row_forward<Row, variant.stages>);
-  } else if constexpr (variant.family == Family::kRowBackward) {
-    return reinterpret_cast<const void*>(row_backward<Row, variant.stages>);
-  } else if constexpr (variant.family == Family::kGroupForward) {
-    return reinterpret_cast<const void*>(
-        group_forward<GroupPack, (variant.access & kChannelsLast) != 0>);
-  } else if constexpr (variant.family == Family::kGroupBackward) {
-    return reinterpret_cast<const void*>(
-        group_backward<GroupPack, (variant.access & kChannelsLast) != 0>);
-  } else if constexpr (variant.family == Family::kColumnForward) {
-    return reinterpret_cast<const void*>(column_forward<Columns, variant.stages>);
+  const auto address = [](auto kernel) { return reinterpret_cast<const void*>(kernel); };
+  if constexpr (family == Family::kRowForward) {
+    return address(row_forward<RowOf<A>>);
+  } else if constexpr (family == Family::kRowBackward) {
+    return address(row_backward<RowOf<A>>);
+  } else if constexpr (family == Family::kColumnForward) {
+    return address(column_forward<Columns>);
+  } else if constexpr (family == Family::kColumnBackward) {
+    return address(column_backward<Columns>);
+  } else if constexpr (family == Family::kGroupForward) {
+    return address(group_forward<GroupPack, kLast>);
   } else {
-    return reinterpret_cast<const void*>(column_backward<Columns, variant.stages>);
+    return address(group_backward<GroupPack, kLast>);
   }
 }
 
-template <Format kFormat, size_t kIndex>
-const void* entry_point_if_compiled([[maybe_unused]] int vectors) {
-  if constexpr (kVariants[kIndex].format_for(kFormat) == kFormat)
-    return entry_point<kFormat, kIndex>(vectors);
+// Returns null if the variant has no such kernel.
+template <Format kFormat, size_t kIndex, int kVectors = 0>
+const void* entry_point([[maybe_unused]] int vectors) {
+  constexpr Variant variant = kVariants[kIndex];
+  if constexpr (variant.is_compiled_for(kFormat) && variant.has_vectors(kVectors)) {
+    if (vectors == kVectors) return kernel_of<kFormat, kIndex, kVectors>();
+  }
+  if constexpr (kVectors < kMostVectors) return entry_point<kFormat, kIndex, kVectors + 1>(vectors);
   return nullptr;
 }
 
 template <Format kFormat, int kUnit, size_t... kTurns>
 constexpr std::array<const void* (*)(int), sizeof...(kTurns)> entry_points(
     std::index_sequence<kTurns...>) {
-  return {entry_point_if_compiled<kFormat, kTurns * kUnits + kUnit>...};
+  return {entry_point<kFormat, kTurns * kUnits + kUnit>...};
 }
 
 template <Format kFormat, int kUnit>

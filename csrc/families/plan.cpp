@@ -1,45 +1,61 @@
+// What the planners share: finding a kernel among the variants, and naming it.
 #include "families/plan.h"
 
 #include <stdexcept>
 
 namespace fusednorm {
+namespace {
 
-bool has_dense_rows(const Operand& operand, const Shape& shape, uint32_t group_rows) {
-  const uint32_t inside[] = {shape.rows, shape.middle.value * shape.inner.value, shape.inner.value,
-                             1};
-  for (int dim = 0; dim < kRowDims; ++dim) {
-    const int64_t groups = inside[dim + 1] / group_rows;
-    if (inside[dim] > inside[dim + 1] &&
-        operand.row_strides[dim] != groups * shape.width * size_of(operand.dtype))
-      return false;
-  }
-  return true;
+// Whether the variant can run the problem, if the planner also allows the `special` access.
+bool serves(const Variant& variant, const Problem& problem, unsigned special = 0) {
+  const unsigned allowed = kNeededAccess | problem.allowed_access | special;
+  return variant.family == problem.family && variant.serves(problem.format) &&
+         !(problem.needed_features & ~variant.features) &&
+         !((problem.needed_access | special) & ~variant.access) && !(variant.access & ~allowed);
 }
 
+template <size_t kCount>
+std::string words_of(unsigned bits, const char* const (&words)[kCount], const char* separator) {
+  std::string text;
+  for (size_t bit = 0; bit < kCount; ++bit) {
+    if (bits >> bit & 1) text.append(separator).append(words[bit]);
+  }
+  return text;
+}
+
+}  // namespace
+
 void cover(Problem& problem) {
-  constexpr unsigned kNeeds = kUnaligned | kStreaming | kRowParameters;
-  const unsigned allowed = kNeeds | (problem.plain_parameters ? kPlainParameters : 0u) |
-                           (problem.one_group ? kOffset : 0u);
   for (const Variant& variant : kVariants) {
-    if (variant.family != problem.family || problem.stages & ~variant.stages) continue;
-    if (problem.access & kNeeds & ~variant.access || variant.access & ~allowed) continue;
-    problem.stages = variant.stages, problem.access = variant.access;
+    if (!serves(variant, problem)) continue;
+    problem.features = variant.features;
+    problem.access = variant.access;
     problem.format = variant.format_for(problem.format);
     return;
   }
   throw std::invalid_argument("fusednorm: no kernel combines these stages");
 }
 
-int variant_with(const Problem& problem, int vectors) {
+std::optional<Kernel> kernel_with(const Problem& problem, int vectors) {
   for (int i = 0; i < kVariantCount; ++i) {
     const Variant& variant = kVariants[i];
-    if (variant.family == problem.family && variant.stages == problem.stages &&
-        variant.access == problem.access && variant.least_vectors <= vectors &&
-        vectors <= variant.most_vectors) {
-      return i;
+    if (variant.family == problem.family && variant.features == problem.features &&
+        variant.access == problem.access && variant.has_vectors(vectors)) {
+      return Kernel{variant.format_for(problem.format), i, vectors};
     }
   }
-  return -1;
+  return {};
+}
+
+std::optional<Kernel> special_kernel(const Problem& problem, Access special, int least_vectors,
+                                     int most_vectors) {
+  for (int i = 0; i < kVariantCount; ++i) {
+    if (!serves(kVariants[i], problem, special)) continue;
+    for (int vectors = least_vectors; vectors <= most_vectors; ++vectors) {
+      if (kVariants[i].has_vectors(vectors)) return Kernel{problem.format, i, vectors};
+    }
+  }
+  return {};
 }
 
 int largest_cluster(const DeviceFacts& device) {
@@ -48,25 +64,27 @@ int largest_cluster(const DeviceFacts& device) {
   return size;
 }
 
-std::string kernel_name(Format format, int index, int vectors) {
-  static const char* const formats[] = {"<mixed", "<fp16", "<bf16"};
-  const Variant& variant = kVariants[index];
-  std::string name = kFamilyNames[static_cast<int>(variant.family)];
-  name += formats[static_cast<int>(format)];
-  const auto list = [&](const auto& names, unsigned bits) {
-    for (size_t bit = 0; bit < std::size(names); ++bit) {
-      if (bits >> bit & 1) name = name + "," + names[bit];
-    }
-  };
-  list(kStageNames, variant.stages), list(kAccessNames, variant.access);
-  return name + (variant.most_vectors ? "," + std::to_string(vectors) : "") + ">";
+std::string feature_words(unsigned features, const char* separator) {
+  return words_of(features, kFeatureWords, separator);
+}
+
+// One word stands for the features of the norm itself, where a kernel has them all.
+std::string Kernel::name() const {
+  static const char* const kFormatWords[] = {"<mixed", "<fp16", "<bf16"};
+  const unsigned features = traits().features;
+  const bool has_any_norm = (features & kAnyNorm) == kAnyNorm;
+  return std::string(kFamilyNames[static_cast<int>(traits().family)]) +
+         kFormatWords[static_cast<int>(format)] + (has_any_norm ? ",any_norm" : "") +
+         feature_words(has_any_norm ? features & ~kAnyNorm : features, ",") +
+         words_of(traits().access, kAccessWords, ",") +
+         (vectors ? "," + std::to_string(vectors) : "") + ">";
 }
 
 std::string describe(const Plan& plan) {
   const Tile& tile = plan.tile;
-  return kernel_name(plan.format, plan.variant, plan.tile.vectors) + ", tile " +
-         std::to_string(tile.vectors) + " vectors x " + std::to_string(tile.threads) +
-         " threads x " + std::to_string(tile.rows) + (plan.along_rows ? " lanes" : " rows") +
+  return plan.kernel.name() + ", tile " + std::to_string(tile.vectors) + " vectors x " +
+         std::to_string(tile.threads) + " threads x " + std::to_string(tile.rows) +
+         (plan.along_rows ? " lanes" : " rows") +
          (tile.cluster > 1 ? ", cluster of " + std::to_string(tile.cluster) : "");
 }
 

@@ -1,91 +1,107 @@
-// summed = residual + dropout(x) * branch_scale, which is stored, and normalised in x's place.
+// The device half of the residual add: summed = residual + dropout(x) * branch_gain * branch_scale.
+// The sum is stored, and is then normalised in x's place.
 #pragma once
 
-#include "stages/drop.cuh"
+#include "access/input.cuh"
+#include "stages/dropout.cuh"
 
 namespace fusednorm {
 
-template <class Row, unsigned kStages>
-struct Add : Hooks<Row> {
-  static constexpr bool kDrops = kStages & kDrop, kTrains = kStages & kBranch;
-  using P = typename Row::Pack;
+// Applies the factors of the branch that are not read from memory: dropout and branch_gain.
+template <class Params, class Row>
+FUSEDNORM_DEVICE auto damped(typename Row::Vector values, const Params& p, const Row& row,
+                             const Coordinate& at) {
+  values = after_dropout(values, p, row, at);
+  const float gain = p.options.branch_gain;
+  if (!Row::has(kBranchGain) || gain == 1.f) return values;
+  return Row::round(values * splat<Row::N>(gain), p.stages.add.gain_rounding);
+}
+
+template <class Row>
+struct AddForward : ForwardHooks<Row> {
+  using ForwardHooks<Row>::p, ForwardHooks<Row>::row;
   using Vector = typename Row::Vector;
 
+  FUSEDNORM_DEVICE AddForward(const ForwardParams& p, const Row& row)
+      : ForwardHooks<Row>(p, row),
+        residual_(row, p.residual),
+        scale_(row, p.branch_scale, kBranchScalePrefetch) {}
+
   template <class Visit>
-  static FUSEDNORM_DEVICE void inputs(const ForwardParams& p, Visit visit) {
-    if (p.residual) visit(p.residual), visit(p.branch_scale);
+  FUSEDNORM_DEVICE void for_each_input(Visit visit) {
+    visit(residual_);
+    visit(scale_);
   }
 
-  using Hooks<Row>::prefetch;
-  static FUSEDNORM_DEVICE void prefetch(const ForwardParams& p, const Row& row) {
-    if (!p.residual || (kDrops && is_one_to_a_row(p.branch_scale))) return;
-    row.prefetch(row.cursor(p.branch_scale), kBranchScalePrefetch);
-  }
-
-  static FUSEDNORM_DEVICE const Operand* prepare(const ForwardParams& p, const Row& row,
-                                                 const Operand* x) {
-    if (!p.residual) return x;
-    const Cursor branch_scale = row.cursor(p.branch_scale), summed = row.cursor(p.summed);
+  FUSEDNORM_DEVICE void replace_x(const Operand*& x) const {
+    if (!p.residual) return;
+    const AddHost& add = p.stages.add;
+    const auto residual = residual_.reader();
+    const auto scale = scale_.reader();
+    const Cursor summed = row.cursor(add.summed);
     row.for_each_vector([&](const Coordinate& at) {
       Vector branch = row.read(*x, at);
-      const Vector residual = row.read(p.residual, at);
-      if constexpr (kDrops) branch = dropped(branch, p, row, at, p.rounding.dropped);
-      if (p.branch_scale) {
-        branch = P::round(branch * read_scale(row, branch_scale, at), p.rounding.branch);
-      }
-      const Bits rounded = row.write(summed, at, residual + branch);
-      if (!is_exact(p)) row.keep(p.summed, at, rounded);
+      const Vector stream = residual(at);
+      branch = damped(branch, p, row, at);
+      if (p.branch_scale) branch = Row::round(branch * scale(at), add.scale_rounding);
+      const Bits rounded = row.write(summed, at, stream + branch);
+      if (!is_exact()) row.keep(add.summed, at, rounded);
     });
     if constexpr (Row::kIsStreaming) arch::sync_warp();
-    return is_exact(p) ? x : &p.summed;
+    if (!is_exact()) x = &add.summed;
   }
 
   // An unrounded sum has no room on chip, so each pass adds again.
-  static FUSEDNORM_DEVICE auto before(const ForwardParams& p, const Row& row) {
-    return [&](const Vector& x, const Coordinate& at) {
-      return is_exact(p) ? x + row.read(p.residual, at) : x;
+  FUSEDNORM_DEVICE auto before() const {
+    return [this](const Vector& x, const Coordinate& at) {
+      return is_exact() ? x + residual_.reader()(at) : x;
     };
   }
 
+ private:
+  FUSEDNORM_DEVICE bool is_exact() const { return Row::has(kExactSum) && p.options.exact_sum; }
+
+  Input<Row> residual_;
+  Input<Row, true> scale_;
+};
+
+template <class Row>
+struct AddBackward : BackwardHooks<Row> {
+  using Vector = typename Row::Vector;
+
   template <class Visit>
-  static FUSEDNORM_DEVICE void inputs(const BackwardParams& p, Visit visit) {
-    visit(p.grad_summed), visit(p.branch_scale);
-    if constexpr (kTrains) visit(p.branch);
+  static FUSEDNORM_DEVICE void for_each_input(const BackwardParams& p, Visit visit) {
+    visit(p.stages.add.grad_summed, kNoPrefetch);
+    visit(p.branch_scale, kNoPrefetch);
+    if constexpr (Row::has(kBranchGradient)) visit(p.stages.add.branch, kNoPrefetch);
   }
 
-  template <class Affine, class Sum>
-  FUSEDNORM_DEVICE Vector through_before(const Site<Row>& s, Vector grad, Affine, Sum sum) const {
-    if (s.p.grad_summed) grad = grad + s.read(s.p.grad_summed);
-    s.write(s.p.grad.residual, grad);
-    if constexpr (kDrops) grad = dropped(grad, s.p, s.row, s.at, DType::kFloat32);
-    if (kTrains && s.p.branch) {
-      const Vector product = grad * s.read(s.p.branch);
-      if (s.p.branch_scale.staged()) {
-        s.write(s.p.grad.branch_scale, product);
+  template <class Affine, class Sums>
+  FUSEDNORM_DEVICE Vector through_before(const BackwardVector<Row>& here, Vector grad, Affine,
+                                         Sums& sums) const {
+    const auto& [p, row, at] = here;
+    const AddHost& add = p.stages.add;
+    if (add.grad_summed) grad = grad + here.read(add.grad_summed);
+    here.write(p.grad.residual, grad);
+    grad = damped(grad, p, row, at);
+    if (Row::has(kBranchGradient) && add.branch) {
+      const Vector of_scale = grad * here.read(add.branch);
+      if (p.branch_scale.is_full_size()) {
+        here.write(p.grad.branch_scale, of_scale);
       } else {
-        sum(kBranchSum, product);
+        sums.add_to_columns(kBranchScaleSum, of_scale);
+        if constexpr (Row::has(kRowScale)) sums.add_to_row(of_scale);
       }
     }
-    return s.p.branch_scale ? grad * read_scale(s.row, s.row.cursor(s.p.branch_scale), s.at) : grad;
+    return p.branch_scale ? grad * row.read_factor(row.cursor(p.branch_scale), at) : grad;
   }
 
   template <class Total>
   static FUSEDNORM_DEVICE void finish(const BackwardParams& p, const Row& row, Total total) {
-    if (!kTrains || !kDrops || !is_one_to_a_row(p.grad.branch_scale)) return;
+    const Operand& out = p.grad.branch_scale;
+    if (!Row::has(kBranchGradient) || !Row::has(kRowScale) || !out.is_one_per_row()) return;
     const float gradient = total();
-    if (row.leads())
-      *arch::as_global(reinterpret_cast<float*>(row.address(p.grad.branch_scale))) = gradient;
-  }
-
- private:
-  static FUSEDNORM_DEVICE bool is_exact(const ForwardParams& p) {
-    return kDrops && p.options.exact_sum;
-  }
-
-  static FUSEDNORM_DEVICE Vector read_scale(const Row& row, const Cursor& from,
-                                            const Coordinate& at) {
-    if (!kDrops || !is_one_to_a_row(from.operand)) return row.read_either(from, at);
-    return splat<Row::N>(load_element(from.operand, from.start, 0));
+    if (row.leads()) *arch::as_global(reinterpret_cast<float*>(row.address(out))) = gradient;
   }
 };
 

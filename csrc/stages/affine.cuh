@@ -1,39 +1,43 @@
-// The weight and bias. Each is passed as a function that reads it, called only if it is present.
+// The device half of the weight and the bias.
 #pragma once
 
-#include "device/pack.cuh"
+#include "device/traits.cuh"
+#include "stages/all.h"
 
 namespace fusednorm {
 
-// weight + weight_offset, or ones.
-template <int N, bool kOffsets = true, class Read>
-FUSEDNORM_DEVICE Values<N> effective_weight(const KernelParams& p, Read weight) {
-  if (!p.weight) return splat<N>(1.f);
-  return kOffsets ? weight() + p.options.weight_offset : weight();
+// Returns weight + weight_offset, or ones if there is no weight. `read()` gives the weight's
+// values.
+template <int N, class Read>
+FUSEDNORM_DEVICE Values<N> effective_weight(const KernelParams& p, Read read) {
+  return p.weight ? read() + p.options.weight_offset : splat<N>(1.f);
 }
 
-template <class P, bool kOffsets = true, class Read>
-FUSEDNORM_DEVICE typename P::Vector apply_weight(typename P::Vector y, const ForwardParams& p,
-                                                 Read weight) {
-  y = P::round(y, p.rounding.normed);
-  if (p.weight)
-    y = P::round(y * effective_weight<P::kSize, kOffsets>(p, weight), p.rounding.weighted);
-  return y;
+// Returns normed * weight + bias. Each parameter converts to whether it is present, and gives its
+// values when it is called with `at`.
+template <class Row, class Weight, class Bias, class At>
+FUSEDNORM_DEVICE auto apply_affine(const typename Row::Vector& normed, const ForwardParams& p,
+                                   const Weight& weight, const Bias& bias, const At& at) {
+  using P = typename Row::Pack;
+  if constexpr (Row::kIsPacked) {
+    static_assert(!Row::has(kBias | kWeightOffset));
+    const Packed<P::kStorage> y{P::pack(normed, P::kStorage)};
+    return weight ? y * weight.packed(at) : y;
+  } else {
+    auto y = Row::round(normed, p.rounding.normed);
+    if (weight) {
+      const auto factor =
+          Row::has(kWeightOffset) ? weight(at) + p.options.weight_offset : weight(at);
+      y = Row::round(y * factor, p.rounding.weighted);
+    }
+    return bias ? y + bias(at) : y;
+  }
 }
 
-template <class P, bool kOffsets = true, class ReadWeight, class ReadBias>
-FUSEDNORM_DEVICE typename P::Vector apply_affine(typename P::Vector y, const ForwardParams& p,
-                                                 ReadWeight weight, ReadBias bias) {
-  y = apply_weight<P, kOffsets>(y, p, weight);
-  if (p.bias) y = y + bias();
-  return y;
-}
-
-// In a 16-bit format the store itself is this rounding.
-template <class P>
-FUSEDNORM_DEVICE typename P::Vector round_result(const typename P::Vector& y,
-                                                 const ForwardParams& p) {
-  return P::kStorage == kMixed ? P::round(y, p.rounding.result) : y;
+// In a 16-bit format the store itself does this rounding.
+template <class Row, class Result>
+FUSEDNORM_DEVICE Result round_result(const Result& y, const ForwardParams& p) {
+  return Row::Pack::kStorage == kMixed ? Row::round(y, p.rounding.result) : y;
 }
 
 }  // namespace fusednorm

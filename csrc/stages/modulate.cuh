@@ -1,68 +1,83 @@
-// y * (scale + scale_offset) + shift, on the affine output.
+// The device half of modulation: y * (scale + scale_offset) + shift, on the affine output.
 #pragma once
 
-#include "stages/stage.cuh"
+#include "access/input.cuh"
+#include "stages/hooks.cuh"
 
 namespace fusednorm {
 
 template <class Row>
-struct Modulate : Hooks<Row> {
+struct ModulateForward : ForwardHooks<Row> {
+  using ForwardHooks<Row>::p;
   using P = typename Row::Pack;
   using Vector = typename Row::Vector;
 
+  FUSEDNORM_DEVICE ModulateForward(const ForwardParams& p, const Row& row)
+      : ForwardHooks<Row>(p, row),
+        scale_(row, p.scale, kScalePrefetch),
+        shift_(row, p.shift, kShiftPrefetch) {}
+
   template <class Visit>
-  static FUSEDNORM_DEVICE void inputs(const ForwardParams& p, Visit visit) {
-    if (p.scale) visit(p.scale), visit(p.shift);
-  }
-
-  using Hooks<Row>::prefetch;
-  static FUSEDNORM_DEVICE void prefetch(const ForwardParams& p, const Row& row) {
+  FUSEDNORM_DEVICE void for_each_input(Visit visit) {
     if (!p.scale) return;
-    row.prefetch(row.cursor(p.scale), kScalePrefetch);
-    row.prefetch(row.cursor(p.shift), kShiftPrefetch);
+    visit(scale_);
+    visit(shift_);
   }
 
-  static FUSEDNORM_DEVICE auto after(const ForwardParams& p, const Row& row) {
-    const Cursor scale = row.cursor(p.scale), shift = row.cursor(p.shift);
-    return [&p, &row, scale, shift](Vector y, const Coordinate& at) {
+  FUSEDNORM_DEVICE auto after() const {
+    return [this, scale = scale_.reader(), shift = shift_.reader()](Vector y,
+                                                                    const Coordinate& at) {
       if (!p.scale) return y;
+      const ModulateHost& host = p.stages.modulate;
       if constexpr (P::kStorage != kMixed && !Row::kIsUnaligned) {
-        // Where every step rounds to the format's dtype, pairs take a fifth of the instructions.
-        if (p.rounding.modulated == P::kStorage && (!p.shift || p.shift.dtype == P::kStorage)) {
-          const auto sum = [](auto a, auto b) { return __hadd2_rn(a, b); };
-          const auto product = [](auto a, auto b) { return __hmul2_rn(a, b); };
-          const Bits offset = P::pack(splat<P::kSize>(p.options.scale_offset), P::kStorage);
-          Bits bits = P::pairwise(product, P::pack(y, P::kStorage),
-                                  P::pairwise(sum, row.read_packed(scale, at), offset));
-          if (p.shift) bits = P::pairwise(sum, bits, row.read_packed(shift, at));
-          return P::unpack(bits, P::kStorage);
-        }
+        if (host.product_rounding == P::kStorage && (!p.shift || p.shift.dtype == P::kStorage))
+          return in_the_format(y, at);
       }
-      const Vector factor =
-          P::round(row.read_either(scale, at) + p.options.scale_offset, p.rounding.factor);
-      y = P::round(P::round(y, p.rounding.affine) * factor, p.rounding.modulated);
-      return p.shift ? y + row.read_either(shift, at) : y;
+      const Vector factor = Row::round(scale(at) + p.options.scale_offset, host.factor_rounding);
+      y = Row::round(Row::round(y, p.rounding.affine) * factor, host.product_rounding);
+      return p.shift ? y + shift(at) : y;
     };
   }
 
-  // In backward this stage takes only a scale with a value for every row.
+ private:
+  // Where every step rounds to the format's dtype, this takes a fifth of the instructions.
+  FUSEDNORM_DEVICE Vector in_the_format(const Vector& y, const Coordinate& at) const {
+    const auto packed = [](const Vector& v) {
+      return Packed<P::kStorage>{P::pack(v, P::kStorage)};
+    };
+    const auto offset = packed(splat<P::kSize>(p.options.scale_offset));
+    auto result = packed(y) * (scale_.packed_reader()(at) + offset);
+    if (p.shift) result = result + shift_.packed_reader()(at);
+    return P::unpack(result.bits, P::kStorage);
+  }
+
+  Input<Row> scale_, shift_;
+};
+
+// Backward, for a scale that has a value for every element.
+template <class Row>
+struct FullScaleBackward : BackwardHooks<Row> {
+  using Vector = typename Row::Vector;
+  using Here = BackwardVector<Row>;
+
   template <class Visit>
-  static FUSEDNORM_DEVICE void inputs(const BackwardParams& p, Visit visit) {
-    visit(p.scale);
+  static FUSEDNORM_DEVICE void for_each_input(const BackwardParams& p, Visit visit) {
+    visit(p.scale, kNoPrefetch);
   }
 
   template <class Affine>
-  FUSEDNORM_DEVICE Vector through_after(const Site<Row>& s, Vector grad, Affine) {
+  FUSEDNORM_DEVICE Vector through_after(const Here& here, Vector grad, Affine) {
+    const BackwardParams& p = here.p;
     grad_out_ = grad;
-    return s.p.scale.staged() ? grad * (s.read(s.p.scale) + s.p.options.scale_offset) : grad;
+    return p.scale.is_full_size() ? grad * (here.read(p.scale) + p.options.scale_offset) : grad;
   }
 
-  template <class Affine, class Sum>
-  FUSEDNORM_DEVICE Vector through_before(const Site<Row>& s, Vector grad, Affine affine,
-                                         Sum) const {
-    if (!s.p.scale.staged()) return grad;
-    s.write(s.p.grad.scale, grad_out_ * affine());
-    s.write(s.p.grad.shift, grad_out_);
+  template <class Affine, class Sums>
+  FUSEDNORM_DEVICE Vector through_before(const Here& here, Vector grad, Affine affine,
+                                         Sums&) const {
+    if (!here.p.scale.is_full_size()) return grad;
+    here.write(here.p.grad.scale, grad_out_ * affine());
+    here.write(here.p.grad.shift, grad_out_);
     return grad;
   }
 
@@ -70,20 +85,20 @@ struct Modulate : Hooks<Row> {
   Vector grad_out_;
 };
 
-// A scale that a group of rows shares is folded into the weight, so it needs no sums of its own,
-// for which there are no registers. Finalize takes its gradient from the weight's sums.
+// Backward, for a scale that a cohort of rows shares. There are no registers for column sums of its
+// own, so it is folded into the gain, and finalize makes its gradient from the weight's sums.
 template <class Row>
-struct SharedModulation : Hooks<Row> {
-  using Vector = typename Row::Vector;
-
-  using Hooks<Row>::prefetch;
-  static FUSEDNORM_DEVICE void prefetch(const BackwardParams& p, const Row& row) {
-    if (p.scale) row.prefetch(row.cursor(p.scale), kGainPrefetch);
+struct SharedScaleBackward : BackwardHooks<Row> {
+  template <class Visit>
+  static FUSEDNORM_DEVICE void for_each_input(const BackwardParams& p, Visit visit) {
+    visit(p.scale, kSharedScalePrefetch);
   }
 
-  static FUSEDNORM_DEVICE Vector gain(const Site<Row>& s, Vector weight) {
-    if (!s.p.scale || s.p.scale.staged()) return weight;
-    return weight * (s.load(s.p.scale) + s.p.options.scale_offset);
+  static FUSEDNORM_DEVICE void scale_gain(const BackwardVector<Row>& here,
+                                          typename Row::Vector& gain) {
+    const BackwardParams& p = here.p;
+    if (p.scale && !p.scale.is_full_size())
+      gain = gain * (here.load(p.scale) + p.options.scale_offset);
   }
 };
 

@@ -1,42 +1,73 @@
-// The stages in the order of the formula, and the loops over those that a kernel has.
+// The device halves of the stages in the order of the formula, and the loops that call their hooks.
+// A kernel has only the stages that its features ask for. The others are replaced by empty hooks.
 #pragma once
 
-#include "stages/activation.cuh"
+#include "stages/activate.cuh"
 #include "stages/add.cuh"
 #include "stages/gate.cuh"
 #include "stages/l2.cuh"
 #include "stages/modulate.cuh"
 #include "stages/pre_bias.cuh"
 #include "stages/quantise.cuh"
-#include "stages/rotary.cuh"
+#include "stages/rotate.cuh"
 
 namespace fusednorm {
 
+// `Hook` is a function that calls one hook of the stage that it is given.
+template <class Stage, class Hook>
+constexpr bool kReplaces =
+    !std::is_same_v<decltype(std::declval<Hook>()(std::declval<Stage&>())), OnlyForRows>;
+
+// A list of stage objects. `void` ends it.
 template <class First, class... Others>
 struct Chain {
   First first;
   Chain<Others...> rest;
 
+  template <class... Arguments>
+  FUSEDNORM_DEVICE explicit Chain(const Arguments&... arguments)
+      : first(arguments...), rest(arguments...) {}
+
   template <class Visit>
   FUSEDNORM_DEVICE void each(Visit visit) {
-    visit(first), rest.each(visit);
+    visit(first);
+    rest.each(visit);
   }
   template <class Visit>
   FUSEDNORM_DEVICE void each_reversed(Visit visit) {
-    rest.each_reversed(visit), visit(first);
+    rest.each_reversed(visit);
+    visit(first);
   }
 
-  // The functions that hook(stage) returns, applied in turn.
+  // Returns one function that applies, in turn, the functions that hook(stage) returns.
   template <class Hook>
   FUSEDNORM_DEVICE auto composed(Hook hook) const {
     const auto head = hook(first);
     const auto tail = rest.composed(hook);
-    return [=](const auto& values, const Coordinate& at) { return tail(head(values, at), at); };
+    return [=](const auto& values, const auto& at) { return tail(head(values, at), at); };
   }
+
+  // Returns hook(stage) for the one stage that has replaced that hook, or else otherwise().
+  template <class Hook, class Otherwise>
+  FUSEDNORM_DEVICE auto replaced_or(Hook hook, Otherwise otherwise) {
+    if constexpr (kReplaces<First, Hook>) {
+      static_assert(!Chain<Others...>::template kIsReplaced<Hook>, "only one stage may have it");
+      return hook(first);
+    } else {
+      return rest.replaced_or(hook, otherwise);
+    }
+  }
+
+  // Whether any stage has replaced the hook, which is one of those that are `OnlyForRows`.
+  template <class Hook>
+  static constexpr bool kIsReplaced =
+      kReplaces<First, Hook> || Chain<Others...>::template kIsReplaced<Hook>;
 };
 
 template <>
 struct Chain<void> {
+  template <class... Arguments>
+  FUSEDNORM_DEVICE explicit Chain(const Arguments&...) {}
   template <class Visit>
   FUSEDNORM_DEVICE void each(Visit) {}
   template <class Visit>
@@ -45,36 +76,93 @@ struct Chain<void> {
   FUSEDNORM_DEVICE auto composed(Hook) const {
     return unchanged();
   }
+  template <class Hook, class Otherwise>
+  FUSEDNORM_DEVICE auto replaced_or(Hook, Otherwise otherwise) {
+    return otherwise();
+  }
+  template <class Hook>
+  static constexpr bool kIsReplaced = false;
 };
 
-template <class Row, unsigned kStages>
-struct Pipeline {
-  template <unsigned kStage, class S, class Otherwise = Hooks<Row>>
-  using If = std::conditional_t<kStage != 0, S, Otherwise>;
+template <class Row, unsigned kFeature, template <class> class Stage>
+using ForwardIf = std::conditional_t<Row::has(kFeature), Stage<Row>, ForwardHooks<Row>>;
 
-  using Stages =
-      Chain<If<kStages & kAdd, Add<Row, kStages>>, If<kStages & kPreBias, PreBias<Row>>,
-            If<kStages & kGate, Gate<Row>>, If<kStages & kL2, L2<Row>>,
-            If<kStages & kModulate, Modulate<Row>>, If<!Row::kIsOffset, SharedModulation<Row>>,
-            If<kStages & kActivate, Activate<Row>>, void>;
-  using End = If<kStages & kRotate, Rotate<Row, (kStages & kHeads) != 0>,
-                 If<kStages & kQuantise, Quantise<Row>, Ends<Row>>>;
+template <class Row>
+using ForwardStages = Chain<ForwardIf<Row, kAdd, AddForward>,            //
+                            ForwardIf<Row, kPreBias, PreBiasForward>,    //
+                            ForwardIf<Row, kGate, GateForward>,          //
+                            ForwardIf<Row, kL2, L2Forward>,              //
+                            ForwardIf<Row, kModulate, ModulateForward>,  //
+                            ForwardIf<Row, kActivate, ActivateForward>,  //
+                            ForwardIf<Row, kRotate, RotateForward>,      //
+                            ForwardIf<Row, kQuantise, QuantiseForward>, void>;
 
-  // The hooks that need no object, through every stage.
-  template <class Params>
-  static FUSEDNORM_DEVICE Moments applied(const Params& p, Moments moments) {
-    Stages().each([&](auto& stage) { moments = stage.applied(p, moments); });
-    return moments;
-  }
-  static FUSEDNORM_DEVICE auto scaled(const ForwardParams& p, typename Row::Vector normed) {
-    Stages().each([&](auto& stage) { normed = stage.scaled(p, normed); });
-    return normed;
-  }
-  static FUSEDNORM_DEVICE float2 through_moments(const BackwardParams& p, Moments saved,
-                                                 float2 means) {
-    Stages().each([&](auto& stage) { means = stage.through_moments(p, saved, means); });
-    return means;
-  }
-};
+template <class Row, bool kIsPresent, template <class> class Stage>
+using BackwardIf = std::conditional_t<kIsPresent, Stage<Row>, BackwardHooks<Row>>;
+
+template <class Row>
+using BackwardStages = Chain<BackwardIf<Row, Row::has(kAdd), AddBackward>,
+                             BackwardIf<Row, Row::has(kPreBias), PreBiasBackward>,
+                             BackwardIf<Row, Row::has(kGate), GateBackward>,
+                             BackwardIf<Row, Row::has(kL2), L2Backward>,
+                             BackwardIf<Row, Row::has(kFullScale), FullScaleBackward>,
+                             BackwardIf<Row, Row::kMayHaveCohorts, SharedScaleBackward>,
+                             BackwardIf<Row, Row::has(kActivate), ActivateBackward>,
+                             BackwardIf<Row, Row::has(kRotate), RotateBackward>, void>;
+
+// The hooks that pass one value through every stage.
+
+template <class Stages>
+FUSEDNORM_DEVICE Moments applied_moments(Stages& stages, Moments moments) {
+  stages.each([&](auto& stage) { moments = stage.applied(moments); });
+  return moments;
+}
+
+template <class Stages, class Vector>
+FUSEDNORM_DEVICE Vector scaled(Stages& stages, Vector normed) {
+  stages.each([&](auto& stage) { normed = stage.scaled(normed); });
+  return normed;
+}
+
+template <class Row>
+FUSEDNORM_DEVICE Moments applied_moments(const BackwardParams& p, Moments moments) {
+  BackwardStages<Row>().each([&](auto& stage) { moments = stage.applied(p, moments); });
+  return moments;
+}
+
+template <class Row>
+FUSEDNORM_DEVICE float2 through_moments(const BackwardParams& p, Moments saved, float2 means) {
+  BackwardStages<Row>().each([&](auto& stage) { means = stage.through_moments(p, saved, means); });
+  return means;
+}
+
+// A family that does not call the hooks that are `OnlyForRows` calls one of these instead. They do
+// nothing, and compile only if none of the kernel's stages has replaced such a hook.
+
+template <class... Results>
+FUSEDNORM_DEVICE void must_be_defaults(Results...) {
+  static_assert((std::is_same_v<Results, OnlyForRows> && ...), "only row kernels call this hook");
+}
+
+template <class Row>
+FUSEDNORM_DEVICE void refuse_row_hooks(const ForwardParams& p, const Row& row) {
+  const Operand* x = &p.x;
+  const auto unused = unchanged();
+  ForwardStages<Row>(p, row).each([&](auto& stage) {
+    must_be_defaults(stage.for_each_input(unused), stage.replace_x(x), stage.mix(unused, unused),
+                     stage.store(unused, unused));
+  });
+}
+
+template <class Row>
+FUSEDNORM_DEVICE void refuse_row_hooks(const BackwardParams& p, const Row& row) {
+  typename Row::Vector gain;
+  const auto unused = unchanged();
+  BackwardStages<Row>().each([&](auto& stage) {
+    must_be_defaults(stage.for_each_input(p, unused), stage.prefetch(p, row, 0),
+                     stage.scale_gain({p, row, {}}, gain), stage.through_mix(p, row, unused),
+                     stage.finish(p, row, unused));
+  });
+}
 
 }  // namespace fusednorm

@@ -1,15 +1,16 @@
-// FP8 output: y * (1 / scale), saturated. The scale is given, or else is what takes the largest
-// magnitude of a row or a group to the format's largest number.
+// The device half of FP8 output: y * (1 / scale), saturated. The scale is given, or else it is what
+// takes the largest magnitude of a row, or of a span of its columns, to the format's largest
+// number.
 #pragma once
 
 #include <cuda_fp8.h>
 
 #include "device/reduce.cuh"
-#include "stages/stage.cuh"
+#include "stages/hooks.cuh"
 
 namespace fusednorm {
 
-// Passes over a NaN, which then spoils only its own element.
+// This passes over a NaN, which then spoils only its own element.
 template <int N>
 FUSEDNORM_DEVICE float largest_magnitude(const Values<N>& values, float largest = 0.f) {
 #pragma unroll
@@ -17,9 +18,9 @@ FUSEDNORM_DEVICE float largest_magnitude(const Values<N>& values, float largest 
   return largest;
 }
 
-FUSEDNORM_DEVICE float scale_for(float largest, const Quantisation& q) {
+FUSEDNORM_DEVICE float scale_for(float largest, const QuantiseHost& q) {
   const float scale =
-      fmaxf(arch::exact_product(largest, q.e5m2 ? 1.f / 57344.f : 1.f / 448.f), kLeastScale);
+      fmaxf(arch::exact_product(largest, q.output.e5m2 ? 1.f / 57344.f : 1.f / 448.f), kLeastScale);
   return bit_cast<float>((bit_cast<uint32_t>(scale) + q.rounded_up) & ~q.rounded_up);
 }
 
@@ -51,61 +52,96 @@ FUSEDNORM_DEVICE void store_fp8(char* row, const Coordinate& at, const Values<N>
   }
 }
 
+// The scale that the caller gave, if any, with the steps of an `Input`.
+struct GivenScale {
+  const ForwardParams& p;
+  float value = 1.f;
+
+  FUSEDNORM_DEVICE void locate() const {
+    arch::have_ready(p.stages.quantise.output.values, p.fp8_scale.data, p.stages.quantise.scaling);
+  }
+  FUSEDNORM_DEVICE void fetch() {
+    if (p.fp8_scale) value = *arch::as_global(reinterpret_cast<const float*>(p.fp8_scale.data));
+  }
+  FUSEDNORM_DEVICE void prefetch() const {}
+  FUSEDNORM_DEVICE void settle() const {}
+};
+
+// The values are first rounded to x's dtype, as the unfused norm's are.
 template <class Row>
-struct Quantise : Ends<Row> {
-  // The values are first rounded to x's dtype, as the unfused norm's are.
-  template <class Output>
-  static FUSEDNORM_DEVICE void store(const ForwardParams& p, const Row& row, Moments,
-                                     RowReducer& reducer, Output output) {
-    using P = typename Row::Pack;
+struct QuantiseForward : ForwardHooks<Row> {
+  using ForwardHooks<Row>::p, ForwardHooks<Row>::row;
+  using P = typename Row::Pack;
+  using Vector = typename Row::Vector;
+  static constexpr int N = P::kSize;
+
+  FUSEDNORM_DEVICE QuantiseForward(const ForwardParams& p, const Row& row)
+      : ForwardHooks<Row>(p, row), given_{p} {}
+
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_input(Visit visit) {
+    visit(given_);
+  }
+
+  template <class Values>
+  FUSEDNORM_DEVICE void store(RowReducer& reducer, Values values) const {
+    const QuantiseHost& q = p.stages.quantise;
     const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
-    constexpr int N = P::kSize;
-    const Quantisation& q = p.quantisation;
-    const DType dtype = p.x.dtype;
-    char* values =
-        arch::keep_global(q.values + uint64_t{index} * static_cast<unsigned>(p.shape.width));
-    const auto store = [&](const Coordinate& at, const Values<N>& y, float inverse) {
-      store_fp8<Row::kIsUnaligned>(values, at, y * splat<N>(inverse), q.e5m2);
+    char* out = arch::opaque_global(q.output.values +
+                                    uint64_t{index} * static_cast<unsigned>(p.shape.width));
+    const auto write = [&](const Coordinate& at, const Vector& y, float inverse_scale) {
+      store_fp8<Row::kIsUnaligned>(out, at, y * splat<N>(inverse_scale), q.output.e5m2);
     };
-    const auto rounded = [&](const Coordinate& at) {
-      return P::round(output(at), P::resolve(dtype));
-    };
+    float* scales = q.output.scales + uint64_t{index} * q.output.row_stride;
+    if (q.scaling == Scaling::kPerRow) return store_with_row_scale(reducer, values, write, scales);
+    store_in_one_pass(values, write, scales);
+  }
 
-    if (q.scaling == Scaling::kPerRow) {
-      float largest = 0.f;
-      row.for_each_vector([&](const Coordinate& at) {
-        const Values<N> y = output(at);
-        row.keep(p.x, at, P::pack(y, dtype));
-        largest = largest_magnitude(row.mask(y, at), largest);
-      });
-      largest = P::round(splat<N>(largest), P::resolve(dtype))[0];  // Rounding keeps the order.
-      const float scale = scale_for(reducer.largest(largest), q);
-      if (row.leads()) *arch::as_global(q.scales + index) = scale;
-      const float inverse = 1.f / scale;
-      row.for_each_vector([&](const Coordinate& at) {
-        store(at, Row::kIsStreaming ? rounded(at) : row.read(p.x, at), inverse);
-      });
-      return;
-    }
+ private:
+  FUSEDNORM_DEVICE Vector rounded(const Vector& y) const {
+    return P::round(y, P::resolve(p.x.dtype));
+  }
 
-    // The planner gives a row at least this many threads, so a group lies in adjacent lanes.
-    constexpr int kGroupLanes = kScaleGroup / N;
-    const bool grouped = q.scaling == Scaling::kPerGroup;
-    float* scales = q.scales + uint64_t{index} * q.row_stride;
-    float inverse = grouped ? 0.f : 1.f / *arch::as_global(q.scales);
+  // The values wait in x's place while the row's largest is found.
+  template <class Values, class Write>
+  FUSEDNORM_DEVICE void store_with_row_scale(RowReducer& reducer, Values values, Write write,
+                                             float* scale_out) const {
+    float largest = 0.f;
+    row.for_each_vector([&](const Coordinate& at) {
+      const Vector y = values(at);
+      row.keep(p.x, at, P::pack(y, p.x.dtype));
+      largest = largest_magnitude(row.mask(y, at), largest);
+    });
+    largest = rounded(splat<N>(largest))[0];  // Rounding keeps the order, so it can come last.
+    const float scale = scale_for(reducer.largest(largest), p.stages.quantise);
+    if (row.leads()) *arch::as_global(scale_out) = scale;
+    const float inverse = 1.f / scale;
+    row.for_each_vector([&](const Coordinate& at) {
+      write(at, Row::kIsStreaming ? rounded(values(at)) : row.read(p.x, at), inverse);
+    });
+  }
+
+  // The scale is given, or each span has one. The planner then puts a span in adjacent lanes.
+  template <class Values, class Write>
+  FUSEDNORM_DEVICE void store_in_one_pass(Values values, Write write, float* scales) const {
+    constexpr int kSpanLanes = kScaleSpan / N;
+    const QuantiseHost& q = p.stages.quantise;
+    float inverse = 1.f / given_.value;
     row.for_each_vector_together([&](const Coordinate& at) {
-      const Values<N> y = at.remaining > 0 ? rounded(at) : splat<N>(0.f);
-      if (grouped) {
-        const float scale = scale_for(reduce_lanes(largest_magnitude(y), kGroupLanes, Larger{}), q);
-        if (at.remaining > 0 && threadIdx.x % kGroupLanes == 0) {
-          const uint64_t group = static_cast<unsigned>(at.column) / kScaleGroup;
-          *arch::as_global(scales + group * q.group_stride) = scale;
+      const Vector y = at.remaining > 0 ? rounded(values(at)) : splat<N>(0.f);
+      if (q.scaling == Scaling::kPerSpan) {
+        const float scale = scale_for(reduce_lanes(largest_magnitude(y), kSpanLanes, Larger{}), q);
+        if (at.remaining > 0 && threadIdx.x % kSpanLanes == 0) {
+          const uint64_t span = static_cast<unsigned>(at.column) / kScaleSpan;
+          *arch::as_global(scales + span * q.output.span_stride) = scale;
         }
         inverse = 1.f / scale;
       }
-      if (at.remaining > 0) store(at, y, inverse);
+      if (at.remaining > 0) write(at, y, inverse);
     });
   }
+
+  GivenScale given_;
 };
 
 }  // namespace fusednorm

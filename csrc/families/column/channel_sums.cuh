@@ -9,14 +9,16 @@
 namespace fusednorm {
 
 // Each thread has sums of its own in shared memory: a bank of (kGradSum, kNormedSum), and one of
-// (kBranchSum, 0) if there is a pre_bias. A table of the weights follows them.
-template <class Strip, unsigned kStages>
+// (kPreBiasSum, 0) if there is a pre_bias. A table of the weights follows them.
+template <class Strip>
 class ChannelSums {
  public:
   FUSEDNORM_DEVICE explicit ChannelSums(const BackwardParams& p)
-      : p_(p), range_(p), sums_(arch::keep_shared(arch::shared_memory() + p.shared.sums_offset)) {}
+      : p_(p),
+        range_(p),
+        sums_(arch::opaque_shared(arch::shared_memory() + p.shared.sums_offset)) {}
 
-  FUSEDNORM_DEVICE bool gathers_branch() const { return kStages & kPreBias && p_.pre_bias; }
+  FUSEDNORM_DEVICE bool gathers_pre_bias() const { return Strip::has(kPreBias) && p_.pre_bias; }
 
   FUSEDNORM_DEVICE void start() const {
     for (int i = threadIdx.y; i < entries(); i += blockDim.y) own(0, range_.first + i) = {0.f, 0.f};
@@ -36,8 +38,8 @@ class ChannelSums {
   FUSEDNORM_DEVICE void add(const Strip& strip, ColumnSum which, Term term) const {
     strip.for_each_channel([&](const Coordinate& at) {
       const float2 value = term(at);
-      if (which == kBranchSum && !gathers_branch()) return;
-      float2& sum = own(which == kBranchSum, at.column);
+      if (which == kPreBiasSum && !gathers_pre_bias()) return;
+      float2& sum = own(which == kPreBiasSum, at.column);
       sum = sum + value;
     });
   }
@@ -55,13 +57,13 @@ class ChannelSums {
       };
       const float2 first = total(0);
       store(kGradSum, first.x), store(kNormedSum, first.y);
-      if (gathers_branch()) store(kBranchSum, total(1).x);
+      if (gathers_pre_bias()) store(kPreBiasSum, total(1).x);
     }
   }
 
  private:
   FUSEDNORM_DEVICE int bank_entries() const { return p_.tile.vectors * blockDim.y; }
-  FUSEDNORM_DEVICE int entries() const { return bank_entries() * (1 + gathers_branch()); }
+  FUSEDNORM_DEVICE int entries() const { return bank_entries() * (1 + gathers_pre_bias()); }
   FUSEDNORM_DEVICE float2& own(int bank, int channel) const {
     const int entry = bank * bank_entries() + channel - range_.first;
     return reinterpret_cast<float2*>(sums_)[entry * blockDim.x + threadIdx.x];

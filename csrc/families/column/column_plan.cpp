@@ -20,8 +20,8 @@ Tile preferred_tile(const Problem& problem, bool forward, int cluster) {
   const bool unaligned = problem.access & kUnaligned;
   const int width = ceil_div(problem.width, cluster);
   // Where instructions set the time, small blocks wait for each other less.
-  const bool is_heavy =
-      width <= 256 && (problem.stages & kImageStages || (forward && problem.is_starved));
+  const bool is_heavy = width <= 256 && (problem.features & kImageStages ||
+                                         (forward && problem.card->prefers_small_column_blocks));
   const int least =
       forward || unaligned || is_heavy || width <= 64 ? vector_size(problem.format) : 32;
   const int each = unaligned || is_heavy || (forward && width > 768) ? 8 : 6;
@@ -38,8 +38,8 @@ Tile preferred_tile(const Problem& problem, bool forward, int cluster) {
     lanes = std::max(4, (forward ? 2 : 1) * kLeastBlock / threads);
   }
   lanes = std::min(lanes, kWarpSize);
-  const int vectors = ceil_div(width, threads), stages = forward || unaligned ? 1 : 2;
-  return {vectors, threads, lanes, cluster, stages, std::max(kThreads / (threads * lanes), 1)};
+  const int vectors = ceil_div(width, threads), buffers = forward || unaligned ? 1 : 2;
+  return {vectors, threads, lanes, cluster, buffers, std::max(kThreads / (threads * lanes), 1)};
 }
 
 }  // namespace
@@ -47,8 +47,8 @@ Tile preferred_tile(const Problem& problem, bool forward, int cluster) {
 std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
                                  const std::optional<Tile>& forced) {
   const bool forward = problem.family == Family::kColumnForward;
-  if (problem.access & ~kUnaligned) return {};
-  const int banks = problem.stages & kPreBias ? 2 : 1;  // Of ChannelSums.
+  if (problem.needed_access & ~kUnaligned) return {};
+  const int banks = problem.needed_features & kPreBias ? 2 : 1;  // Of ChannelSums.
   cover(problem);
   const int cluster = preferred_cluster(problem, forward, largest_cluster(device));
   Tile tile = forced.value_or(preferred_tile(problem, forward, cluster));
@@ -59,22 +59,25 @@ std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
   }
   if (tile.vectors > device.shared_bytes / kWarpBytes) return {};
   // Gives up depth and then lanes, until the tile fits.
-  for (; tile.threads * tile.rows >= kWarpSize; tile.stages > 1 ? --tile.stages : tile.rows /= 2) {
-    Plan plan{problem.format, variant_with(problem, 0), tile};
+  for (; tile.threads * tile.rows >= kWarpSize;
+       tile.buffers > 1 ? --tile.buffers : tile.rows /= 2) {
+    Plan plan{kernel_with(problem, 0).value(), tile};
     const int warps = tile.threads * tile.rows / kWarpSize,
               rows = tile.rows * vector_size(problem.format);
     SharedLayout& shared = plan.shared;
     plan.along_rows = true, plan.stream_bytes = tile.vectors * kWarpBytes;
-    shared.extra_offset = round_up(kBlockScratchBytes + (1 + warps) * rows * kPair, 128);
-    shared.mail_offset = shared.extra_offset + round_up(rows * kPair, 128);
-    shared.slots_offset = shared.mail_offset +
-                          (tile.cluster > 1 ? round_up(2 * tile.cluster * rows * kPair, 128) : 0);
-    shared.stage_bytes = problem.streams * plan.stream_bytes;
+    shared.extra_offset = round_up(kBlockScratchBytes + (1 + warps) * rows * kPairBytes, 128);
+    shared.cluster_sums_offset = shared.extra_offset + round_up(rows * kPairBytes, 128);
+    shared.slots_offset =
+        shared.cluster_sums_offset +
+        (tile.cluster > 1 ? round_up(2 * tile.cluster * rows * kPairBytes, 128) : 0);
+    shared.buffer_bytes = problem.streams * plan.stream_bytes;
     shared.bytes = shared.sums_offset =
-        shared.slots_offset + warps * tile.stages * shared.stage_bytes;
+        shared.slots_offset + warps * tile.buffers * shared.buffer_bytes;
 
     if (!forward)
-      shared.bytes += tile.vectors * tile.threads * (banks * tile.rows * kPair + sizeof(float));
+      shared.bytes +=
+          tile.vectors * tile.threads * (banks * tile.rows * kPairBytes + sizeof(float));
     if (shared.bytes > device.shared_bytes) continue;
     const uint32_t tiles = ceil_div(problem.rows, rows);
     if (forward) return plan.blocks = tiles, plan;

@@ -1,5 +1,6 @@
 // Turns the blocks' partial column sums into gradients, adding them in a fixed order.
 #include "device/pack.cuh"
+#include "families/finalize/finalize.h"
 
 namespace fusednorm {
 namespace {
@@ -17,7 +18,7 @@ struct Share {
 FUSEDNORM_DEVICE Values<N> factor_of(const FinalizeParams& p, const FinalizeJob::Term& term,
                                      uint32_t block, int column) {
   const char* row =
-      term.factor.row(p.shape.locate(p.partials.slices.quotient(block) * p.partials.group_rows));
+      term.factor.row(p.shape.locate(p.partials.slices.quotient(block) * p.partials.cohort_rows));
   return tabulate<N>([&](int i) {
     if (column + i >= p.shape.width) return 0.f;
     return load_element(term.factor, row, column + i) + term.offset;
@@ -73,21 +74,21 @@ FUSEDNORM_KERNEL(kFinalizeThreads, 1) finalize(FUSEDNORM_PARAMS(FinalizeParams) 
   const FinalizeJob& job = p.jobs[blockIdx.y];
   const uint32_t kept = job.column_blocks.quotient(blockIdx.x);
   if (kept >= job.kept) return arch::wait_for_previous_kernel();
-  const int lanes = arch::keep(job.lanes), lane_bits = __ffs(lanes) - 1;
+  const int lanes = arch::opaque(job.lanes), lane_bits = __ffs(lanes) - 1;
   const int first_column = (blockIdx.x - kept * job.column_blocks.value) * lanes * N;
-  const int thread = arch::keep(threadIdx.x);
+  const int thread = arch::opaque(threadIdx.x);
   const Share share{kept, static_cast<uint32_t>(thread >> lane_bits),
                     unsigned{kFinalizeThreads} >> lane_bits,
                     first_column + (thread & (lanes - 1)) * N};
-  const uint32_t group = p.partials.slices.quotient(kept * job.inner.value);
+  const uint32_t cohort = p.partials.slices.quotient(kept * job.inner.value);
   // At the end each thread stores one column, or several that are this far apart.
   const int64_t out_step = kFinalizeThreads * job.out.column_stride;
-  char* out = job.out.row(p.shape.locate(group * p.partials.group_rows)) +
+  char* out = job.out.row(p.shape.locate(cohort * p.partials.cohort_rows)) +
               (first_column + thread) * job.out.column_stride;
   const int columns =
       p.shape.width - first_column < lanes * N ? p.shape.width - first_column : lanes * N;
-  const auto dtype = static_cast<DType>(arch::keep(static_cast<int>(job.out.dtype)));
-  float* shares = reinterpret_cast<float*>(arch::keep_shared(arch::shared_memory()));
+  const auto dtype = static_cast<DType>(arch::opaque(static_cast<int>(job.out.dtype)));
+  float* shares = reinterpret_cast<float*>(arch::opaque_shared(arch::shared_memory()));
   const bool two_terms = job.terms[1].sums;
   arch::have_ready(out);
 

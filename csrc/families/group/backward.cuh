@@ -2,9 +2,9 @@
 // gradient: those of g * n, of g and of n.
 #pragma once
 
+#include "device/activations.cuh"
 #include "device/moments.cuh"
 #include "families/group/schedule.cuh"
-#include "stages/activation.cuh"
 
 namespace fusednorm {
 
@@ -65,11 +65,14 @@ FUSEDNORM_DEVICE void reduce_gradient(const GroupParams& p, const Tile& tile) {
       [&](int k) { return float4{sums[k].x, sums[k].y, normed[k].x, 0.f}; });
 }
 
-// Leaves the group's means, and each channel's sums for finalize: the third is pre_bias's gradient.
+// Leaves the group's means, and each channel's sums for finalize.
 FUSEDNORM_DEVICE void merge_gradient(const GroupParams& p, const Team& team) {
   const uint32_t lane = team.thread & (p.merge_lanes - 1), lane_bits = __ffs(p.merge_lanes) - 1;
   const auto sum = [&](ColumnSum which, uint32_t channel) -> float& {
     return arch::as_global(p.sums.of_block(which, team.sample))[channel];
+  };
+  const auto normed_sum = [&](uint32_t channel) -> float& {
+    return arch::as_global(p.normed_sums)[int64_t{team.sample} * p.channels + channel];
   };
   const auto for_each_channel = [&](auto visit) {
 #pragma unroll 1
@@ -91,11 +94,12 @@ FUSEDNORM_DEVICE void merge_gradient(const GroupParams& p, const Team& team) {
     sums = reduce_lanes(sums, p.merge_lanes, Sum{}),
     normed = reduce_lanes(normed, p.merge_lanes, Sum{});
     if (!exists || lane > 0) return;
-    sum(kGradSum, channel) = sums.x, sum(kNormedSum, channel) = sums.y,
-                  sum(kBranchSum, channel) = normed.x;
+    sum(kGradSum, channel) = sums.x;
+    sum(kNormedSum, channel) = sums.y;
+    normed_sum(channel) = normed.x;
     // Finalize reads whole vectors, padding included.
     for (int c = p.channels; channel + 1 == p.channels && c < p.sums.pitch; ++c) {
-      sum(kGradSum, c) = sum(kNormedSum, c) = sum(kBranchSum, c) = 0.f;
+      sum(kGradSum, c) = sum(kNormedSum, c) = sum(kPreBiasSum, c) = 0.f;
     }
     of_grad += double{gain} * sums.x, of_product += double{gain} * sums.y;
   });
@@ -109,9 +113,9 @@ FUSEDNORM_DEVICE void merge_gradient(const GroupParams& p, const Team& team) {
   for_each_channel([&](uint32_t channel, bool exists) {
     if (!exists || lane > 0) return;
     const double gain = ChannelAffine(p, team.sample, channel, true).gain;
-    const double total = gain * sum(kGradSum, channel) - of_grad * p.positions -
-                         of_product * sum(kBranchSum, channel);
-    sum(kBranchSum, channel) = total * arch::as_global(p.stats)[2 * team.group + 1];
+    const double total =
+        gain * sum(kGradSum, channel) - of_grad * p.positions - of_product * normed_sum(channel);
+    sum(kPreBiasSum, channel) = total * arch::as_global(p.stats)[2 * team.group + 1];
   });
 }
 

@@ -1,9 +1,9 @@
 // act((n(x + pre_bias) * weight + bias) * (scale + scale_offset) + shift), over groups.
 #pragma once
 
+#include "device/activations.cuh"
 #include "device/moments.cuh"
 #include "families/group/schedule.cuh"
-#include "stages/activation.cuh"
 
 namespace fusednorm {
 
@@ -104,8 +104,10 @@ FUSEDNORM_DEVICE void apply_moments(const GroupParams& p, const Tile& tile, Wait
   tile.template for_each_vector<1>([&](int v) {
     Values<N> y = affine(v);
     if (modulates_apart) {
-      const auto factor = P::round(tile.values_of(p.scale) + p.options.scale_offset, r.factor);
-      y = P::round(P::round(y, r.affine) * factor, r.modulated) + tile.values_of(p.shift);
+      const auto factor =
+          P::round(tile.values_of(p.scale) + p.options.scale_offset, p.modulate.factor_rounding);
+      y = P::round(P::round(y, r.affine) * factor, p.modulate.product_rounding) +
+          tile.values_of(p.shift);
     }
     finish(v, y, p.options);
   });

@@ -7,6 +7,8 @@
 #pragma once
 
 #include "families/plan.h"
+#include "stages/modulate.h"
+#include "stages/pre_bias.h"
 
 namespace fusednorm {
 
@@ -23,10 +25,11 @@ constexpr int kGroupCoefficientBytes = 32;
 
 // Full-size operands are dense and of one layout. The others have a stride for the sample in their
 // innermost row dimension. In backward, `out` is the input's gradient.
-struct GroupParams {
+struct GroupParams : PerOperand<Operand> {
   Options options;
   Rounding rounding;
-  Operand x, grad_out, out, weight, bias, pre_bias, scale, shift;
+  ModulateHost modulate;
+  Operand grad_out, out;
   bool channels_last = false;
   uint32_t samples = 0, channels = 0, positions = 0;
   Divisor group_channels;
@@ -49,13 +52,15 @@ struct GroupParams {
   uint32_t* counters = nullptr;  // [unit]: its first visits, and then its merges, that are done.
   float* partials = nullptr;     // [sample][channel][segment]: two floats, or in backward four.
   float* means = nullptr;  // Backward, [sample][group]: as Moments::input_gradient takes them.
-  Partials sums;           // Backward, [sample][channel]: for finalize.
+  float* normed_sums = nullptr;  // Backward, [sample][channel]: the sums of n, for pre_bias.
+  Partials sums;                 // Backward, [sample][channel]: for finalize.
 };
 
 struct ClearParams {
   uint32_t* words;
   uint32_t count;
 };
+const void* clear_kernel();
 
 // Completes `p` but for its scratch memory. What decides a bit depends on one sample alone.
 Plan plan_groups(GroupParams& p, const DeviceFacts& device);

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "families/finalize/finalize.h"
 #include "families/group/group.h"
 
 namespace fusednorm {
@@ -84,11 +85,11 @@ void schedule(GroupParams& p, int threads, int64_t tile_elements, const DeviceFa
 
 // Returns the size.
 int lay_out_shared_memory(GroupParams& p, int threads, int count, int tile_channels) {
-  const int sums = (1 + threads / kWarpSize) * tile_channels * kPair;
+  const int sums = (1 + threads / kWarpSize) * tile_channels * kPairBytes;
   p.coefficients_offset = round_up(kBlockScratchBytes + sums, kVectorBytes);
   p.slots_offset = round_up(p.coefficients_offset + tile_channels * kGroupCoefficientBytes, 128);
   const int stream_bytes = threads * p.vectors * group_slot_bytes(count);
-  p.x.slot = 0, p.grad_out.slot = stream_bytes;
+  p.x.shared_offset = 0, p.grad_out.shared_offset = stream_bytes;
   return p.slots_offset + (p.grad_out ? 2 : 1) * stream_bytes;
 }
 
@@ -98,8 +99,8 @@ Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
   const DType own = p.x.dtype;
   const auto is_own = [&](const Operand& operand) { return !operand || operand.dtype == own; };
   const auto converts = [&](DType dtype) { return dtype == own || dtype == DType::kFloat32; };
-  const bool uniform = is_own(p.grad_out) && is_own(p.out) && converts(p.rounding.factor) &&
-                       converts(p.rounding.result);
+  const bool uniform = is_own(p.grad_out) && is_own(p.out) &&
+                       converts(p.modulate.factor_rounding) && converts(p.rounding.result);
   Problem problem{p.grad_out ? Family::kGroupBackward : Family::kGroupForward,
                   uniform ? own : kMixed};
   problem.access = p.channels_last ? kChannelsLast : 0u;
@@ -128,8 +129,7 @@ Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
   p.unit_tiles = Divisor(unit_tiles), p.tiles = tiles;
   schedule(p, threads, threads * p.vectors * count, device);
 
-  const int variant = variant_with(problem, 0);
-  Plan plan{kVariants[variant].format_for(problem.format), variant, tile};
+  Plan plan{kernel_with(problem, 0).value(), tile};
   plan.blocks = 2 * p.tiles + p.lead;
   plan.shared.bytes = lay_out_shared_memory(p, threads, count, tile_channels);
   return plan;
@@ -147,7 +147,9 @@ int64_t place_scratch(GroupParams& p, float* start) {
   if (!p.grad_out) return used;
   p.means = take(2 * channels / p.group_channels.value);
   p.sums.pitch = round_up(p.channels, kFinalizeColumns);
-  for (float*& sum : p.sums.sums) sum = take(samples * p.sums.pitch);
+  for (const ColumnSum which : {kNormedSum, kGradSum, kPreBiasSum})
+    p.sums.sums[which] = take(samples * p.sums.pitch);
+  p.normed_sums = take(channels);
   return used;
 }
 

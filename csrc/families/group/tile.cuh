@@ -156,7 +156,7 @@ class GroupTile {
   static constexpr int kSlotBytes = group_slot_bytes(N);
 
   FUSEDNORM_DEVICE char* slot(const Operand& operand, int v) const {
-    return slots_ + operand.slot + v * threads_in_block() * kSlotBytes;
+    return slots_ + operand.shared_offset + v * threads_in_block() * kSlotBytes;
   }
 
   template <bool kLast>
@@ -180,6 +180,12 @@ class GroupTile {
   int64_t start_, step_;
 };
 
+// ReLU and the identity are both leaky ReLUs, so one loop serves all three.
+FUSEDNORM_DEVICE float slope_below_zero(const Options& options) {
+  if (options.out_activation == Activation::kLeakyRelu) return options.negative_slope;
+  return options.out_activation == Activation::kRelu ? 0.f : 1.f;
+}
+
 // Runs work(options) with an activation that the compiler knows, if it is one that image models
 // use. The others take a loop that is not unrolled, which keeps the kernels small.
 template <class Work>
@@ -192,9 +198,7 @@ FUSEDNORM_DEVICE bool with_common_activation(const Options& options, Work work) 
   const Activation kind = options.out_activation;
   if (kind == Activation::kSilu) return run(Activation::kSilu, 0.f);
   if (kind == Activation::kGelu || kind == Activation::kGeluTanh) return false;
-  const float slope =
-      kind == Activation::kLeakyRelu ? options.negative_slope : kind == Activation::kNone;
-  return run(Activation::kLeakyRelu, slope);
+  return run(Activation::kLeakyRelu, slope_below_zero(options));
 }
 
 FUSEDNORM_DEVICE uint32_t positions_in(const GroupParams& p, uint32_t segment) {

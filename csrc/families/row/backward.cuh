@@ -1,10 +1,10 @@
-// Backward over rows. Blocks are persistent: each walks its group's tiles round-robin, with threads
-// owning fixed columns, and leaves one partial of the column sums for finalize.
+// Backward over rows. Blocks are persistent: each walks its cohort's tiles round-robin, with
+// threads owning fixed columns, and leaves one partial of the column sums for finalize.
 #pragma once
 
 #include "access/aligned.cuh"
+#include "access/input.cuh"
 #include "access/offset.cuh"
-#include "access/parameter.cuh"
 #include "access/segment.cuh"
 #include "access/transposed.cuh"
 #include "device/moments.cuh"
@@ -14,57 +14,75 @@
 
 namespace fusednorm {
 
-template <class Row, unsigned kStages>
+template <class Row>
 class RowBackward {
   static constexpr int N = Row::N, kVectors = Row::kVectors;
   using Vector = Values<N>;
   using Layout = typename Row::Layout;
-  using All = Pipeline<Row, kStages>;
-  using Stages = typename All::Stages;
-  using End = typename All::End;
+  using Stages = BackwardStages<Row>;
+  using Sums = ColumnSums<N, kVectors, Row::kFeatures>;
+
+  // Where the stages add one vector's terms of their own gradients.
+  struct StageSums {
+    const Row& row;
+    const Coordinate& at;
+    bool first_row;
+    Sums& columns;
+    float& total;
+
+    FUSEDNORM_DEVICE void add_to_columns(ColumnSum which, const Vector& terms) {
+      columns.add(which, at, row.mask(terms, at), splat<N>(1.f), first_row);
+    }
+    FUSEDNORM_DEVICE void add_to_row(const Vector& terms) {
+      const Vector counted = row.mask(terms, at);
+#pragma unroll
+      for (int i = 0; i < N; ++i) total += counted[i];
+    }
+  };
 
  public:
   FUSEDNORM_DEVICE explicit RowBackward(const BackwardParams& p)
-      : p_(p), reducer_(p, Row::kIsSmall, Row::kIsSegmented ? 0 : blockIdx.y), sums_(p) {}
+      : p_(p), reducer_(p, Row::kIsShort, Row::kIsSegmented ? 0 : blockIdx.y), sums_(p) {}
 
   FUSEDNORM_DEVICE void run() {
-    const Assignment own(p_, Row::kIsSmall);
+    const Assignment own(p_, Row::kIsShort);
     const Crew& crew = own.crew;
-    const uint32_t group = Row::kHasOneStride ? 0 : own.group;
-    const uint32_t start = group * p_.partials.group_rows + (Row::kIsSmall ? 0 : crew.first_row);
+    const uint32_t cohort = own.cohort;
+    const uint32_t start = cohort * p_.partials.cohort_rows + (Row::kIsShort ? 0 : crew.first_row);
     const uint32_t first = own.slice * blockDim.y, place = first + threadIdx.y;
     const Layout layout(p_, place);
     const bool idles = Row::kIsOffset && place >= crew.step_rows.value;
-    const auto row_at = [&](int step, int stage) {
+    const auto row_at = [&](int step, int buffer) {
       const uint32_t row = start + place + step * crew.step_rows.value;
-      return Row(p_, layout, row, !idles && row < start + crew.rows, stage);
+      return Row(p_, layout, row, !idles && row < start + crew.rows, buffer);
     };
-    if constexpr (Row::kIsSmall) {
+    if constexpr (Row::kIsShort) {
       run_one(layout, row_at(0, 0));
     } else {
       run_many(layout, Row(p_, layout, start, true, 0), own.steps_from(first), row_at);
     }
-    sums_.finish(layout, Row::kIsSmall ? blockIdx.x : own.partial(p_));
+    sums_.finish(layout, Row::kIsShort ? blockIdx.x : own.partial(p_));
   }
 
  private:
-  // As small_forward, with a single tile that goes straight to registers.
+  // In a short kernel each block has a single tile, which goes straight to registers.
   FUSEDNORM_DEVICE void run_one(const Layout& layout, const Row& row) {
     const char* stats = row.address(p_.stats);
+    Parameter<Row, true> weight(p_, row);
     arch::have_ready(row.address(p_.x), row.address(p_.grad_out), stats, p_.weight.data,
                      row.address(p_.grad.x), p_.partials.of_block(kNormedSum, blockIdx.x));
     arch::wait_for_previous_kernel(), arch::admit_next_kernel();
     const Row gradient = row;
     row.fetch(p_.x), gradient.fetch(p_.grad_out);
-    const Parameter<Row> weight(p_, row, p_.weight, kWeightPrefetch);
+    weight.fetch();
     const Moments moments =
         row.exists() ? load_moments(arch::as_global(stats), centres()) : Moments{};
     row.for_each_vector_together(
-        [&](const Coordinate& at) { gains_[at.vector] = weight.read(at); });
+        [&](const Coordinate& at) { gains_[at.vector] = weight(at) + p_.options.weight_offset; });
     process(layout, row, gradient, moments, true);
   }
 
-  // `any_row` is one of the group's, for the operands that they share.
+  // `any_row` is one of the cohort's, for the operands that they share.
   template <class RowAt>
   FUSEDNORM_DEVICE void run_many(const Layout& layout, const Row& any_row, int steps,
                                  RowAt row_at) {
@@ -73,40 +91,48 @@ class RowBackward {
     arch::wait_for_previous_kernel();
     // Ahead of the ring's first copies, which would otherwise delay each of start's loads in turn.
     any_row.prefetch(weight, kWeightPrefetch);
-    Stages().each([&](auto& stage) { stage.prefetch(p_, any_row); });
+    for_each_stage_input([&](const Operand& operand, Prefetch number) {
+      if (number != kNoPrefetch && operand) any_row.prefetch(any_row.cursor(operand), number);
+    });
     run_ring<!Row::kIsUnaligned>(
-        p_, steps, [&](int step, int stage) { fetch(row_at(step, stage), stage); },
+        p_, steps, [&](int step, int buffer) { fetch(row_at(step, buffer), buffer); },
         [&] { start(any_row); },
-        [&](int step, int stage) {
-          const Row row = row_at(step, stage);
+        [&](int step, int buffer) {
+          const Row row = row_at(step, buffer);
           process(layout, row, row, load_moments(row.stats_slot(), centres()), step == 0);
         });
   }
 
-  FUSEDNORM_DEVICE bool centres() const { return (kStages & kCentre) && p_.options.centre; }
+  FUSEDNORM_DEVICE bool centres() const { return Row::has(kCentre) && p_.options.centre; }
 
   template <class Visit>
-  FUSEDNORM_DEVICE void for_each_input(Visit visit) const {
-    visit(p_.x), visit(p_.grad_out);
-    const auto if_staged = [&](const Operand& operand) {
-      if (operand.staged()) visit(operand);
-    };
-    Stages().each([&](auto& stage) { stage.inputs(p_, if_staged); });
+  FUSEDNORM_DEVICE void for_each_stage_input(Visit visit) const {
+    Stages().each([&](auto& stage) { stage.for_each_input(p_, visit); });
   }
 
-  FUSEDNORM_DEVICE void fetch(const Row& row, int stage) const {
+  // Visits the inputs that arrive with each row.
+  template <class Visit>
+  FUSEDNORM_DEVICE void for_each_input(Visit visit) const {
+    visit(p_.x);
+    visit(p_.grad_out);
+    for_each_stage_input([&](const Operand& operand, Prefetch number) {
+      if (number == kNoPrefetch && operand.is_full_size()) visit(operand);
+    });
+  }
+
+  FUSEDNORM_DEVICE void fetch(const Row& row, int buffer) const {
     if (Row::kIsStreaming || (!Row::kIsTransposed && !row.exists())) return;
     row.vacate();
     for_each_input([&](const Operand& operand) { row.fetch(operand); });
     if (!row.exists()) return;
-    End::prefetch(p_, row, stage);
+    Stages().each([&](auto& stage) { stage.prefetch(p_, row, buffer); });
     fetch_moments(row.stats_slot(), row.address(p_.stats), centres());
   }
 
   FUSEDNORM_DEVICE Vector load_gain(const Row& row, const Coordinate& at) const {
-    const Site<Row> site{p_, row, at};
-    Vector gain = effective_weight<N>(p_, [&] { return site.load(p_.weight); });
-    Stages().each([&](auto& stage) { gain = stage.gain(site, gain); });
+    const BackwardVector<Row> here{p_, row, at};
+    Vector gain = effective_weight<N>(p_, [&] { return here.load(p_.weight); });
+    Stages().each([&](auto& stage) { stage.scale_gain(here, gain); });
     return gain;
   }
 
@@ -123,21 +149,24 @@ class RowBackward {
 
   FUSEDNORM_DEVICE void process(const Layout& layout, const Row& row, const Row& gradient,
                                 const Moments& saved, bool first_row) {
-    const Moments moments = All::applied(p_, saved);
+    const Moments moments = applied_moments<Row>(p_, saved);
     for_each_input([&](const Operand& operand) { row.settle(operand); });
-    const auto upstream = End::upstream(p_, gradient);
+    const auto grad_out = [&](const auto& at) { return gradient.read_anywhere(p_.grad_out, at); };
+    const auto upstream =
+        Stages().replaced_or([&](auto& stage) { return stage.through_mix(p_, gradient, grad_out); },
+                             [&] { return grad_out; });
     // Both passes rebuild n and the gradient of n * gain, which costs less than keeping them would.
     const auto pass = [&](auto visit) {
       row.for_each_vector([&](const Coordinate& at) {
-        const Site<Row> site{p_, row, at};
+        const BackwardVector<Row> here{p_, row, at};
         Stages stages;
-        Vector x = site.read(p_.x), grad = upstream(at);
-        stages.each([&](auto& stage) { x = stage.recompute(site, x); });
+        Vector x = here.read(p_.x), grad = upstream(at);
+        stages.each([&](auto& stage) { x = stage.recompute(here, x); });
         const Vector normed = moments.normalise(x);
         const auto affine = [&] {
-          return p_.bias ? normed * gain(row, at) + site.load(p_.bias) : normed * gain(row, at);
+          return p_.bias ? normed * gain(row, at) + here.load(p_.bias) : normed * gain(row, at);
         };
-        stages.each_reversed([&](auto& stage) { grad = stage.through_after(site, grad, affine); });
+        stages.each_reversed([&](auto& stage) { grad = stage.through_after(here, grad, affine); });
         visit(at, stages, normed, grad, affine);
       });
     };
@@ -155,7 +184,7 @@ class RowBackward {
       sums_.add(kNormedSum, at, grad, normed, first_row);
       sums_.add(kGradSum, at, grad, splat<N>(1.f), first_row);
     });
-    const float2 means = All::through_moments(
+    const float2 means = through_moments<Row>(
         p_, saved, gradient_means(row.total(p_, reducer_, layout.join(sums)), p_, centres()));
 
     const Cursor grad_x = row.cursor(p_.grad.x);
@@ -163,31 +192,25 @@ class RowBackward {
     pass([&](const Coordinate& at, Stages& stages, Vector normed, Vector grad, auto affine) {
       grad = grad * gain(row, at);
       grad = tabulate<N>([&](int i) { return moments.input_gradient(grad[i], normed[i], means); });
-      const auto sum = [&](ColumnSum which, Vector term) {
-        term = row.mask(term, at);
-        sums_.add(which, at, term, splat<N>(1.f), first_row);
-#pragma unroll
-        for (int i = 0; i < N; ++i) total += term[i];
-      };
+      StageSums own{row, at, first_row, sums_, total};
       stages.each_reversed(
-          [&](auto& stage) { grad = stage.through_before({p_, row, at}, grad, affine, sum); });
+          [&](auto& stage) { grad = stage.through_before({p_, row, at}, grad, affine, own); });
       if (p_.grad.x) row.write_result(grad_x, at, grad);
     });
     if (p_.grad.x) row.finish_result(grad_x);
-    Stages().each(
-        [&](auto& stage) { stage.finish(p_, row, [&] { return reducer_.sum({total, 0.f}).x; }); });
+    Stages().each([&](auto& stage) { stage.finish(p_, row, [&] { return reducer_.sum(total); }); });
   }
 
   const BackwardParams& p_;
   RowReducer reducer_;
   Vector gains_[kVectors > 0 ? kVectors : 1];
-  ColumnSums<N, kVectors, kStages> sums_;
+  Sums sums_;
 };
 
-template <class Row, unsigned kStages>
+template <class Row>
 FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
 row_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
-  RowBackward<Row, kStages>(p).run();
+  RowBackward<Row>(p).run();
 }
 
 }  // namespace fusednorm

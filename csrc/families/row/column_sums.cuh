@@ -10,15 +10,15 @@ template <int N>
 struct alignas(kVectorBytes) AlignedValues : Values<N> {};
 
 // In registers, until the block folds its rows into one partial.
-template <int N, int kVectors, unsigned kStages>
+template <int N, int kVectors, unsigned kFeatures>
 class ColumnSums {
  public:
-  FUSEDNORM_DEVICE explicit ColumnSums(const BackwardParams& p) : p_(p) {}
+  FUSEDNORM_DEVICE explicit ColumnSums(const BackwardBase& p) : p_(p) {}
 
   FUSEDNORM_DEVICE void add(ColumnSum which, const Coordinate& at, const Values<N>& a,
                             const Values<N>& b, bool) {
     Values<N>& sum = sums_[which][at.vector];
-    if (gathers(kStages, which)) sum = multiply_add(a, b, sum);
+    if (gathers(kFeatures, which)) sum = multiply_add(a, b, sum);
   }
 
   // Every thread of the block must call this, after its last row: it reuses the slots.
@@ -26,7 +26,7 @@ class ColumnSums {
   FUSEDNORM_DEVICE void finish(const Layout& layout, uint32_t partial) {
 #pragma unroll
     for (int which = 0; which < kColumnSums; ++which) {
-      if (gathers(kStages, which) && p_.partials.sums[which])
+      if (gathers(kFeatures, which) && p_.partials.sums[which])
         fold(which, layout.straighten(sums_[which]), layout, p_.partials.of_block(which, partial));
     }
   }
@@ -110,20 +110,20 @@ class ColumnSums {
     }
   }
 
-  const BackwardParams& p_;
+  const BackwardBase& p_;
   Values<N> sums_[kColumnSums][kVectors] = {};
 };
 
 // A streamed row has too many columns for registers, and a block to itself, so the sums grow in the
 // block's partial.
-template <int N, unsigned kStages>
-class ColumnSums<N, 0, kStages> {
+template <int N, unsigned kFeatures>
+class ColumnSums<N, 0, kFeatures> {
  public:
-  FUSEDNORM_DEVICE explicit ColumnSums(const BackwardParams& p) : p_(p) {}
+  FUSEDNORM_DEVICE explicit ColumnSums(const BackwardBase& p) : p_(p) {}
 
   FUSEDNORM_DEVICE void add(ColumnSum which, const Coordinate& at, const Values<N>& a,
                             const Values<N>& b, bool first_row) {
-    if (!gathers(kStages, which) || !p_.partials.sums[which]) return;
+    if (!gathers(kFeatures, which) || !p_.partials.sums[which]) return;
     using Aligned = AlignedValues<N>;
     auto* sums = reinterpret_cast<Aligned*>(
         arch::as_global(p_.partials.of_block(which, Assignment(p_).partial(p_)) + at.column));
@@ -136,7 +136,7 @@ class ColumnSums<N, 0, kStages> {
   FUSEDNORM_DEVICE void finish(const Layout&, uint32_t) const {}
 
  private:
-  const BackwardParams& p_;
+  const BackwardBase& p_;
 };
 
 }  // namespace fusednorm

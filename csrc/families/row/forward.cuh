@@ -1,8 +1,9 @@
-// Forward over rows. A block holds one row, or several when a row takes at most one warp.
+// Forward over rows. A block has one row, or several when a row takes at most one warp. It loads
+// them once, finds their statistics, and writes the results from what is still on chip.
 #pragma once
 
 #include "access/aligned.cuh"
-#include "access/parameter.cuh"
+#include "access/input.cuh"
 #include "access/transposed.cuh"
 #include "access/unaligned.cuh"
 #include "device/moments.cuh"
@@ -22,107 +23,93 @@ FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Redu
 #pragma unroll
       for (int i = 0; i < Row::N; ++i) MomentFinder::add(sums, d[i]);
     });
-    return reducer.sum(sums);
+    return Row::has(kCentre) ? reducer.sum(sums) : float2{0.f, reducer.sum(sums.y)};
   };
+  const bool centres = Row::has(kCentre) && p.options.centre;
   MomentFinder finder;
   Moments moments;
-  bool retry = finder.refine(sum_pass([](float x) { return x; }), p, moments);
+  bool retry = finder.refine(sum_pass([](float x) { return x; }), p, centres, moments);
 #pragma unroll 1
   for (int i = 0; i < MomentFinder::kMaxRetries && __builtin_expect(row.any_beside(retry), 0);
        ++i) {
     const float2 sums = sum_pass([&](float x) { return finder.deviation(x); });
-    if (retry) retry = finder.refine(sums, p, moments);
+    if (retry) retry = finder.refine(sums, p, centres, moments);
   }
-  return moments;
+  return {Row::has(kCentre) ? moments.mean : 0.f, moments.rstd};
 }
 
-FUSEDNORM_DEVICE void look_ahead(const ForwardParams& p) {
-  const auto [blocks, lead, tile_bytes] = p.lookahead;
-  if (blockIdx.x >= blocks || thread_in_block() > 0 || blockIdx.y > 0) return;
-  arch::bring_to_l2(p.x.data + uint64_t{blockIdx.x + lead} * tile_bytes, tile_bytes);
-}
-
-template <class Row, unsigned kStages>
-FUSEDNORM_KERNEL(kMaxForwardThreads, 1)
-row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
-  using P = typename Row::Pack;
-  using All = Pipeline<Row, kStages>;
-  using End = typename All::End;
-  typename All::Stages stages;
-  const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
-  const Row row(p, typename Row::Layout(p), index, index < p.shape.rows, 0);
-  const auto for_each_input = [&](auto visit) {
-    visit(p.x);
-    const auto if_staged = [&](const Operand& operand) {
-      if (!Row::kIsHeld && operand.staged()) visit(operand);
-    };
-    stages.each([&](auto& stage) { stage.inputs(p, if_staged); });
+// Writes the results. `values(at)` gives them, but for the stage that mixes columns, if there is
+// one.
+template <class Row, class Values>
+FUSEDNORM_DEVICE void store_results(const ForwardParams& p, const Row& row,
+                                    ForwardStages<Row>& stages, RowReducer& reducer,
+                                    Values values) {
+  const auto rounded = [&](const Coordinate& at) { return round_result<Row>(values(at), p); };
+  const auto own_store = [&](auto& stage) { return stage.store(reducer, rounded); };
+  const Cursor out = row.cursor(p.out);
+  const auto emit = [&](const Coordinate& at, const auto& result) {
+    row.write_result(out, at, round_result<Row>(result, p));
   };
-
-  arch::wait_for_previous_kernel(), arch::admit_next_kernel();
-  for_each_input([&](const Operand& operand) { row.fetch(operand); });
-  const Parameter<Row> weight(p, row, p.weight, kWeightPrefetch),
-      bias(p, row, p.bias, kBiasPrefetch);
-  if (blockIdx.x < p.cold_blocks) weight.prefetch(), bias.prefetch();
-  stages.each([&](auto& stage) { stage.prefetch(p, row); });
-  End::prefetch(p, row, 0);
-  arch::end_copy_batch();
-  if constexpr (looks_ahead(kStages, Row::kAccess)) look_ahead(p);
-  RowReducer reducer(p);
-  reducer.connect();
-  arch::wait_for_copies(0);
-  for_each_input([&](const Operand& operand) { row.settle(operand); });
-
-  const Operand* x = &p.x;
-  stages.each([&](auto& stage) { x = stage.prepare(p, row, x); });
-  const auto before = stages.composed([&](auto& stage) { return stage.before(p, row); });
-  const auto input = [&](const Coordinate& at) { return before(row.read(*x, at), at); };
-  const Moments found = row_moments(p, row, reducer, input), moments = All::applied(p, found);
-  if (p.stats && row.leads()) store_moments(row.address(p.stats), found, p.options.centre);
-
-  const auto after = stages.composed([&](auto& stage) { return stage.after(p, row); });
-  End::store(p, row, moments, reducer, [&](const Coordinate& at) {
-    const auto affine = apply_affine<P, !Row::kHasPlainParameters>(
-        All::scaled(p, moments.normalise(input(at))), p, [&] { return weight.read(at); },
-        [&] { return bias.read(at); });
-    return round_result<P>(after(affine, at), p);
+  const auto mix = [&](auto& stage) { return stage.mix(values, emit); };
+  static_assert(!(ForwardStages<Row>::template kIsReplaced<decltype(own_store)> &&
+                  ForwardStages<Row>::template kIsReplaced<decltype(mix)>),
+                "a stage's own store takes the vectors in order, so it cannot follow a mix");
+  stages.replaced_or(own_store, [&] {
+    stages.replaced_or(
+        mix, [&] { row.for_each_vector([&](const Coordinate& at) { emit(at, values(at)); }); });
+    row.finish_result(out);
   });
 }
 
-// For a call of one wave. One warp's chain of instructions sets its time, so it works out every
-// address before it waits, asks for all its operands at once, and has few branches after that.
 template <class Row>
-FUSEDNORM_KERNEL(kMostHeldThreads, 1)
-small_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
-  using P = typename Row::Pack;
+FUSEDNORM_KERNEL(Row::kIsShort ? kMostHeldThreads : kMaxForwardThreads, 1)
+row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
   const Row row(p, typename Row::Layout(p), index, index < p.shape.rows, 0);
-  RowReducer reducer(p, true);
-  const Cursor out = row.cursor(p.out);
-  char* stats = p.stats && row.leads() ? row.address(p.stats) : nullptr;
-  const bool rounds = p.rounding.normed != DType::kFloat32 ||
-                      p.rounding.weighted != DType::kFloat32 ||
-                      p.rounding.result != DType::kFloat32;
-  arch::have_ready(row.address(p.x), out.start, stats, p.weight.data,
-                   rounds ? nullptr : p.bias.data);
-  arch::wait_for_previous_kernel(), arch::admit_next_kernel();
-
-  row.fetch(p.x);
-  const Parameter<Row> weight(p, row, p.weight, kWeightPrefetch),
-      bias(p, row, p.bias, kBiasPrefetch);
-  const auto input = [&](const Coordinate& at) { return row.read(p.x, at); };
-  const Moments moments = row_moments(p, row, reducer, input);
-  if (stats) store_moments(stats, moments, p.options.centre);
-  if (!rounds) {
-    return row.for_each_vector([&](const Coordinate& at) {
-      row.write(out, at, moments.normalise(input(at)) * weight.read(at) + bias.read(at));
-    });
+  ForwardStages<Row> stages(p, row);
+  Parameter<Row, true> weight(p, row);
+  Parameter<Row, false> bias(p, row);
+  const auto for_each_input = [&](auto visit) {
+    stages.each([&](auto& stage) { stage.for_each_input(visit); });
+  };
+  // In a short call, one warp's chain of instructions after the wait sets the time.
+  if constexpr (Row::kIsShort) {
+    arch::have_ready(row.address(p.x), row.address(p.out), row.address(p.stats), p.rounding.result);
+    weight.locate();
+    bias.locate();
+    for_each_input([](auto& input) { input.locate(); });
   }
-  row.for_each_vector([&](const Coordinate& at) {
-    const auto y = apply_affine<P, false>(
-        moments.normalise(input(at)), p, [&] { return weight.read(at); },
-        [&] { return bias.read(at); });
-    row.write(out, at, round_result<P>(y, p));
+
+  arch::wait_for_previous_kernel();
+  arch::admit_next_kernel();
+  row.fetch(p.x);
+  for_each_input([](auto& input) { input.fetch(); });
+  weight.fetch();
+  bias.fetch();
+  if (blockIdx.x < p.cold_blocks) {
+    weight.prefetch();
+    bias.prefetch();
+  }
+  for_each_input([](auto& input) { input.prefetch(); });
+  if constexpr (!Row::kIsShort) arch::end_copy_batch();
+  RowReducer reducer(p, Row::kIsShort);
+  reducer.connect();
+  if constexpr (!Row::kIsShort) arch::wait_for_copies(0);
+  row.settle(p.x);
+  for_each_input([](auto& input) { input.settle(); });
+
+  const Operand* x = &p.x;
+  stages.each([&](auto& stage) { stage.replace_x(x); });
+  const auto before = stages.composed([](auto& stage) { return stage.before(); });
+  const auto input = [&](const auto& at) { return before(row.read_anywhere(*x, at), at); };
+  const Moments found = row_moments(p, row, reducer, input);
+  if (p.stats && row.leads()) store_moments(row.address(p.stats), found, p.options.centre);
+
+  const Moments moments = applied_moments(stages, found);
+  const auto after = stages.composed([](auto& stage) { return stage.after(); });
+  store_results(p, row, stages, reducer, [&](const auto& at) {
+    const auto normed = scaled(stages, moments.normalise(input(at)));
+    return after(apply_affine<Row>(normed, p, weight, bias, at), at);
   });
 }
 

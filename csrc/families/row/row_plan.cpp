@@ -11,56 +11,56 @@ namespace {
 bool is_forward(const Problem& problem) { return problem.family == Family::kRowForward; }
 
 int most_vectors(const Problem& problem) {
-  int most = kMostHeldVectors;
-  while (most > 0 && variant_with(problem, most) < 0) --most;
+  int most = kMostVectors;
+  while (most > 0 && !kernel_with(problem, most)) --most;
   return most;
 }
 
-// Negative if no kernel can run the tile.
-int find_variant(Problem problem, const Tile& tile) {
-  if (problem.access & kStreaming) return variant_with(problem, 0);
-  if (!is_forward(problem)) return variant_with(problem, tile.vectors);
-  if (tile.stages > 0) return variant_with(problem, 0);
-  if (problem.streams > 1 || !problem.plain_parameters) return -1;
-  problem.access = (problem.access & ~kPlainParameters) | kHeld;
-  return variant_with(problem, tile.vectors);
+// A forward tile without a buffer asks for a held kernel, unless its rows are streamed.
+std::optional<Kernel> kernel_for(const Problem& problem, const Tile& tile) {
+  if (problem.access & kStreaming) return kernel_with(problem, 0);
+  if (!is_forward(problem)) return kernel_with(problem, tile.vectors);
+  if (tile.buffers > 0) return kernel_with(problem, 0);
+  if (problem.streams > 1) return {};
+  return special_kernel(problem, kHeld, tile.vectors, tile.vectors);
 }
 
-// Chooses the kernel for a tile and lays out its shared memory. Empty if either is impossible.
-std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts& device) {
-  Plan plan{problem.format, find_variant(problem, tile), tile};
-  if (plan.variant < 0) return {};
-
+// Lays out shared memory for a tile. There is no plan if that does not fit, or if there is no
+// kernel.
+std::optional<Plan> realise(const Problem& problem, const std::optional<Kernel>& kernel, Tile tile,
+                            const DeviceFacts& device) {
+  if (!kernel) return {};
+  Plan plan{*kernel, tile};
   const int warps = tile.threads * tile.rows / kWarpSize;
   SharedLayout& shared = plan.shared;
   shared.row_shares = tile.threads / kWarpSize * tile.cluster;
-  shared.extra_offset = round_up(kBlockScratchBytes + 2 * warps * tile.cluster * kPair, 128);
+  shared.extra_offset = round_up(kBlockScratchBytes + 2 * warps * tile.cluster * kPairBytes, 128);
   int64_t bytes = shared.extra_offset;
   if (!(problem.access & kUnaligned)) {
     shared.prefetch_words =
-        std::max((tile.vectors + 1) / 2, problem.stages & kRotate ? tile.stages : 0);
-    bytes += int64_t{last_prefetch(problem.family, problem.stages) + 1} * shared.prefetch_words *
-             warps * kWarpSize * sizeof(float);
+        std::max((tile.vectors + 1) / 2, problem.features & kRotate ? tile.buffers : 0);
+    bytes += int64_t{last_prefetch(is_forward(problem), problem.features) + 1} *
+             shared.prefetch_words * warps * kWarpSize * sizeof(float);
   } else if (problem.access & kPlainParameters) {
     bytes += warps * fewest_rows(tile) * 2 * kVectorBytes;
   }
   shared.slots_offset = static_cast<int>(bytes);
-  if (tile.stages > 0) {
+  if (tile.buffers > 0) {
     if (tile.vectors > device.shared_bytes / kWarpBytes) return {};
     const int spare = problem.access & kUnaligned ? fewest_rows(tile) : 0;
     plan.stream_bytes = tile.vectors * kWarpBytes + spare * kVectorBytes;
-    shared.stats_offset = shared.stage_bytes =
+    shared.stats_offset = shared.buffer_bytes =
         (problem.streams - problem.transposed_streams) * plan.stream_bytes;
     // A thread's statistics lie at the position of its first slot.
-    if (!is_forward(problem)) shared.stage_bytes += spare > 1 ? plan.stream_bytes : kWarpBytes;
-    bytes += int64_t{warps} * tile.stages * shared.stage_bytes;
+    if (!is_forward(problem)) shared.buffer_bytes += spare > 1 ? plan.stream_bytes : kWarpBytes;
+    bytes += int64_t{warps} * tile.buffers * shared.buffer_bytes;
   }
   if (problem.transposed_streams) {
     const int count = vector_size(problem.format);
     shared.tiles_offset = static_cast<int>(bytes);
     shared.tiles_bytes = problem.transposed_streams * problem.width / count *
                          transposed_vector_pitch(count, tile.rows * size_of(problem.format));
-    bytes += int64_t{tile.stages} * shared.tiles_bytes;
+    bytes += int64_t{tile.buffers} * shared.tiles_bytes;
     // Backward folds its column sums from the start of the slots on.
     const int sums = warps * kWarpSize * tile.vectors * count * sizeof(float);
     if (!is_forward(problem)) bytes = std::max<int64_t>(bytes, shared.slots_offset + sums);
@@ -70,7 +70,12 @@ std::optional<Plan> realise(const Problem& problem, Tile tile, const DeviceFacts
   return plan;
 }
 
-// Gives up depth, then rows, then adds blocks to the cluster, until the tile fits in shared memory.
+std::optional<Plan> realise(const Problem& problem, const Tile& tile, const DeviceFacts& device) {
+  return realise(problem, kernel_for(problem, tile), tile, device);
+}
+
+// Gives up buffers, then rows, then adds blocks to the cluster, until the tile fits in shared
+// memory.
 std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& device) {
   const int max_cluster = largest_cluster(device);
   const std::optional<Tile> preferred =
@@ -83,29 +88,29 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
     tile.rows = static_cast<int>(ceil_div(tile.rows, 2));
   }
   if (!is_forward(problem)) {
-    tile = for_short_groups(problem, tile, device);
+    tile = for_short_cohorts(problem, tile, device);
     // Few rows are better spread over the device than stacked in a few blocks.
     const int blocks = suits_one_block(problem, tile) ? 1 : device.multiprocessors;
-    const int64_t share = std::min<int64_t>(problem.group_rows, ceil_div(problem.rows, blocks));
+    const int64_t share = std::min<int64_t>(problem.cohort_rows, ceil_div(problem.rows, blocks));
     tile.rows =
         std::min<int64_t>(tile.rows, ceil_div(share, fewest_rows(tile)) * fewest_rows(tile));
   } else if (suits_registers(problem, tile)) {
     Tile held = tile;
-    held.stages = 0;
+    held.buffers = 0;
     if (auto plan = realise(problem, held, device)) return plan;
   }
   for (;;) {
     if (auto plan = realise(problem, tile, device)) return plan;
-    if (tile.stages > 2) {
-      --tile.stages;
+    if (tile.buffers > 2) {
+      --tile.buffers;
     } else if (tile.rows > fewest_rows(tile)) {
       tile.rows -= fewest_rows(tile);
     } else if (tile.cluster < max_cluster && tile.threads > 2 * kWarpSize) {
       const int threads_in_row = tile.threads * tile.cluster;
       tile.cluster = std::min(2 * tile.cluster, max_cluster);
       tile.threads = round_up(static_cast<int>(ceil_div(threads_in_row, tile.cluster)), kWarpSize);
-    } else if (tile.stages == 2) {
-      tile.stages = 1;
+    } else if (tile.buffers == 2) {
+      tile.buffers = 1;
     } else {
       return {};
     }
@@ -113,7 +118,7 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
 }
 
 Plan stream(Problem& problem, const DeviceFacts& device) {
-  problem.access |= kStreaming;
+  problem.needed_access |= kStreaming;
   cover(problem);
   const int threads = is_forward(problem) ? kMaxForwardThreads : kMaxBackwardThreads;
   const int cluster = largest_cluster(device);
@@ -130,52 +135,51 @@ bool is_valid(const Problem& problem, const Tile& tile, const DeviceFacts& devic
          threads <= (forward ? kMaxForwardThreads : kMaxBackwardThreads) &&
          (narrow ? kWarpSize % tile.threads : tile.threads % kWarpSize) == 0 &&
          (!forward || tile.rows == 1 || narrow) && tile.cluster >= 1 &&
-         tile.cluster <= (narrow ? 1 : largest_cluster(device)) && tile.stages >= !forward &&
-         tile.stages <= (forward ? 1 : kMaxStages) && tile.blocks_per_multiprocessor > 0 &&
+         tile.cluster <= (narrow ? 1 : largest_cluster(device)) && tile.buffers >= !forward &&
+         tile.buffers <= (forward ? 1 : kMaxBuffers) && tile.blocks_per_multiprocessor > 0 &&
          tile.threads >= problem.least_threads &&
          vectors * vector_size(problem.format) >= problem.width;
 }
 
 void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const Tile& tile = plan.tile;
-  const int64_t tiles = ceil_div(problem.group_rows, tile.rows);
+  const int64_t tiles = ceil_div(problem.cohort_rows, tile.rows);
   if (is_forward(problem)) {
     plan.blocks = tiles, plan.cold_blocks = cold_blocks(tile, device);
-    if (looks_ahead(problem.stages, problem.access))
-      plan.lookahead = preferred_lookahead(problem, tile, device);
     return;
   }
-  const int64_t groups = problem.rows / problem.group_rows;
+  const int64_t cohorts = problem.rows / problem.cohort_rows;
   const uint32_t slices =
       suits_one_block(problem, tile)
           ? 1
-          : choose_slices(groups, tiles, resident_blocks(problem, tile, device));
+          : choose_slices(cohorts, tiles, resident_blocks(problem, tile, device));
   // A thread's offset rows must be a whole number of vectors apart.
   const int count = vector_size(problem.format);
   const uint32_t unit = problem.is_offset() ? count / std::gcd(count, problem.width) : 1;
-  assign_rows(plan, problem, {problem.group_rows, static_cast<uint32_t>(tile.rows), unit}, slices,
+  assign_rows(plan, problem, {problem.cohort_rows, static_cast<uint32_t>(tile.rows), unit}, slices,
               device);
   if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / slices, device);
   if (plan.pace.cycles > 0.f) plan.pace.blocks = plan.crews[1].first_block;
 }
 
-// Whether every tile can have a block of its own at once, despite a small kernel's registers.
+// Whether every tile can have a block of its own at once, despite a short kernel's registers.
 bool takes_one_wave(const Plan& plan, const Problem& problem, const DeviceFacts& device) {
   if (problem.family == Family::kRowBackward) return plan.crews[0].step_rows.value >= problem.rows;
   const int resident = kMostHeldThreads / (plan.tile.threads * plan.tile.rows);
   return plan.blocks <= 1u * device.multiprocessors * resident;
 }
 
-// To the planner, each segment of a group's rows is a group of its own.
+// To the planner, each segment of a cohort's rows is a cohort of its own.
 std::optional<Plan> plan_segments(Problem problem, const DeviceFacts& device) {
-  if (is_forward(problem) || problem.access || problem.stages & ~kSegmentedStages) return {};
+  if (is_forward(problem) || problem.needed_access || problem.needed_features & ~kSegmentedFeatures)
+    return {};
   const int width = kSegmentTile.vectors * kSegmentTile.threads * vector_size(problem.format);
   const int64_t segments = ceil_div(problem.width, width);
   if (segments > kMostSegments || segments * problem.rows > kMaxRows) return {};
-  problem.stages = kSegmentedStages, problem.access = kSegmented;
+  problem.features = kSegmentedFeatures, problem.access = kSegmented;
   problem.width = width, problem.rows *= segments;
   std::optional<Plan> plan;
-  for (Tile tile = kSegmentTile; !plan && tile.stages > 0; --tile.stages)
+  for (Tile tile = kSegmentTile; !plan && tile.buffers > 0; --tile.buffers)
     plan = realise(problem, tile, device);
   if (!plan) return {};
   size_grid(*plan, problem, device);
@@ -183,15 +187,16 @@ std::optional<Plan> plan_segments(Problem problem, const DeviceFacts& device) {
   return plan;
 }
 
-void specialise(Plan& plan, Problem problem, const DeviceFacts& device) {
-  if (!problem.flat || !problem.one_group) return;
-  if (problem.is_offset()) {
-    if (problem.in_phase) problem.access |= kInPhase;
-  } else if (problem.plain_parameters && plan.tile.cluster == 1 &&
-             takes_one_wave(plan, problem, device)) {
-    problem.access |= kSmall;
-  }
-  if (const int found = variant_with(problem, plan.tile.vectors); found >= 0) plan.variant = found;
+// The same plan on a short kernel, if the call has few enough rows and there is one for it.
+std::optional<Plan> shortened(Plan plan, const Problem& problem, const DeviceFacts& device) {
+  const Tile& tile = plan.tile;
+  if (!problem.is_one_cohort || tile.cluster > 1 || !takes_one_wave(plan, problem, device))
+    return {};
+  const int most = is_forward(problem) ? kMostVectors : tile.vectors;
+  const std::optional<Kernel> kernel = special_kernel(problem, kShort, tile.vectors, most);
+  if (!kernel) return {};
+  plan.kernel = *kernel;
+  return plan;
 }
 
 }  // namespace
@@ -209,19 +214,20 @@ Plan plan_rows(Problem problem, const DeviceFacts& device, const std::optional<T
     plan = stream(problem, device);
   }
   size_grid(*plan, problem, device);
-  specialise(*plan, problem, device);
-  return *plan;
+  return shortened(*plan, problem, device).value_or(*plan);
 }
 
 // A row is split as a contiguous one is, which gives it the same bits.
 std::optional<Plan> plan_transposed_rows(Problem problem, const DeviceFacts& device) {
-  if (problem.access || problem.stages & ~kCentre || !problem.one_group) return {};
+  const unsigned features = is_forward(problem) ? kAnyNorm : kLayerGradient;
+  if (problem.needed_access || problem.needed_features & ~features || !problem.is_one_cohort)
+    return {};
   Problem copied = problem;
   copied.transposed_streams = 0;
   cover(copied);
   const std::optional<Plan> contiguous = fit_on_chip(copied, device);
   if (!contiguous) return {};
-  problem.stages = is_forward(problem) ? 0u : kCentre, problem.access = kTransposed;
+  problem.features = features, problem.access = kTransposed;
   const std::optional<Tile> tile = transposed_tile(problem, contiguous->tile);
   if (!tile) return {};
   std::optional<Plan> plan = realise(problem, *tile, device);

@@ -1,5 +1,5 @@
-// The figures come from `python -m benchmarks.tune` on an H100, and those for a starved
-// device on an H200 (docs/performance.md).
+// The table and the rules' constants come from `python -m benchmarks.tune` on an H100. What differs
+// on other cards is in families/cards.h.
 #include "families/row/row_tuning.h"
 
 #include <algorithm>
@@ -51,7 +51,7 @@ constexpr Tuned kTuned[] = {
 // clang-format on
 
 const Tuned* find_tuned(const Problem& problem) {
-  if (problem.format == kMixed || problem.is_starved) return nullptr;
+  if (problem.format == kMixed || !problem.card->uses_measured_tiles) return nullptr;
   const auto found = std::find_if(std::begin(kTuned), std::end(kTuned),
                                   [&](const Tuned& tuned) { return tuned.width == problem.width; });
   return found == std::end(kTuned) ? nullptr : found;
@@ -74,9 +74,9 @@ std::optional<Tile> cheapest_split(const Problem& problem, int vectors, int spar
     const int threads = needed <= kWarpSize ? power_of_two_above(needed) : warps * kWarpSize;
     if (threads > most_threads) continue;
     // With very few lanes to a row, a request covers parts of too many lines.
-    const bool is_slow =
-        problem.is_starved && problem.family == Family::kRowForward && problem.stages & kRotate;
-    const int enough = vectors >= (is_slow ? 10 : 8) ? 4 : std::min(2, vectors - 1);
+    const bool rotates = problem.family == Family::kRowForward && problem.features & kRotate;
+    const int for_four_lanes = rotates ? problem.card->rotated_vectors_for_four_lanes : 8;
+    const int enough = vectors >= for_four_lanes ? 4 : std::min(2, vectors - 1);
     const double total = cost(each, threads) + (threads < enough ? 1 : 0);
     if (!best || total < best_cost) best = Tile{each, threads}, best_cost = total;
   }
@@ -90,33 +90,34 @@ double filled(int room, int threads) {
 }
 
 // What a kind of forward kernel wants of its tile.
-struct Appetite {
-  double vectors;   // Per thread.
-  double keenness;  // The cost of each factor of two away from that.
-  int room;         // Threads on a multiprocessor that its registers allow.
+struct TileTarget {
+  double vectors;        // A thread should have this many.
+  double penalty;        // This is the cost of each factor of two away from that.
+  int resident_threads;  // The kernel's registers allow this many on a multiprocessor.
 };
 
 // These have more arithmetic than the memory system hides, and most of it is per thread.
 bool is_busy(const Problem& problem) {
-  return problem.stages & kRotate || (problem.stages & kQuantise && problem.main_streams == 1);
+  return problem.features & kRotate || (problem.features & kQuantise && problem.main_streams == 1);
 }
 
-Appetite forward_appetite(const Problem& problem) {
+TileTarget forward_target(const Problem& problem) {
   if (problem.is_odd()) return {5, 0.3, 1280};
-  if (is_busy(problem)) return {problem.stages & kHeads ? 6. : 4., 0.12, 1024};
+  if (is_busy(problem)) return {problem.features & kHeads ? 6. : 4., 0.12, 1024};
   const bool wide = int64_t{vectors_in_row(problem)} * problem.main_streams > 1024;
-  return {wide || problem.is_starved ? 4. : problem.main_streams == 1 ? 3. : 2., 0.2, 1536};
+  return {wide ? 4. : problem.card->forward_vectors[problem.main_streams - 1], 0.2, 1536};
 }
 
-// Whether more vectors to a thread are worth their registers. Narrow rows need their lanes instead.
-bool counts_steps(const Problem& problem) {
-  return problem.is_starved && vectors_in_row(problem) > kWarpSize;
+// More vectors to a thread spread a step's own work. Narrow rows need their lanes more, on any
+// card.
+const CardTuning& tuning_of_steps(const Problem& problem) {
+  return vectors_in_row(problem) > kWarpSize ? *problem.card : kMemoryBound;
 }
 
 // Instructions for each vector of the row, roughly, as a multiple of the fewest possible. Padding
 // counts, and so does a step's own work, as that of some more vectors.
 double backward_work(const Problem& problem, const Tile& tile) {
-  const double step = problem.is_offset() || counts_steps(problem) ? 2 : 0.5;
+  const double step = problem.is_offset() ? 2 : tuning_of_steps(problem).step_overhead;
   return (tile.vectors + step) * tile.threads * tile.cluster / vectors_in_row(problem);
 }
 
@@ -127,11 +128,11 @@ double backward_cost(const Problem& problem, const Tile& tile, bool wide) {
   const double work = backward_work(problem, tile),
                warps = filled(kMaxBackwardThreads, tile.threads);
   if (!wide && !problem.is_offset())
-    return work / warps + (tile.vectors == 4 && !counts_steps(problem) ? 0.2 : 0);
+    return work / warps + (tile.vectors == 4 ? tuning_of_steps(problem).four_vector_penalty : 0);
   const double time = work / std::sqrt(warps) / kUsable[tile.cluster];
   // Two rows in a block halve the partial sums, which matters less where arithmetic is the limit.
   const bool alone = 2 * tile.threads > kMaxBackwardThreads;
-  if (!problem.is_offset()) return time + (alone && !problem.is_starved ? 0.3 : 0);
+  if (!problem.is_offset()) return time + (alone ? problem.card->single_row_penalty : 0);
   return time + (alone ? 0.1 : 0) + 0.02 * tile.cluster + 12.0 / tile.threads;
 }
 
@@ -161,20 +162,21 @@ std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int 
 int units_per_step(const Problem& problem, const Tile& tile, int unit_bytes) {
   const int unit = std::max(tile.threads, kWarpSize), most = kMaxBackwardThreads / unit;
   const bool bound_by_arithmetic =
-      problem.stages & kRotate || (!problem.is_offset() && problem.is_odd());
+      problem.features & kRotate || (!problem.is_offset() && problem.is_odd());
   if (tile.cluster > 1 || bound_by_arithmetic) return most;
-  const int bytes = (problem.is_offset() ? 32 : problem.is_starved ? 64 : 48) * 1024;
+  const int bytes = problem.is_offset() ? 32 * 1024 : problem.card->step_bytes;
   return std::clamp<int>((bytes + unit_bytes / 2) / unit_bytes, ceil_div(256, unit), most);
 }
 
 // Several blocks on a multiprocessor fill each other's waits at barriers.
 int blocks_for(const Problem& problem, const Tile& tile, int units) {
   // Four blocks cannot be paced, which matters only where memory sets the time.
-  const bool rotates = problem.stages & kRotate;
-  const bool is_slow = problem.is_starved ? rotates || problem.is_offset()
-                                          : rotates && backward_work(problem, tile) > 1.3;
+  const CardTuning& card = *problem.card;
+  const bool is_slow = problem.features & kRotate
+                           ? backward_work(problem, tile) > card.rotation_work_for_four_blocks
+                           : problem.is_offset() && card.offset_takes_four_blocks;
   if (is_slow && tile.cluster == 1) return std::gcd(units, 4);
-  const int least = problem.is_starved ? kWarpSize : 8;
+  const int least = card.least_threads_for_two_blocks;
   const bool halves = problem.is_odd() ? tile.threads > kWarpSize && tile.threads <= 128
                                        : tile.threads >= least && tile.threads <= 64;
   return halves && tile.cluster == 1 && units % 2 == 0 ? 2 : 1;
@@ -186,18 +188,18 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
   const bool plain = problem.main_streams == 1 && !problem.is_odd() && !is_busy(problem);
   if (const Tuned* tuned = plain ? find_tuned(problem) : nullptr) return tuned->forward;
 
-  const Appetite wants = forward_appetite(problem);
+  const TileTarget target = forward_target(problem);
   const int64_t load = int64_t{vectors_in_row(problem)} * problem.main_streams;
   // Past 2560 vectors, too few blocks hide each other's phases.
   const int cluster = load <= 2560 ? 1 : std::min<int64_t>(max_cluster, ceil_div(load, 1280));
   const int share = static_cast<int>(ceil_div(vectors_in_row(problem), cluster));
   const auto cost = [&](int each, int threads) {
-    return 1.0 * each * threads / share / filled(wants.room, threads) +
-           wants.keenness * std::abs(std::log2(each / wants.vectors));
+    return 1.0 * each * threads / share / filled(target.resident_threads, threads) +
+           target.penalty * std::abs(std::log2(each / target.vectors));
   };
-  const bool holdable = plain && share <= kMostHeldVectors * kMostHeldThreads && cluster == 1;
+  const bool holdable = plain && share <= kMostVectors * kMostHeldThreads && cluster == 1;
   std::optional<Tile> tile =
-      holdable ? cheapest_split(problem, share, 0, kMostHeldVectors, kMostHeldThreads, cost)
+      holdable ? cheapest_split(problem, share, 0, kMostVectors, kMostHeldThreads, cost)
                : cheapest_split(problem, share, 0, 16, kMaxForwardThreads, cost);
   if (!tile) return {};
   tile->cluster = cluster;
@@ -206,7 +208,7 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
 }
 
 std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster) {
-  const bool plain = problem.streams == 2 && !(problem.stages & kRotate) && !problem.is_offset();
+  const bool plain = problem.streams == 2 && !(problem.features & kRotate) && !problem.is_offset();
   if (const Tuned* tuned = plain ? find_tuned(problem) : nullptr) {
     const Tile& tile = tuned->backward;
     if (tile.vectors <= max_vectors && tile.cluster <= max_cluster) return tile;
@@ -220,8 +222,8 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
   const int units = units_per_step(problem, *tile, unit_bytes);
   tile->blocks_per_multiprocessor = blocks_for(problem, *tile, units);
   tile->rows = units / tile->blocks_per_multiprocessor * unit_rows;
-  const int small_step = (problem.is_starved && !problem.stages ? 32 : 28) * 1024;
-  tile->stages = !problem.is_offset() && units * unit_bytes <= small_step ? 3 : 2;
+  const int small_step = problem.features ? 28 * 1024 : problem.card->plain_three_buffer_bytes;
+  tile->buffers = !problem.is_offset() && units * unit_bytes <= small_step ? 3 : 2;
   return tile;
 }
 
@@ -232,23 +234,23 @@ std::optional<Tile> transposed_tile(const Problem& problem, Tile tile) {
   tile.rows = std::max(2 * kSectorBytes / size, kLeastThreads / tile.threads);
   while (tile.rows * tile.threads > kMostThreads) tile.rows /= 2;
   if (tile.cluster > 1 || tile.threads < 2 || 2 * tile.rows * size < kSectorBytes) return {};
-  tile.stages = problem.family == Family::kRowForward ? 1 : 2;
+  tile.buffers = problem.family == Family::kRowForward ? 1 : 2;
   tile.blocks_per_multiprocessor = kMostThreads / (tile.rows * tile.threads);
   return tile;
 }
 
-// A block that has few steps is mostly starting or folding its sums. So where there are groups
+// A block that has few steps is mostly starting or folding its sums. So where there are cohorts
 // enough, a multiprocessor takes the tile's rows in more blocks, which hide each other's waits.
-Tile for_short_groups(const Problem& problem, Tile tile, const DeviceFacts& device) {
+Tile for_short_cohorts(const Problem& problem, Tile tile, const DeviceFacts& device) {
   constexpr uint32_t kFewSteps = 16;
   const int unit_rows = fewest_rows(tile);
   const int units = tile.rows / unit_rows * tile.blocks_per_multiprocessor;
-  const int64_t groups = problem.rows / problem.group_rows / device.multiprocessors;
-  if (tile.cluster > 1 || groups <= tile.blocks_per_multiprocessor ||
-      problem.group_rows >= kFewSteps * tile.rows) {
+  const int64_t cohorts = problem.rows / problem.cohort_rows / device.multiprocessors;
+  if (tile.cluster > 1 || cohorts <= tile.blocks_per_multiprocessor ||
+      problem.cohort_rows >= kFewSteps * tile.rows) {
     return tile;
   }
-  const int block_units = static_cast<int>(std::max<int64_t>(1, units / groups));
+  const int block_units = static_cast<int>(std::max<int64_t>(1, units / cohorts));
   tile.rows = block_units * unit_rows;
   tile.blocks_per_multiprocessor = units / block_units;
   return tile;
@@ -262,26 +264,13 @@ bool suits_registers(const Problem& problem, const Tile& tile) {
 
 // One block needs no second launch for its sums, which is worth a few more steps.
 bool suits_one_block(const Problem& problem, const Tile& tile) {
-  return problem.rows == problem.group_rows && !(problem.access & kUnaligned) &&
+  return problem.rows == problem.cohort_rows && !(problem.access & kUnaligned) &&
          problem.rows <= 4u * tile.rows;
 }
 
 // A cluster's weights do not fit in L1, so a prefetch would fetch them twice.
 uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device) {
   return tile.cluster == 1 ? 2 * device.multiprocessors : 0;
-}
-
-// An x that fits in L2 has usually just been written there.
-Lookahead preferred_lookahead(const Problem& problem, const Tile& tile, const DeviceFacts& device) {
-  constexpr float kLeadCycles = 1600.f;
-  constexpr uint32_t kMostHintBytes = (1 << 20) - kVectorBytes;  // The instruction has 16 bits.
-  if (!problem.is_starved || problem.rows * problem.dense_row_bytes <= device.l2_bytes) return {};
-  const auto tile_bytes = static_cast<uint32_t>(tile.rows * problem.dense_row_bytes);
-  if (tile_bytes > kMostHintBytes) return {};
-  const uint32_t whole_tiles = problem.rows / tile.rows;
-  const uint32_t lead =
-      std::ceil(kLeadCycles * device.bytes_per_cycle * device.multiprocessors / tile_bytes);
-  return {whole_tiles - std::min(lead, whole_tiles), lead, tile_bytes};
 }
 
 Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,
@@ -296,14 +285,15 @@ Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,
   const bool mixed = problem.format == kMixed;
   const bool padded =
       backward_work(problem, tile) > 1.35 * filled(kMaxBackwardThreads, tile.threads);
-  if (tile.cluster > 1 && problem.stages & kCentre && !mixed && padded) return {};
+  if (tile.cluster > 1 && problem.features & kCentre && !mixed && padded) return {};
   if (tile.cluster > (mixed ? 4 : kMaxCluster)) return {};
-  // On a starved device, only a plain RMSNorm with the most elements to a thread makes up the time
-  // that it idles. The others may lead twice as far, and the slowest run freely.
-  const bool is_light = !problem.stages && !mixed && tile.vectors == kMostHeldVectors;
-  const bool is_slow = problem.streams > 2 || (problem.stages && tile.vectors == 2);
-  if (problem.is_starved && (is_slow || tile.cluster > (is_light ? 2 : 1))) return {};
-  const float slack_cycles = kReadingCycles * (problem.is_starved && !is_light ? 2 : 1);
+  const CardTuning& card = *problem.card;
+  const bool is_light = !problem.features && !mixed && tile.vectors == kMostVectors;
+  const bool is_heavy = problem.streams > 2 || (problem.features && tile.vectors == 2);
+  if (is_heavy && !card.paces_heavy_kernels) return {};
+  if (tile.cluster > (is_light ? card.most_paced_light_cluster : card.most_paced_cluster))
+    return {};
+  const float slack_cycles = kReadingCycles * (is_light ? 1 : card.slack_readings);
   const float bytes = 1.f * tile.blocks_per_multiprocessor * tile.rows * problem.width /
                       tile.cluster * size_of(problem.format) * (problem.streams + 1);
   const float step_cycles = bytes / (kEfficiency * device.bytes_per_cycle);

@@ -24,11 +24,10 @@ constexpr Tile kSegmentTile{3, 256, 1, 1, 2, 2};
 // Each segment reads the sums of all, which past this many are more bytes than its own columns.
 constexpr int kMostSegments = 2048;
 
-Tile for_short_groups(const Problem& problem, Tile tile, const DeviceFacts& device);  // Backward.
-bool suits_registers(const Problem& problem, const Tile& tile);                       // Forward.
-bool suits_one_block(const Problem& problem, const Tile& tile);                       // Backward.
+Tile for_short_cohorts(const Problem& problem, Tile tile, const DeviceFacts& device);  // Backward.
+bool suits_registers(const Problem& problem, const Tile& tile);                        // Forward.
+bool suits_one_block(const Problem& problem, const Tile& tile);                        // Backward.
 uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device);
-Lookahead preferred_lookahead(const Problem& problem, const Tile& tile, const DeviceFacts& device);
 
 // For a persistent kernel whose blocks each take about `steps` tiles.
 Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,

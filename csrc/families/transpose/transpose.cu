@@ -42,7 +42,7 @@ transpose(FUSEDNORM_PARAMS(TransposeParams) p) {
         if (turn * kStep * kPiece < left)
           visit(turn, k, arch::as_global(reinterpret_cast<Piece*>(start + k * side.line_stride)));
       }
-      start = arch::keep_global(start + kStep * kPiece * side.line_stride);
+      start = arch::opaque_global(start + kStep * kPiece * side.line_stride);
     }
   };
 

@@ -1,6 +1,8 @@
 // Copies matrices to their transposes, for an operand that runs across the output's memory order.
 #pragma once
 
+#include <iterator>
+
 #include "core/params.h"
 
 namespace fusednorm {

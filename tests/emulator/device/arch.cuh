@@ -27,7 +27,6 @@ inline float rsqrtf(float x) { return static_cast<float>(1.0 / std::sqrt(double{
 
 namespace arch {
 
-using emulator::bring_to_l2;
 using emulator::end_copy_batch;
 using emulator::sync_block;
 using emulator::wait_for_copies;
@@ -41,11 +40,11 @@ T* as_global(T* pointer) {
   return pointer;
 }
 
-inline int keep(int value) { return value; }
-inline unsigned keep_here(unsigned value) { return value; }
-inline uint4 keep_packed(uint4& bits) { return bits; }
-inline char* keep_global(char* pointer) { return pointer; }
-inline char* keep_shared(char* pointer) { return pointer; }
+inline int opaque(int value) { return value; }
+inline unsigned opaque_here(unsigned value) { return value; }
+inline uint4 opaque_bits(uint4& bits) { return bits; }
+inline char* opaque_global(char* pointer) { return pointer; }
+inline char* opaque_shared(char* pointer) { return pointer; }
 
 inline void sync_warp() { emulator::exchange({}); }
 
@@ -104,13 +103,15 @@ void copy_async(void* target, const void* source) {
   emulator::copy_later(target, source, sizeof(Word));
 }
 
-inline void touch(void* target, const void* source) { copy_async<uint32_t>(target, source); }
+inline void prefetch_to_l1(void* target, const void* source) {
+  copy_async<uint32_t>(target, source);
+}
 
 inline void admit_next_kernel() {}
-template <class... Targets>
-void have_ready(const Targets*...) {}
+template <class... Values>
+void have_ready(Values...) {}
 
-struct Mailbox {
+struct MBarrier {
   static constexpr uint32_t kParity = 1, kExpecting = 2;
   uint32_t state;
   int32_t missing_bytes;
@@ -121,23 +122,23 @@ struct Mailbox {
   }
 };
 
-inline void open_mailboxes(Mailbox* mailboxes, int count, bool opens) {
-  if (opens) std::memset(mailboxes, 0, count * sizeof(Mailbox));
+inline void init_mbarriers(MBarrier* mbarriers, int count, bool opens) {
+  if (opens) std::memset(mbarriers, 0, count * sizeof(MBarrier));
   emulator::sync_cluster();
 }
 
-inline void expect_mail(Mailbox* mailbox, int bytes) {
-  mailbox->state |= Mailbox::kExpecting;
-  mailbox->count(bytes);
+inline void expect_bytes(MBarrier* mbarrier, int bytes) {
+  mbarrier->state |= MBarrier::kExpecting;
+  mbarrier->count(bytes);
 }
 
-inline void send_mail(float2* slot, Mailbox* mailbox, int rank, float2 value) {
+inline void store_to_block(float2* slot, MBarrier* mbarrier, int rank, float2 value) {
   *static_cast<float2*>(emulator::in_block(slot, rank)) = value;
-  static_cast<Mailbox*>(emulator::in_block(mailbox, rank))->count(-int{sizeof(value)});
+  static_cast<MBarrier*>(emulator::in_block(mbarrier, rank))->count(-int{sizeof(value)});
 }
 
-inline void wait_for_mail(Mailbox* mailbox, int parity) {
-  emulator::wait_while(mailbox->state, Mailbox::kParity, parity);
+inline void wait_for_phase(MBarrier* mbarrier, int parity) {
+  emulator::wait_while(mbarrier->state, MBarrier::kParity, parity);
 }
 
 }  // namespace arch

@@ -1,9 +1,28 @@
-// An activation on the output. Backward recomputes its input, so nothing is saved for it.
+// The activation functions and their slopes, for the gate, the output's activation and the groups.
 #pragma once
 
-#include "stages/gate.cuh"
+#include "device/pack.cuh"
 
 namespace fusednorm {
+
+template <int N>
+struct Activated {
+  Values<N> value;
+  Values<N> slope;
+};
+
+template <class P>
+FUSEDNORM_DEVICE float sigmoid(float x) {
+  return P::kStorage == kMixed ? 1.f / (1.f + expf(-x)) : arch::fast_sigmoid(x);
+}
+
+template <class P>
+FUSEDNORM_DEVICE Activated<P::kSize> sigmoid_or_silu(const typename P::Vector& x, bool silu) {
+  constexpr int N = P::kSize;
+  const Values<N> s = tabulate<N>([&](int i) { return sigmoid<P>(x[i]); });
+  if (!silu) return {s, tabulate<N>([&](int i) { return s[i] * (1.f - s[i]); })};
+  return {x * s, tabulate<N>([&](int i) { return fmaf(fmaf(-x[i], s[i], x[i]), s[i], s[i]); })};
+}
 
 // Scales `values` by the slope of ReLU or leaky ReLU at `y`. A slope of zero selects zero instead
 // of multiplying, because the value may be infinite: the gradient of sqrt(relu(y)) is, wherever y <
@@ -58,22 +77,5 @@ FUSEDNORM_DEVICE Values<P::kSize> activation_gradient(const typename P::Vector& 
   return is_rectifier(options.out_activation) ? rectify(grad, y, options)
                                               : grad * smooth_activation<P>(y, options).slope;
 }
-
-template <class Row>
-struct Activate : Hooks<Row> {
-  using P = typename Row::Pack;
-  using Vector = typename Row::Vector;
-
-  static FUSEDNORM_DEVICE auto after(const ForwardParams& p, const Row&) {
-    return [&](const Vector& y, const Coordinate&) {
-      return activate<P>(P::round(y, p.rounding.result), p.options);
-    };
-  }
-
-  template <class Affine>
-  FUSEDNORM_DEVICE Vector through_after(const Site<Row>& s, Vector grad, Affine affine) {
-    return activation_gradient<P>(grad, affine(), s.p.options);
-  }
-};
 
 }  // namespace fusednorm
