@@ -10,7 +10,7 @@ import sys
 import weakref
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._patch import switch
@@ -20,6 +20,7 @@ from .report import FuseReport, Outcome, summary
 
 _CALL = "_compiled_call_impl"
 _HIDDEN_FROM_SCRIPT = "__jit_ignored_attributes__"  # TorchScript fails on that attribute's type.
+_MOST_IDLE_CALLS = 4
 _IS_COMPILED = "the block is compiled, so its norms are the compiler's; fuse it or compile it"
 
 
@@ -81,7 +82,7 @@ class BlockKind:
         self, fusion: Fusion, block: nn.Module, name: str, signature: str, is_outer: bool
     ) -> None:
         self.fusion, self.signature, self.is_outer = fusion, signature, is_outer
-        self.is_idle = False  # An outer block that has nothing to gain is not recorded again.
+        self._idle_inputs: set[tuple] = set()
         self._has_run = False
         # A copy has no submodules yet, and nobody reads its report.
         modules = block.named_modules() if "_modules" in vars(block) else ()
@@ -100,9 +101,22 @@ class BlockKind:
             self._has_run = True
             self._take_name(name)
 
+    def note_idle_call(self, args: tuple, kwargs: dict) -> None:
+        """An outer block had nothing to gain, and is not recorded again with such inputs."""
+        self._idle_inputs.add(_layouts_of(args, kwargs))
+
+    def is_idle_for(self, args: tuple, kwargs: dict) -> bool:
+        idle = self._idle_inputs
+        return len(idle) >= _MOST_IDLE_CALLS or (bool(idle) and _layouts_of(args, kwargs) in idle)
+
     def _take_name(self, name: str) -> None:
         self.name = name
         self.fusion.report.known_places[id(self)] = [f"{name}.{path}" for path in self._norm_paths]
+
+
+def _layouts_of(args: tuple, kwargs: dict) -> tuple:
+    tensors = (each for each in (*args, *kwargs.values()) if type(each) is Tensor)
+    return tuple((t.shape, t.dtype, t.is_contiguous()) for t in tensors if not t.is_nested)
 
 
 class Entry:

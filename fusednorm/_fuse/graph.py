@@ -32,7 +32,9 @@ class Program(NamedTuple):
     size_readers: list[Callable[[Any], Any]]  # Each finds one of `sizes` in a plan.
     outcomes: list[tuple[int, Outcome]]  # By each norm's index in `Recipe.norms`.
     useful: set[int]  # The steps that a fused call has taken in.
-    merged_sums: frozenset[int]  # The sums that share their autograd node with a norm.
+    # Autograd sees no path from these outputs to a norm that read them. A fused sum is one, since
+    # it shares its autograd node with the norm.
+    bypassed: frozenset[int]
     fragile: set[int]  # The memory that a fused call saves and the original may not have.
     is_fused: bool
     compiler: Any
@@ -40,9 +42,9 @@ class Program(NamedTuple):
 
 def make_program(plan: Any, shrunk: Miniature, numbers: tuple | None, request: Request) -> Program:
     graph = _build(plan, shrunk, numbers, request.wanted)
-    rewriter = Rewriter(
-        graph, request.compiles, request.wanted if request.is_exact else frozenset()
-    )
+    for node in graph.output_node().all_input_nodes if request.is_exact else ():
+        node.meta["is_exact"] = plan.trains(node.meta["position"])
+    rewriter = Rewriter(graph, request.compiles)
     rewriter.run()
     # A result that Python holds comes for free if it is still computed, in the original's layout.
     computed = (node for node in graph.nodes if not node.meta.get("has_other_layout"))
@@ -62,7 +64,7 @@ def make_program(plan: Any, shrunk: Miniature, numbers: tuple | None, request: R
         size_readers=readers,
         outcomes=[(plan.norms.index(at), outcome) for at, outcome in rewriter.outcomes],
         useful=rewriter.useful,
-        merged_sums=frozenset(rewriter.merged_sums),
+        bypassed=frozenset(at for node, at in outputs.items() if node.meta.get("is_bypassed")),
         fragile=rewriter.fragile,
         is_fused=rewriter.is_fused,
         compiler=compiler,

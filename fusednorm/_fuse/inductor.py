@@ -60,12 +60,12 @@ class Compiler:
 
     def _ask_dynamo(self, arguments: tuple) -> None:
         """Raises `_Found`, unless Dynamo has no graph and may not make one."""
-        import torch._dynamo
-
         if self._frame is None:
             self._frame = self._make_frame()
         config = torch._dynamo.config
-        with config.patch(internals.DYNAMO_SETTINGS), internals.without_logging():
+        # A graph that reuses its saved tensors' memory would refuse a later `retain_graph=True`.
+        keeps_saved = torch._functorch.config.patch(donated_buffer=False)
+        with config.patch(internals.DYNAMO_SETTINGS), keeps_saved, internals.without_logging():
             torch._dynamo.run(self._frame)(*arguments)
             if self._problem is None and self._count_graphs < config.recompile_limit:
                 torch.compile(self._frame, backend=self._backend, fullgraph=True)(*arguments)

@@ -32,8 +32,14 @@ Dim = list[_Atom]  # The outermost first. A dimension of size 1 has none.
 
 
 def _atoms(*dims: Dim) -> list[_Atom]:
-    found = (atom for dim in dims for atom in dim)
-    return [part for atom in found for part in (_atoms(atom.parts) if atom.parts else [atom])]
+    """Those that the dimensions are made of now."""
+    found, waiting = [], [atom for dim in dims for atom in dim][::-1]
+    while waiting:
+        if (atom := waiting.pop()).parts:
+            waiting += atom.parts[::-1]
+        else:
+            found.append(atom)
+    return found
 
 
 def _fresh(shape: Iterable[int]) -> list[Dim]:

@@ -78,6 +78,15 @@ def is_written_after(node: Node, *kept: Node | None) -> bool:
     return value(node).requires_grad and any(memory(each) in memories for each in writers)
 
 
+def bypass(node: Node) -> bool:
+    """Asks to feed a norm from this node's inputs instead of from the node, and notes that.
+
+    The node's gradient would lack the norm's path, so this refuses where the user may ask for it.
+    """
+    node.meta["is_bypassed"] = not node.meta.get("is_exact")
+    return node.meta["is_bypassed"]
+
+
 def new_input(graph: Graph, example: Any, **source: Any) -> Node:
     """`source` is one of leaf=, number= and size=, and tells graph.py where to find it."""
     with graph.inserting_before():

@@ -277,9 +277,7 @@ class Rewrite:
         self.leftovers = plan.held - set(program.outputs)
         # Autograd sees no path from these results to the later steps.
         is_one_node = observes or program.compiler is not None
-        hidden = self.leftovers | (
-            plan.interior if is_one_node else program.merged_sums & plan.held
-        )
+        hidden = self.leftovers | (plan.interior if is_one_node else program.bypassed & plan.held)
         if any(map(plan.trains, hidden)):
             self.anchored = sorted(filter(plan.trains, plan.interior))
         self.leftovers |= {*self.anchored, *(plan.interior if observes else ())}

@@ -28,12 +28,10 @@ _SAVE_INPUTS = {"mul", "addcmul", "silu", "gelu"}
 class Rewriter:
     """Its attributes are the fields of `Program` that have their names."""
 
-    def __init__(self, graph: Graph, uses_inductor: bool, exact: frozenset[int]) -> None:
-        """A sum at one of the `exact` positions gets an autograd node of its own."""
-        self._graph, self._uses_inductor, self._exact = graph, uses_inductor, exact
+    def __init__(self, graph: Graph, uses_inductor: bool) -> None:
+        self._graph, self._uses_inductor = graph, uses_inductor
         self.outcomes: list[tuple[int, Outcome]] = []
         self.useful: set[int] = set()
-        self.merged_sums: set[int] = set()
         self.fragile: set[int] = set()
         self.is_fused = self.has_chosen_layouts = False
 
@@ -81,14 +79,10 @@ class Rewriter:
         return site, Outcome(site.name if len(site.nodes) > 1 else None, reason)
 
     def _pipeline_for(self, site: Site) -> Callable[[Call], Any]:
-        if site.summed is None or not value(site.end).requires_grad:
+        if site.summed is None or not value(site.end).requires_grad or nodes.bypass(site.summed):
             return route.run
-        position = site.summed.meta["position"]
-        if position in self._exact and value(site.summed).requires_grad:
-            # A lazy can become the very tensor only if nothing else refers to that.
-            return functools.partial(run_with_separate_sum, unshared=True)
-        self.merged_sums.add(position)
-        return route.run
+        # A lazy can become the very tensor only if nothing else refers to that.
+        return functools.partial(run_with_separate_sum, unshared=True)
 
     def _note_fragile(self, site: Site) -> None:
         """Finds the memory that the fused call saves, and that the original does not."""

@@ -22,6 +22,8 @@ def without_permutations(site: Site) -> Site:
     order, rank = facts(back).form.permutation, value(x).dim()
     dim = order.index(rank - 1)
     if facts(x).kind is Kind.PERMUTE and list(facts(x).form.permutation) == inverse(order):
+        if not nodes.bypass(x):
+            return site
         operand = Operand(tuple(tensor_inputs(x)))
     elif x.op == "placeholder" and dim < rank - 1 and _looks_permuted(x, order):
         # A view of an ordinary tensor is never put off, so the graph lacks the first permutation.
@@ -48,6 +50,8 @@ def before_reshaping(site: Site) -> Site:
     if not (is_sum and has_same_rows and regions.is_natural(norm)) or min(x.users) is not norm:
         return site
     if site.inputs.count(x) > 1 or regions.after(norm):  # These need the new shape.
+        return site
+    if not nodes.bypass(x):
         return site
     with graph.inserting_before(norm):
         early = graph.call_function(norm.target, (summed, *norm.args[1:]))
@@ -94,9 +98,11 @@ def with_activation_first(site: Site) -> None:
         del early.meta["position"]
     for node in way[1:]:  # They no longer have the original's values.
         del node.meta["position"]
-    way[-1].meta["position"] = activation.meta["position"]
-    activation.replace_all_uses_with(way[-1])
-    nodes.erase_unused([activation])
+    # Other sites may have the activation's node as an operand, so that node becomes the last move.
+    last = way[-1]
+    activation.target, activation.args, activation.kwargs = last.target, last.args, last.kwargs
+    activation.meta["facts"] = facts(last)
+    nodes.erase_unused([last])
 
 
 def _only_moves(node: Node, way: list[Node]) -> bool:

@@ -26,6 +26,7 @@ from torch._C._dynamo.eval_frame import (  # type: ignore[attr-defined]
     get_eval_frame_callback,
     set_code_exec_strategy,
 )
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
@@ -36,6 +37,7 @@ without_function_modes = DisableTorchFunction
 count_dispatch_modes, without_dispatch_modes = _len_torch_dispatch_stack, _disable_current_modes
 push_saved_tensor_hooks = _autograd._push_saved_tensors_default_hooks  # type: ignore[attr-defined]
 pop_saved_tensor_hooks = _autograd._pop_saved_tensors_default_hooks  # type: ignore[attr-defined]
+without_transforms = temporarily_clear_interpreter_stack
 storage_of = _storage_address  # A number that is equal for tensors that share their memory.
 swap_contents = _swap_tensor_impl
 use_count = TensorBase._use_count  # type: ignore[attr-defined]
@@ -75,6 +77,10 @@ def _holders(tensor: Tensor) -> tuple:
     base = tensor._base
     of_base = None if base is None else (use_count(base), sys.getrefcount(base))
     return use_count(tensor), _storage_Use_Count(storage_of(tensor)), of_base
+
+
+def owns_memory(tensor: Tensor) -> bool:
+    return not torch._C._has_storage(tensor) or tensor.untyped_storage().resizable()
 
 
 def is_unshared(tensor: Tensor) -> bool:

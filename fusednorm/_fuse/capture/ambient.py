@@ -73,6 +73,8 @@ class Ambient(NamedTuple):
         with ExitStack() as stack:
             if internals.count_dispatch_modes():
                 stack.enter_context(internals.without_dispatch_modes())
+            if private.are_transforms_active():
+                stack.enter_context(internals.without_transforms())
             if self.settings.inference != torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(self.settings.inference))
             stack.enter_context(torch.set_grad_enabled(self.settings.grad))

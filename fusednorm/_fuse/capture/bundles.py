@@ -20,6 +20,7 @@ _ROOTS = {"sqrt", "rsqrt", "pow"}
 _TAKE_WEIGHTS = (Kind.NORM, Kind.CONVOLUTION, Kind.PRODUCT)
 # A bundle keeps its leaves alive, so a loop that adds up many terms is flushed on the way.
 _MOST_LEAVES = 4
+_MOST_STEPS = 128
 NO_LAZY = type(None)  # In the place of a weak reference: calling it gives None.
 
 
@@ -57,6 +58,7 @@ class Recipe:
         sizes = [self._largest_bytes, *longer._leaf_bytes.values(), *map(_nbytes, form.results)]
         longer._largest_bytes = max(sizes)
         longer.is_full = sum(longer._leaf_bytes.values()) > _MOST_LEAVES * max(sizes)
+        longer.is_full |= len(longer.steps) >= _MOST_STEPS
         for part in form.parts:
             longer = longer.extended(part, (len(self.steps),))
         return self._longer.setdefault((form, sources), longer)

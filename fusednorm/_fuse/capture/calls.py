@@ -58,7 +58,7 @@ def call_block(entry: Any, block: nn.Module, function: Callable, args: tuple, kw
 
 
 def _reason_to_step_aside(entry: Any, block: nn.Module, args: tuple, kwargs: dict) -> str | None:
-    if entry.kind.is_idle:
+    if entry.kind.is_outer and entry.kind.is_idle_for(args, kwargs):
         return "none of its own norms has a neighbour"
     if entry.kind.is_outer and blocks.has_compiled_part(block):
         return "the blocks in it are compiled, and a tape would be traced with them"
@@ -117,7 +117,8 @@ class BlockCall:
             expected.learn_from(tape.learned)  # In case the lessons themselves change the count.
         taken.learn_from(tape.learned)
         entry.latest_paths[mode] = lessons.latest[mode] = taken
-        self._kind.is_idle = self._kind.is_outer and bool(self._visits) and not self._has_neighbours
+        if self._kind.is_outer and self._visits and not self._has_neighbours:
+            self._kind.note_idle_call(args, kwargs)
         return result
 
     def replay(self, script: Any, order: Any, function: Callable, args: tuple, kwargs: dict) -> Any:
@@ -133,7 +134,7 @@ class BlockCall:
                 result = function(*args, **kwargs)
             finally:
                 internals.pop_function_mode()
-            tape.finish((args, kwargs, result))
+            tape.finish((args, kwargs, result), self._block)
             return result
         except BaseException:
             # The traceback's frames may hold lazies. An ended recomputation has no use for them.

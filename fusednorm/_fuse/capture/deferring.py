@@ -56,8 +56,10 @@ class Deferrer:
             return _RUN_THIS_TIME
 
         site = place or (call_site() if tape.is_exploring or self.tries or not has_lazy else None)
-        if not has_lazy and (refusal := self._refusal_to_start(operation, site)):
-            return refusal
+        if not has_lazy and not operation.starts_bundle(tape.compiles):
+            return _RUN_ALWAYS
+        if not has_lazy and self._is_given_up(site):
+            return _RUN_THIS_TIME if site in self.tries else _RUN_ALWAYS
         form, tensors, numbers = self._read(operation, func, args, kwargs)
         if form is not None and form.is_idle:
             return Verdict(args[0], Decision.SKIP)
@@ -68,12 +70,10 @@ class Deferrer:
         for index, tensor in enumerate(tensors):
             if type(tensor) is Lazy and tensor._step.owner not in bundles:
                 tensors[index], is_repeatable = ordinary(tensor), False
-        if (
-            has_lazy
-            and not bundles
-            and self._refusal_to_start(operation, site := site or call_site())
-        ):
-            return _RUN_THIS_TIME
+        if not bundles:
+            site = site or call_site()
+            if not (operation.starts_bundle(tape.compiles) and self._should_start(site, form)):
+                return _RUN_THIS_TIME if has_lazy else _RUN_ALWAYS
 
         target = args[0] if form.is_in_place else None
         if form.is_in_place and type(tensors[0]) is not Lazy:
@@ -88,7 +88,12 @@ class Deferrer:
     def _change_settings(self, settings: Settings) -> None:
         self._settings, replay = settings, self._tape.replay
         has_foreign_mode = settings.dispatch_modes and not internals.has_only_checkpoint_modes()
-        self._may_defer = not (has_foreign_mode or settings.is_transformed or replay)
+        # A selective checkpoint's mode must see the same calls in both passes. It does not see the
+        # steps that are put off, and without gradients nothing records which those were.
+        is_unrecorded = settings.dispatch_modes and not settings.grad
+        self._may_defer = not (
+            has_foreign_mode or is_unrecorded or settings.is_transformed or replay
+        )
         if not settings.grad:
             self.journal = None
         elif replay:
@@ -97,18 +102,22 @@ class Deferrer:
             checkpoint = checkpoints.checkpoint_of(settings.hooks and settings.hooks[0])
             self.journal = checkpoint and self._tape.block.recording_for(checkpoint)
 
-    def _refusal_to_start(self, operation: Operation, site: Any) -> Verdict | None:
-        """None if a call without lazies is to start a bundle."""
+    def _is_given_up(self, site: Any) -> bool:
+        """Whether calls from there have been tried often enough, and led to no rewrite."""
         tape = self._tape
-        if not operation.starts_bundle(tape.compiles):
-            return _RUN_ALWAYS
+        tried = len(tape.expected.idle_forms.get(site, ())) + self.tries.get(site, 0)
+        return tried >= _MOST_TRIES_AT_A_SITE and site not in tape.useful_sites
+
+    def _should_start(self, site: Any, form: Form) -> bool:
+        """Whether a call that joins no bundle is to start one. Other sizes or dtypes get a new try."""
+        tape = self._tape
         if tape.compiles or site in tape.useful_sites:
-            return None
-        if site in tape.expected.idle_sites:
-            return _RUN_ALWAYS
+            return True
+        if form in tape.expected.idle_forms.get(site, ()) or self._is_given_up(site):
+            return False
         self.tries[site] = self.tries.get(site, 0) + 1
-        tape.learned.idle_sites.add(site)  # Unless it turns out to be useful.
-        return _RUN_THIS_TIME if self.tries[site] > _MOST_TRIES_AT_A_SITE else None
+        tape.learned.idle_forms.setdefault(site, set()).add(form)  # Unless it turns out useful.
+        return True
 
     def _read(self, operation: Operation, func: Any, args: tuple, kwargs: dict) -> tuple:
         """The call's form or None, its tensors, and its numbers."""
@@ -151,7 +160,11 @@ class Deferrer:
             return None
         is_watched = h.retains_grad or h._backward_hooks or (h.requires_grad and h.is_leaf)
         is_read = any(each is h for each in tensors[1:]) or tape.is_reading(h)
-        if is_watched or is_read or not internals.is_unshared(h):
+        # A new sum would take its place in the graph, and its kind, from the present mode.
+        keeps_kind = h.is_inference() == self._settings.inference and (
+            self._settings.grad or not h.requires_grad
+        )
+        if is_watched or is_read or not keeps_kind or not internals.is_unshared(h):
             return None
         total = self._read(describe(torch.add), torch.add, args, kwargs)[0]
         if total is None or total.results[0][:3] != form.results[0][:3]:
@@ -191,10 +204,13 @@ class Deferrer:
 
 
 def _may_modify(lazy: Any, form: Form) -> bool:
-    """Other lazies on the same memory would not learn that they now need a gradient."""
+    """Whether a write to the lazy can be put off, given the other lazies on the same memory."""
     owner, position, layout, _ = lazy._step
-    if layout.requires_grad == form.results[0].requires_grad:
-        return True
-    own = owner.recipe.steps[position][0]
-    is_viewed = any(each.is_view and sources[0] == position for each, sources in owner.recipe.steps)
-    return not (is_viewed or (own.is_view and not own.is_in_place))
+    steps = owner.recipe.steps
+    # A view of it would keep it from turning into the very tensor that is written.
+    is_viewed = any(each.is_view and sources[0] == position for each, sources in steps)
+    if is_viewed and form.results[0].requires_grad:
+        return False
+    # Its base would not learn that it now needs a gradient.
+    is_view = steps[position][0].is_view and not steps[position][0].is_in_place
+    return not is_view or layout.requires_grad == form.results[0].requires_grad

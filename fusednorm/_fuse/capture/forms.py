@@ -96,7 +96,11 @@ def scan(values: Any, key: list, tensors: list, numbers: list | None) -> bool:
 
 def _is_dense(value: Any) -> bool:
     if type(value) is Tensor or type(value) is Parameter:
-        return value.layout is torch.strided and not value.is_nested
+        if value.layout is not torch.strided or value.is_nested:
+            return False
+        # Memory that cannot be resized may be NumPy's too, whose writes the tape does not see.
+        is_parameter = type(value) is Parameter  # One that was loaded may be a mapped file.
+        return is_parameter or not value.is_cpu or internals.owns_memory(value)
     return is_ordinary(value) and not torch.nn.parameter.is_lazy(value)
 
 
@@ -216,7 +220,11 @@ def _with_slots(operation: Operation, func: Callable, args: tuple, kwargs: dict)
     devices = {each.device for each in form.inputs}
     is_served = len(devices) == 1 and devices.pop().type in ("cuda", "cpu")
     is_empty = any(0 in each.shape for each in form.inputs)
-    return form if is_served and not is_empty and "out" not in kwargs else None
+    return (
+        form
+        if is_served and not is_empty and not kwargs.keys() & {"out", "requires_grad"}
+        else None
+    )
 
 
 @functools.cache

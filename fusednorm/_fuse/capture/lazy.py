@@ -24,6 +24,8 @@ from ..._torch.private import saved_tensor_hooks
 from .operations import Kind, describe
 
 _set_class = vars(object)["__class__"].__set__
+# These look at a tensor's contents when they are asked whether it is an instance.
+_LEGACY_TYPES = {f"{kind}Tensor" for kind in ("Float", "Half", "BFloat16", "Double")}
 _askers: dict[tuple[int, int], tuple[CodeType, str | None]] = {}
 with (
     internals.without_function_modes(),
@@ -128,6 +130,8 @@ def map_lazies(change: Callable[[Any], Any], value: Any) -> Any:
         return change(value)
     if kind is tuple or kind is list:
         return kind([map_lazies(change, each) for each in value])
+    if issubclass(kind, tuple | list) and Lazy in map(type, value):  # Such as a named tuple.
+        return [map_lazies(change, each) for each in value]
     if kind is dict:
         return {name: map_lazies(change, each) for name, each in value.items()}
     return value
@@ -167,6 +171,8 @@ def _read_asker(code: CodeType, offset: int) -> str | None:
     height = 0
     for each in reversed(instructions[: at + 1]):
         height += dis.stack_effect(each.opcode, each.arg, jump=False)
+        if str(each.argval) in _LEGACY_TYPES:
+            return None
         is_method = each.opname in ("LOAD_METHOD", "LOAD_ATTR") and height == 0
         if height > 0 or is_method or each.is_jump_target:
             is_function = each.opname == "LOAD_GLOBAL" and height == 1
@@ -184,7 +190,7 @@ def _method(func: Callable) -> Callable:
         return func(expose(args[0]), *args[1:], **kwargs)
 
     def query(lazy: Any, *args: Any, **kwargs: Any) -> Any:
-        with internals.without_function_modes():
+        with internals.without_function_modes(), internals.without_dispatch_modes():
             return func(lazy._step.layout.on_meta(), *args, **kwargs)
 
     return query if operation.kind is Kind.QUERY else method
@@ -228,6 +234,8 @@ def _complete_class() -> None:
             setattr(Lazy, name, property(_method(member.__get__), _method(member.__set__)))
         elif callable(member) and hasattr(member, "__get__") and type(member) is not staticmethod:
             setattr(Lazy, name, _method(member))
+        elif type(member) is int:  # NumPy looks for `__array_priority__`.
+            setattr(Lazy, name, member)
     for name, member in _OWN_MEMBERS.items():
         setattr(Lazy, name, member)
     Lazy._step = None

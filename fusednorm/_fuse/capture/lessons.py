@@ -20,7 +20,8 @@ _MOST_PATHS = 512
 class Path:
     def __init__(self) -> None:
         self.is_explored = False  # Whether a call has taken it under the eye of watch.py.
-        self.idle_sites: set = set()  # Putting off the calls at these sites led to no rewrite.
+        # By site, the forms of the calls that were put off and led to no rewrite.
+        self.idle_forms: dict[Any, set] = {}
         self.barriers: set[int] = set()  # After this many calls, every bundle must be flushed.
         self.demands: dict[Any, frozenset[int]] = {}  # By the pattern of a bundle.
         self.reasons: dict[str, str] = {}  # Why a norm did not meet the sum before it, by place.
@@ -31,7 +32,8 @@ class Path:
 
     def learn_from(self, other: "Path") -> None:
         self.is_explored |= other.is_explored
-        self.idle_sites |= other.idle_sites
+        for site, forms in other.idle_forms.items():
+            self.idle_forms[site] = forms | self.idle_forms.get(site, set())
         self.barriers |= other.barriers
         self.guarded |= other.guarded
         self.reasons |= other.reasons

@@ -34,7 +34,9 @@ class OfPatchedModule(NamedTuple):
 
     def __call__(self, x: Tensor, weight: Any, bias: Any) -> Any:
         out = self.norm(x, weight, bias)
-        return self.norm.evaluate(route.run, x, weight, bias, None) if out is None else out
+        if out is None:  # Torch may have given x other strides than its fake implementation did.
+            out = self.norm.evaluate(route.run, x.contiguous(), weight, bias, None)
+        return out
 
     def examine(self, x: Tensor, weight: Any, bias: Any) -> tuple[Any, NormFacts]:
         formula = self.norm.formula

@@ -82,10 +82,10 @@ _POINTERS = [
     "dlpack",
     "cuda_array_interface",
 ]
-# These write to an argument although their names do not say so.
-_QUIET_WRITERS = {"batch_norm", "instance_norm", "embedding", "embedding_bag"}
+# Functions with these in their names write to an argument, although their names do not say so.
+_QUIET_WRITERS = ("batch_norm", "instance_norm", "embedding", "moving_avg", "rrelu")
 # These depend on which tensor they are given, and not only on its values.
-_BY_IDENTITY = {"retain_grad", "register_hook", "record_stream", "reduce_ex", "deepcopy"}
+_BY_IDENTITY = {"retain_grad", "register_hook", "record_stream", "reduce_ex", "deepcopy", "detach"}
 _DATA_DEPENDENT = {"item", "tolist", "nonzero", "argwhere", "masked_select", "unique"}
 
 
@@ -145,7 +145,7 @@ def _describe(func: Any) -> Operation:
         name,
         kind,
         is_in_place,
-        may_write_any=name in _POINTERS or name in _QUIET_WRITERS,
+        may_write_any=name in _POINTERS or any(part in name for part in _QUIET_WRITERS),
         needs_identity=name in _BY_IDENTITY or (is_attribute and kind is Kind.OTHER),
         reads_values=name in _DATA_DEPENDENT,
         runs_backward=name in ("backward", "grad") and not is_attribute,

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch import checkpoints, private
+from ..._torch import checkpoints, internals, private
 from ..._torch.internals import storage_of
 from .ambient import Ambient, Settings, current_settings, current_stream
 from .forms import Form
@@ -129,9 +129,9 @@ class Recording(Journal):
         self.checkpoint, self.log = checkpoint, Log.of(checkpoint)
 
     def add(self, bundle: Any, plan: Any, rewrite: Any, first_saved: int) -> Unit:
-        names = {name: at for at, name in bundle.names.items() if at not in plan.last_views}
-        unit = Unit(plan, rewrite, bundle.numbers, len(names), first_saved)
-        self.script.update((name, (unit, position)) for name, position in names.items())
+        count_calls = len(bundle.names.keys() - plan.last_views)
+        unit = Unit(plan, rewrite, bundle.numbers, count_calls, first_saved)
+        self.script.update((name, (unit, position)) for position, name in bundle.names.items())
         self.log.reserved.update(range(first_saved, checkpoints.count_saved(self.checkpoint)))
         return unit
 
@@ -150,6 +150,9 @@ class Replay(Journal):
         unit, position = self.script.get(name, (None, 0))
         if form is None or unit is None:
             return tensors[0] if form and form.is_idle else Decision.RUN
+        if position in unit.plan.last_views:  # A selective checkpoint did not see it in forward.
+            with internals.without_dispatch_modes():
+                return form.run([*map(ordinary, tensors)], numbers)
         recorded = unit.plan.forms[position]
         if [each.shape for each in form.inputs] != [each.shape for each in recorded.inputs]:
             return Decision.RUN  # The checkpoint will say that the passes differ.
@@ -183,7 +186,8 @@ class Repeat:
                 self._leaves[~source] = tensors[index] = ordinary(tensors[index])
         if form.is_in_place and (source := plan.sources[position][0]) < 0:
             # Forward took `h += r` for a new sum. Here other tensors may share h's memory.
-            self._leaves[~source] = tensors[0].clone()
+            with internals.without_dispatch_modes():
+                self._leaves[~source] = tensors[0].clone()
             self.use(None)
         if self._is_disturbed:
             with self._ambient.restored(), self._replay.order.collecting():
@@ -234,7 +238,15 @@ class Repeat:
         if unit.copies:
             fragile = unit.rewrite.fragile_storages([*map(storage_of, self._leaves)], outputs)
             saved = [copy_of(t) if storage_of(t) in fragile else t for t in saved]
+        self._tape.leftovers = [*(each for each in self._tape.leftovers if each.living()), self]
         order.hand_over(unit.first_saved, saved)
+
+    def living(self) -> list:
+        """Once the unit has run, this and `readers_of` answer as `Leftovers` do."""
+        return [lazy for reference in self._lazies.values() if type(lazy := reference()) is Lazy]
+
+    def readers_of(self, storages: set[int]) -> list:
+        return self.living() if self.reads(storages) else []
 
     def use(self, lazy: Any) -> Tensor:
         """The steps so far run as they were written, and save nothing."""

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from ..._op.library import MODIFIED_IN_PLACE
-from ..._torch.internals import storage_of
+from ..._torch.internals import storage_of, without_dispatch_modes
 
 
 def copy_of(tensor: Tensor) -> Tensor:
     """It has the same strides, even with gaps or overlaps, since a compiled graph assumes them."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.as_strided([last + 1 if tensor.numel() else 0], [1]).clone()
-    return memory.as_strided(tensor.shape, tensor.stride())
+    with without_dispatch_modes():  # A selective checkpoint's two passes may differ in this.
+        memory = tensor.as_strided([last + 1 if tensor.numel() else 0], [1]).clone()
+        return memory.as_strided(tensor.shape, tensor.stride())
 
 
 class _Box:

@@ -102,7 +102,7 @@ class Tape(OwnMode):
         is_bare = is_bare and all(t is None or t.dim() == 1 for t in tensors[1:])
         if is_bare and not in_place and call.out_dtype.itemsize in (2, 4):
             step = norm_calls.of_ours(call._replace(x=None, weight=None, bias=None))  # type: ignore[arg-type]
-            result = self._call_norm(step, tensors, place, place)
+            result = self._call_norm(step, tensors, place, shortcuts.call_site())
             if result is not _RUN:
                 return result, None, None
         self.block.note_plain_norm(place)
@@ -129,7 +129,7 @@ class Tape(OwnMode):
             if found := norm_calls.read_torch_call(operation.name, args, kwargs):
                 result = self._call_norm(*found, self.place_of_caller(), shortcuts.call_site())
             decision = None
-        elif operation.kind in self.planner.deferred_kinds:
+        elif operation.kind in self.planner.deferred_kinds and args:
             if (
                 operation.takes_example
                 and len(args) == 2
@@ -220,7 +220,8 @@ class Tape(OwnMode):
         elif operation.needs_identity:
             map_lazies(expose, args)
         is_in_place = operation.is_in_place or kwargs.get("inplace")
-        targets = map_lazies(expose, [kwargs.get("out"), args[:1] if is_in_place else ()])
+        first = args[:1] or [*kwargs.values()][:1]
+        targets = map_lazies(expose, [kwargs.get("out"), first if is_in_place else ()])
         if self.bundles or self.leftovers or self.fragile:
             storages = _storages_in(targets)
             self._before_write(storages)
@@ -276,11 +277,19 @@ class Tape(OwnMode):
                 expose(lazy)
         self.leftovers = []
 
-    def finish(self, reachable: Any) -> None:
-        """`reachable` are the block's arguments and results, which its caller may modify."""
+    def finish(self, passed: Any, block: torch.nn.Module) -> None:
+        """Its caller may now modify the block's state, and the arguments and results in `passed`."""
         self.settle()
         if self.fragile:
-            self.fragile.hand_over(_storages_in(reachable))
+            values = _leaves_of(passed, [])
+            fields = [
+                [*filter(torch.is_tensor, getattr(v, "__dict__", {}).values())] for v in values
+            ]
+            state = [
+                [*module._buffers.values(), *filter(torch.is_tensor, vars(module).values())]
+                for module in block.modules()
+            ]
+            self.fragile.hand_over(_storages_in((values, fields, state)))
 
     def close(self) -> None:
         """Breaks the cycles that would keep tensors until the garbage collector runs."""

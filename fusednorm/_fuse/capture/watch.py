@@ -18,8 +18,12 @@ from .lazy import expose, map_lazies
 _COMPILED = "compile_wrapper"  # The function that torch.compile returns.
 _HARMLESS = {*sys.stdlib_module_names}
 _HARMLESS_SETTERS = ("_set_grad_enabled", "_set_fwd_grad_enabled", "_set_multithreading_enabled")
-# Parts of the names of torch's own functions that order work, communicate or start a transform.
-_ORDERING = ("Stream", "Event", "CUDAGraph", "synchronize", "_distributed", "increment_nesting")
+# Parts of the names of torch's own functions that order work, communicate, start a transform, or
+# change memory behind a tensor's back.
+_ORDERING = (
+    *("Stream", "Event", "CUDAGraph", "synchronize", "_distributed", "increment_nesting"),
+    *("Storage", "swap_tensor"),
+)
 
 
 class Watch:
@@ -31,7 +35,7 @@ class Watch:
     def __call__(self, frame: FrameType, event: str, callee: Any) -> None:
         tape = self._tape
         if event == "c_call":
-            if tape.bundles and current_tape() is tape and _is_opaque(callee):
+            if current_tape() is tape and _is_opaque(callee):
                 tape.set_barrier()
         elif event == "call" and frame.f_code.co_name == _COMPILED and current_tape() is tape:
             # Compiled code is opaque too, and its guards must not find a lazy among the arguments.
