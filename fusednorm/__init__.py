@@ -1,4 +1,16 @@
-"""LayerNorm and RMSNorm CUDA kernels, and their fusions, for PyTorch."""
+"""LayerNorm and RMSNorm CUDA kernels, and their fusions, for PyTorch.
+
+Every public function is a call of one operation, with some of its optional stages switched on. The
+functions are in functional/. Each checks its arguments and describes its work as a `Call`, and _op/
+then runs that on the kernels or in plain PyTorch. modules.py and autograd.py wrap the functions as
+modules and autograd Functions, and compat/ wraps them in other libraries' interfaces.
+
+Two entry points change an existing model. `patch` (_patch/) switches its norm modules to the
+kernels, and `fuse` (_fuse/) also merges the operations around each norm into the same call.
+
+Beneath all of that, _build/ finds or compiles the C++ extension, and _torch/ holds what depends on
+torch's private names.
+"""
 
 from ._build.extension import is_available
 from ._fuse import FuseReport, fuse

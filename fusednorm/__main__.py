@@ -1,9 +1,14 @@
-"""`python -m fusednorm`: versions, the GPU, how the kernels loaded, a self-check and a timing."""
+"""`python -m fusednorm` checks an installation.
+
+It prints the versions, the GPUs and how the kernels were loaded, compares the kernels with PyTorch,
+and times both.
+"""
 
 import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +19,7 @@ import fusednorm
 from ._build import extension, toolchain
 
 _Norm = Callable[..., torch.Tensor]
+# Each name has our function, and then torch's.
 _NORMS: dict[str, tuple[_Norm, _Norm]] = {
     "layer_norm": (fusednorm.layer_norm, F.layer_norm),
     "rms_norm": (fusednorm.rms_norm, F.rms_norm),
@@ -26,40 +32,52 @@ def _report(label: str, text: object) -> None:
     print(f"{label:<12}{text}", flush=True)
 
 
-def _operands(shape: tuple[int, int], dtype: torch.dtype, device: str) -> list[torch.Tensor]:
-    """The input, the weight and the output's gradient."""
-    return [torch.randn(size, dtype=dtype, device=device) for size in (shape, shape[1:], shape)]
+class _Operands(NamedTuple):
+    x: torch.Tensor
+    weight: torch.Tensor
+    grad_out: torch.Tensor
 
 
-def _step(
-    norm: _Norm, x: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor
-) -> list[torch.Tensor]:
-    out = norm(x.requires_grad_(), weight.shape, weight.requires_grad_(), eps=1e-5)
-    return [out, *torch.autograd.grad(out, (x, weight), grad)]
+def _random_operands(shape: tuple[int, int], dtype: torch.dtype, device: str) -> _Operands:
+    return _Operands(
+        x=torch.randn(shape, dtype=dtype, device=device),
+        weight=torch.randn(shape[1], dtype=dtype, device=device),
+        grad_out=torch.randn(shape, dtype=dtype, device=device),
+    )
+
+
+def _forward_and_backward(norm: _Norm, operands: _Operands) -> list[torch.Tensor]:
+    """Returns the output, the input's gradient and the weight's gradient."""
+    x, weight = operands.x.requires_grad_(), operands.weight.requires_grad_()
+    out = norm(x, weight.shape, weight, eps=1e-5)
+    return [out, *torch.autograd.grad(out, (x, weight), operands.grad_out)]
 
 
 def _self_check(device: str) -> list[str]:
-    """The cases whose output or gradients are off from PyTorch's in float64."""
+    """Names the cases whose output or gradients are too far from PyTorch's in float64."""
     failures = []
     for name, (ours, theirs) in _NORMS.items():
         for dtype in _DTYPES:
             for width in (1024, 1001):
-                operands = _operands((64, width), dtype, device)
-                exact = _step(theirs, *(operand.double() for operand in operands))
-                # Relative, over the whole tensor. In fp32 the sums err more than one rounding.
+                operands = _random_operands((64, width), dtype, device)
+                in_float64 = _Operands(*(operand.double() for operand in operands))
+                exact = _forward_and_backward(theirs, in_float64)
+                # This bounds the relative error of a whole tensor. It has a floor because in
+                # float32 the sums lose more than one rounding does.
                 allowed = max(torch.finfo(dtype).eps, 1e-6)
-                pairs = zip(_step(ours, *operands), exact, strict=True)
+                pairs = zip(_forward_and_backward(ours, operands), exact, strict=True)
                 if not all((got - want).norm() <= allowed * want.norm() for got, want in pairs):
                     failures.append(f"{name} in {dtype} at width {width}")
     return failures
 
 
-def _microseconds(norm: _Norm, operands: list[torch.Tensor]) -> float:
-    timer = Timer("step()", globals={"step": lambda: _step(norm, *operands)})
+def _microseconds(norm: _Norm, operands: _Operands) -> float:
+    timer = Timer("step()", globals={"step": lambda: _forward_and_backward(norm, operands)})
     return timer.blocked_autorange().median * 1e6
 
 
 def _main() -> int:
+    """Returns the exit status: 1 if the self-check fails, or strict mode finds an unserved GPU."""
     _report("fusednorm", f"{fusednorm.__version__} ({Path(__file__).parent})")
     _report("Python", platform.python_version())
     _report("torch", f"{torch.__version__} (CUDA {torch.version.cuda or 'not supported'})")
@@ -82,13 +100,13 @@ def _main() -> int:
 
     if problem:
         _report("timing", "skipped without the kernels")
-        return int(bool(failures) or (bool(gpus) and extension.strict()))
+        return 1 if failures or (gpus and extension.strict()) else 0
     _report("timing", "forward and backward, bf16, {} x {}".format(*_TIMED_SHAPE))
-    operands = _operands(_TIMED_SHAPE, torch.bfloat16, device)
+    operands = _random_operands(_TIMED_SHAPE, torch.bfloat16, device)
     for name, norms in _NORMS.items():
         ours, theirs = (_microseconds(norm, operands) for norm in norms)
         _report("", f"{name:<12}{ours:6.0f} us, PyTorch {theirs:.0f} us")
-    return int(bool(failures))
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

@@ -15,37 +15,40 @@ import torch
 
 from . import jit, toolchain
 
-# The extension, once it is known to serve every device of its type. The hot path reads only this.
-# It stays None on a machine with GPUs of several architectures, where get() decides for each.
+# This is set once one extension is known to serve every device of its type, and the hot path reads
+# nothing else. It stays None on a machine with GPUs of several architectures, where get() decides
+# for each GPU.
 loaded: ModuleType | None = None
 
-# What each extension's autograd node calls when it cannot run the kernels itself.
+# An extension's C++ autograd node calls this when it cannot run the kernels itself, as under double
+# backward. _op/derivatives.py sets it, because this folder may not import that one.
 backward_fallback: Callable | None = None
 
 _lock = threading.RLock()
-_verdicts: dict[int, ModuleType | str] = {}  # GPU index -> its extension, or why it has none
+# This maps a GPU's index to its extension, or to the reason why it has none.
+_by_gpu: dict[int, ModuleType | str] = {}
 _warned = False
 
 
 def get(device: torch.device) -> ModuleType | None:
-    """The extension that serves `device`, or None if PyTorch must.
+    """Returns the extension that serves `device`, or None if plain PyTorch must do the work.
 
     A CUDA device without one warns once, or raises under FUSEDNORM_STRICT=1.
     """
     global _warned
-    verdict = _verdict(device)
-    if not isinstance(verdict, str):
-        return verdict
+    found = _extension_or_reason(device)
+    if not isinstance(found, str):
+        return found
     if device.type == "cuda" and not is_disabled():
         if strict():
             raise RuntimeError(
                 f"fusednorm cannot run its kernels on {device}, and FUSEDNORM_STRICT=1 forbids "
-                f"falling back to PyTorch: {verdict}"
+                f"falling back to PyTorch: {found}"
             )
         if not _warned:
             _warned = True
             warnings.warn(
-                f"fusednorm is using plain PyTorch on {device}: {verdict}",
+                f"fusednorm is using plain PyTorch on {device}: {found}",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -53,12 +56,12 @@ def get(device: torch.device) -> ModuleType | None:
 
 
 def why_not(device: torch.device) -> str | None:
-    """Why the kernels cannot serve `device`; None if they can. Never warns or raises."""
+    """Says why the kernels cannot serve `device`, or returns None. It never warns or raises."""
     try:
-        verdict = _verdict(device)
-    except RuntimeError as error:  # It is not remembered, so the next call tries again.
+        found = _extension_or_reason(device)
+    except RuntimeError as error:  # This failure is not cached, so the next call tries again.
         return f"CUDA failed just now: {error}"
-    return verdict if isinstance(verdict, str) else None
+    return found if isinstance(found, str) else None
 
 
 def is_available() -> bool:
@@ -70,33 +73,36 @@ def is_available() -> bool:
 
 
 def origin() -> str:
-    """How the extension in use was loaded, and from which file."""
-    in_use = (verdict for verdict in _verdicts.values() if not isinstance(verdict, str))
+    """Says how the extension in use was loaded, and from which file."""
+    in_use = (found for found in _by_gpu.values() if not isinstance(found, str))
     module = loaded or next(in_use, None)
     if module is None:
         return "not loaded"
     if module.__name__ == "fusednorm._C":
         kind = "prebuilt"
+    elif module.__name__.startswith("fusednorm_jit"):
+        kind = "JIT"
     else:
-        kind = "JIT" if module.__name__.startswith("fusednorm_jit") else module.__name__
+        kind = module.__name__
     return f"{kind} ({getattr(module, '__file__', 'no file')})"
 
 
 def prebuilt_status() -> str:
-    """The path of the prebuilt extension that fits this torch, or why there is none."""
+    """Returns the path of the prebuilt extension that fits this torch, or why there is none."""
     prebuilt = _prebuilt()
     return prebuilt if isinstance(prebuilt, str) else str(prebuilt.__file__)
 
 
 def strict() -> bool:
+    """Whether a GPU without kernels is an error, instead of a reason to use plain PyTorch."""
     return toolchain.flag("FUSEDNORM_STRICT")
 
 
 def install(module: ModuleType | None) -> None:
-    """For tests: makes `module` the loaded extension. None returns to the state before any use."""
+    """Lets a test choose the loaded extension. Passing None restores the state before any use."""
     global loaded, _warned
     with _lock:
-        _verdicts.clear()
+        _by_gpu.clear()
         _warned = False
         if module is not None:
             module.set_backward_fallback(backward_fallback)
@@ -107,7 +113,8 @@ def is_disabled() -> bool:
     return toolchain.flag("FUSEDNORM_DISABLE")
 
 
-def _verdict(device: torch.device) -> ModuleType | str:
+def _extension_or_reason(device: torch.device) -> ModuleType | str:
+    """Returns the device's extension, or why it has none. Each GPU is decided only once."""
     global loaded
     module, device_type = loaded, device.type
     if module is not None and module.device_type == device_type:
@@ -120,17 +127,18 @@ def _verdict(device: torch.device) -> ModuleType | str:
         return f"torch {torch.__version__} sees no CUDA GPU"
     index = torch.cuda.current_device() if device.index is None else device.index
     with _lock:
-        if index not in _verdicts:
-            verdict = _choose(index)
-            if not isinstance(verdict, str):
-                verdict.set_backward_fallback(backward_fallback)
+        if index not in _by_gpu:
+            found = _load_for_gpu(index)
+            if not isinstance(found, str):
+                found.set_backward_fallback(backward_fallback)
                 if loaded is None and len(toolchain.visible_gpus()) == 1:
-                    loaded = verdict
-            _verdicts[index] = verdict
-        return _verdicts[index]
+                    loaded = found
+            _by_gpu[index] = found
+        return _by_gpu[index]
 
 
-def _choose(index: int) -> ModuleType | str:
+def _load_for_gpu(index: int) -> ModuleType | str:
+    """Tries the prebuilt extension and then a JIT build. A string says why both failed."""
     if index >= torch.cuda.device_count():
         return f"there is no GPU {index}"
     prebuilt = _prebuilt()
@@ -147,7 +155,7 @@ def _choose(index: int) -> ModuleType | str:
 
 @functools.cache
 def _prebuilt() -> ModuleType | str:
-    """fusednorm._C, or why there is none to use.
+    """Returns the module fusednorm._C, or why there is none to use.
 
     Python started in a checkout imports the source folder, which hides the installed package. So
     all of sys.path is searched; the stamp shows whether a binary was built from these sources.
@@ -159,7 +167,8 @@ def _prebuilt() -> ModuleType | str:
         if not os.path.isfile(binary):
             continue
         try:
-            # Checked first: a binary for another torch fails with "undefined symbol", or crashes.
+            # The stamp is checked before the import, because importing a binary for another torch
+            # fails with "undefined symbol", or crashes.
             if problem := _mismatch(json.loads(toolchain.stamp_path(binary).read_text())):
                 problems.append(f"the prebuilt extension was built {problem}")
             else:
@@ -170,6 +179,7 @@ def _prebuilt() -> ModuleType | str:
 
 
 def _mismatch(built: dict[str, str]) -> str | None:
+    """Completes the sentence "it was built ..." if a binary's stamp differs from this process's."""
     for key, value in toolchain.stamp().items():
         if built.get(key) != value:
             if key == "sources":
@@ -180,6 +190,7 @@ def _mismatch(built: dict[str, str]) -> str | None:
 
 @functools.cache
 def _compiled(reason: str) -> ModuleType | str:
+    """Returns a JIT build for all visible GPUs, or the error that stopped it."""
     try:
         return jit.load(toolchain.visible_gpus(), reason)
     except Exception as error:  # Whatever stopped the build, PyTorch can still do the work.

@@ -19,9 +19,9 @@ _SCRATCH_PREFIX = "unfinished-"
 
 
 def load(targets: Sequence[int], reason: str) -> ModuleType:
-    """The extension for GPUs of these compute capabilities (90 for sm_90), built if not cached.
+    """Returns the extension for GPUs of these compute capabilities (90 for sm_90).
 
-    `reason` tells the user why a build is needed.
+    If the cache has none, this builds it, and prints `reason` to tell the user why.
     """
     folder = _cache_folder(targets)
     if module := _cached(folder):
@@ -42,7 +42,7 @@ def import_binary(name: str, path: Path) -> ModuleType:
 
 
 def _cache_folder(targets: Sequence[int]) -> Path:
-    """Named after everything the binary depends on, so a cached one is never out of date."""
+    """The folder's name covers all that the binary depends on, so a cached one is never stale."""
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache_home / "torch_extensions")
     stamp = toolchain.stamp()
@@ -62,8 +62,12 @@ def _cached(folder: Path) -> ModuleType | None:
 
 @contextlib.contextmanager
 def _build_lock(folder: Path) -> Iterator[None]:
-    """An OS lock, which dies with its holder; torch's own lock file outlives a killed build."""
-    import fcntl  # Not on Windows, where the package must still import.
+    """Lets one process at a time build in `folder`, and clears what killed builds left there.
+
+    The lock is the operating system's, which is released when its holder dies. Torch's own lock
+    file would outlive a killed build.
+    """
+    import fcntl  # Windows lacks this module, and the package must still import there.
 
     with open(folder / "build.lock", "a") as file:
         try:
@@ -72,7 +76,7 @@ def _build_lock(folder: Path) -> Iterator[None]:
             _say(f"waiting for another process that is compiling the CUDA kernels in {folder}")
             fcntl.flock(file, fcntl.LOCK_EX)
         except OSError:
-            # A file system without locks: each process builds its own copy, slowly but safely.
+            # The file system has no locks, so each process builds its own copy, slowly but safely.
             yield
             return
         for leftover in folder.glob(f"{_SCRATCH_PREFIX}*"):
@@ -82,7 +86,8 @@ def _build_lock(folder: Path) -> Iterator[None]:
 
 def _build(folder: Path, targets: Sequence[int], reason: str) -> ModuleType:
     """Builds in a private folder, so neither a killed build nor its orphans can spoil another."""
-    gencode, names = toolchain.gencode_flags(targets), ", ".join(f"sm_{arch}" for arch in targets)
+    gencode = toolchain.gencode_flags(targets)
+    names = ", ".join(f"sm_{arch}" for arch in targets)
     if not gencode:
         raise RuntimeError(
             f"nvcc {toolchain.nvcc_version()} cannot compile for {names}; "
@@ -92,7 +97,9 @@ def _build(folder: Path, targets: Sequence[int], reason: str) -> ModuleType:
         f"compiling the CUDA kernels for {names}, because {reason}. "
         f"This can take a few minutes, once; the result is kept in {folder}"
     )
-    scratch = tempfile.TemporaryDirectory("", _SCRATCH_PREFIX, folder, ignore_cleanup_errors=True)
+    scratch = tempfile.TemporaryDirectory(
+        prefix=_SCRATCH_PREFIX, dir=folder, ignore_cleanup_errors=True
+    )
     with scratch, toolchain.torch_builder() as builder:
         try:
             module: ModuleType = builder.load(
@@ -106,9 +113,10 @@ def _build(folder: Path, targets: Sequence[int], reason: str) -> ModuleType:
         except RuntimeError as error:
             log = folder / "build.log"
             log.write_text(str(error))
-            first = re.search(r"^.*\berror\b[^:\n]*:.*$", str(error), re.MULTILINE)
-            summary = f" ({first[0].strip()[:300]})" if first else ""
+            first_error = re.search(r"^.*\berror\b[^:\n]*:.*$", str(error), re.MULTILINE)
+            summary = f" ({first_error[0].strip()[:300]})" if first_error else ""
             raise RuntimeError(f"the compiler failed{summary}; its output is in {log}") from error
+        # The rename is atomic, so another process finds either a whole binary or none.
         built = Path(str(module.__file__))
         module.__file__ = str(built.replace(folder / built.name))
     return module

@@ -1,7 +1,7 @@
-"""What to compile, with which flags and which tools.
+"""Decides what to compile, with which flags and with which tools.
 
-setup.py loads this file by path, perhaps without torch: import nothing else from the package, and
-import torch only inside functions.
+setup.py loads this file by its path, perhaps where torch is missing. So it must import nothing else
+from the package, and may import torch only inside functions.
 """
 
 import contextlib
@@ -20,16 +20,18 @@ from pathlib import Path
 from types import ModuleType
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package once installed, beside it in a checkout.
+# The C++ sources are inside the package once it is installed, and beside it in a checkout.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
-# No -std: torch passes the one its headers need. Hidden visibility keeps two builds in one process
-# (a prebuilt one for another GPU, then its replacement) from sharing their static variables.
+# There is no -std, because torch passes the one that its headers need. Hidden visibility keeps two
+# builds in one process (a prebuilt one for another GPU, and then its replacement) from sharing
+# their static variables.
 CXX_FLAGS = ("-O3", "-g0", "-fvisibility=hidden")
 NVCC_FLAGS = ("-O3", "--expt-relaxed-constexpr", "-Xcompiler=-g0,-fvisibility=hidden")
-_DRY_RUN = ("--dryrun", "-E", "-x", "cu", os.devnull)  # nvcc then prints where its parts are.
+# With these options nvcc compiles nothing, and prints where its tools and headers are.
+_DRY_RUN = ("--dryrun", "-E", "-x", "cu", os.devnull)
 
-# As torch reads them in TORCH_CUDA_ARCH_LIST.
+# TORCH_CUDA_ARCH_LIST may name architectures. These are the meanings that torch gives the names.
 _ARCHITECTURE_NAMES = {
     "Turing": "7.5+PTX",
     "Ampere": "8.0;8.6+PTX",
@@ -45,17 +47,20 @@ def flag(name: str) -> bool:
 
 
 def source_files() -> list[Path]:
-    """Every source and header."""
+    """Lists every source file and header."""
     return sorted(path for path in CSRC.rglob("*") if path.suffix in {".cpp", ".cu", ".cuh", ".h"})
 
 
 def sources() -> list[Path]:
-    """The translation units."""
+    """Lists the translation units."""
     return [path for path in source_files() if path.suffix in {".cpp", ".cu"}]
 
 
 def include_dirs() -> list[str]:
-    """Torch looks for CUDA's headers in one place, and conda's toolkit has them in another."""
+    """Lists the folders of headers that torch's builder does not add by itself.
+
+    nvcc is asked for its own, because conda's toolkit does not keep them where torch looks.
+    """
     steps = _ask_nvcc(*_DRY_RUN)
     folders = [str(CSRC), *re.findall(r'^#\$ INCLUDES="-I([^"]+)"', steps, re.MULTILINE)]
     if not _torch_has_pybind11():
@@ -66,7 +71,7 @@ def include_dirs() -> list[str]:
 
 
 def stamp() -> dict[str, str]:
-    """What a binary must have been built from to be loaded into this process."""
+    """Describes what a binary must have been built from to be loaded into this process."""
     import torch
 
     digest = hashlib.sha256(repr((CXX_FLAGS, NVCC_FLAGS)).encode())
@@ -85,45 +90,52 @@ def stamp_path(binary: Path) -> Path:
 
 
 def cuda_home() -> Path | None:
-    """The root of the first toolkit that fits torch, else of the first that runs, else None."""
+    """Returns the root of the first CUDA toolkit that has torch's major version of CUDA.
+
+    Failing that, it returns the first toolkit whose nvcc runs, or None.
+    """
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     candidates = [*(f"{root}/bin/nvcc" for root in roots if root), "nvcc"]
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         wheel = importlib.metadata.distribution("nvidia-cuda-nvcc")
-        candidates.append(str(wheel.locate_file(f"nvidia/cu{_torchs_major()}/bin/nvcc")))
+        candidates.append(str(wheel.locate_file(f"nvidia/cu{_torch_cuda_major()}/bin/nvcc")))
+    candidates.append("/usr/local/cuda/bin/nvcc")
     homes = []
-    for nvcc in filter(None, map(shutil.which, [*candidates, "/usr/local/cuda/bin/nvcc"])):
-        # It may be a link or a wrapper script, far from its toolkit.
+    for candidate in candidates:
+        nvcc = shutil.which(candidate)
+        if nvcc is None:
+            continue
+        # The command may be a link or a wrapper script far from its toolkit, so we ask it.
         steps = _output(os.path.realpath(nvcc), *_DRY_RUN)
         if here := re.search(r"^#\$ _HERE_=(.+)$", steps, re.MULTILINE):
             homes.append(Path(here[1]).parent)
-            if f"__CUDACC_VER_MAJOR__={_torchs_major()} " in steps:
+            if f"__CUDACC_VER_MAJOR__={_torch_cuda_major()} " in steps:
                 return homes[-1]
-    return next(iter(homes), None)
+    return homes[0] if homes else None
 
 
 def nvcc_version() -> str | None:
-    """Such as "13.0"; None if there is no nvcc that runs."""
+    """Returns a version such as "13.0", or None if there is no nvcc that runs."""
     release = re.search(r"release (\d+\.\d+)", _ask_nvcc("--version"))
     return release[1] if release else None
 
 
 def compiler_wheels() -> list[str]:
-    """What pip must fetch if no nvcc fits torch. NVIDIA's wheels hold one from CUDA 13 on."""
+    """Lists what pip must fetch if no nvcc fits torch. NVIDIA's wheels hold one from CUDA 13 on."""
     import torch
 
-    if _torchs_major() < 13 or not _nvcc_problem():
+    if _torch_cuda_major() < 13 or not _nvcc_problem():
         return []
     return [f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={torch.version.cuda}.*"]
 
 
 def nvcc_architectures() -> list[int]:
-    """The compute capabilities nvcc can build our kernels for, such as [75, 80, ...]."""
+    """Lists the compute capabilities that nvcc can compile for, such as [75, 80, ...]."""
     return sorted({int(n) for n in re.findall(r"compute_(\d+)", _ask_nvcc("--list-gpu-arch"))})
 
 
 def visible_gpus() -> list[int]:
-    """Their compute capabilities, such as 90 for sm_90."""
+    """Lists the distinct compute capabilities of the visible GPUs, such as 90 for sm_90."""
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -132,15 +144,24 @@ def visible_gpus() -> list[int]:
 
 
 def listed_flags() -> list[str]:
-    """`gencode_flags` for TORCH_CUDA_ARCH_LIST. What cannot be read there is left out."""
+    """Returns the `gencode_flags` for TORCH_CUDA_ARCH_LIST, ignoring entries that it cannot read."""
     text = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     text = re.sub(r"[A-Z][a-z]+", lambda name: _ARCHITECTURE_NAMES.get(name[0], ""), text)
-    entries = [(int(a + b), ptx) for a, b, ptx in re.findall(r"(\d+)\.(\d)[a-z]?(\+PTX)?", text)]
-    return gencode_flags(dict(entries), [arch for arch, ptx in entries if ptx])
+    targets, with_ptx = [], []
+    for major, minor, ptx_suffix in re.findall(r"(\d+)\.(\d)[a-z]?(\+PTX)?", text):
+        arch = 10 * int(major) + int(minor)
+        targets.append(arch)
+        if ptx_suffix:
+            with_ptx.append(arch)
+    return gencode_flags(targets, with_ptx)
 
 
 def gencode_flags(targets: Iterable[int], with_ptx: Iterable[int] = ()) -> list[str]:
-    """A GPU that nvcc does not know yet runs the newest PTX. One that it has dropped is left out."""
+    """Returns nvcc's flags for these compute capabilities. Those in `with_ptx` also get PTX.
+
+    A target that nvcc does not know gets the nearest older one with its PTX, which the driver can
+    compile. A target that is older than all that nvcc knows is left out.
+    """
     known, flags = nvcc_architectures(), set()
     for wanted in targets:
         if arch := max((arch for arch in known if arch <= wanted), default=None):
@@ -151,7 +172,7 @@ def gencode_flags(targets: Iterable[int], with_ptx: Iterable[int] = ()) -> list[
 
 
 def obstacle() -> str | None:
-    """Why the extension cannot be compiled here, with the cure; None if it can."""
+    """Says why the extension cannot be compiled here and how to fix that, or returns None."""
     import torch
 
     if sys.platform != "linux":
@@ -177,7 +198,7 @@ def obstacle() -> str | None:
 
 @contextlib.contextmanager
 def torch_builder() -> Iterator[ModuleType]:
-    """torch.utils.cpp_extension, pointed at the real toolkit and at ninja while the block runs."""
+    """Yields torch.utils.cpp_extension, with the environment pointing at our toolkit and ninja."""
     home, links = cuda_home(), tempfile.TemporaryDirectory()
     # Torch links with -lcudart, and NVIDIA's wheels have the library only under its full name.
     if home and (runtime := min(home.glob("lib/libcudart.so.*"), default=None)):
@@ -189,7 +210,7 @@ def torch_builder() -> Iterator[ModuleType]:
     try:
         from torch.utils import cpp_extension
 
-        # It guesses once, when first imported, and that may have happened already.
+        # The module reads CUDA_HOME only when it is first imported, which may have been earlier.
         cpp_extension.CUDA_HOME = wanted["CUDA_HOME"] or None
         yield cpp_extension
     finally:
@@ -201,8 +222,8 @@ def torch_builder() -> Iterator[ModuleType]:
                 os.environ[name] = value
 
 
-def _torchs_major() -> int:
-    """Of its CUDA version; 0 if it has none."""
+def _torch_cuda_major() -> int:
+    """Returns the major version of the CUDA that torch was built with, or 0 for a CPU build."""
     import torch
 
     return int((torch.version.cuda or "0").split(".")[0])
@@ -214,15 +235,15 @@ def _nvcc_problem() -> str | None:
     nvcc = nvcc_version()
     if nvcc is None:
         return "no working nvcc was found"
-    if int(nvcc.split(".")[0]) != _torchs_major():
+    if int(nvcc.split(".")[0]) != _torch_cuda_major():
         return f"nvcc is from CUDA {nvcc}, but torch was built with CUDA {torch.version.cuda}"
-    if nvcc == "12.0":  # It lacks st.async, and its front end crashes on the kernels.
+    if nvcc == "12.0":  # That release lacks st.async, and its front end crashes on the kernels.
         return "nvcc 12.0 cannot compile the kernels, which need 12.1 or newer"
     return None
 
 
 def _path_with_ninja() -> str:
-    """PATH, then pip's ninja, which is not on PATH in an environment that was never activated."""
+    """Extends PATH to pip's ninja, which is not on it in an environment that was not activated."""
     folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
     with contextlib.suppress(ImportError, AttributeError):
         import ninja
@@ -243,6 +264,7 @@ def _ask_nvcc(*options: str) -> str:
 
 
 def _output(*command: str) -> str:
+    """Returns all that the command prints, or an empty string if it cannot be started."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError:
