@@ -27,8 +27,8 @@ def _source_digest() -> str:
 @functools.cache
 def _register_rewrites() -> None:
     try:
-        if private.without_modes:
-            with private.without_modes():
+        if private.without_dispatch_modes:
+            with private.without_dispatch_modes():
                 importlib.import_module(".inductor", __package__)
     except ImportError as error:
         message = f"fusednorm cannot fuse neighbouring adds under this torch's Inductor: {error}"

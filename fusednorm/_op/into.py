@@ -34,7 +34,7 @@ def run(caller: str, call: Call, shape: Sequence[int], out: Any, summed: Any = N
         _copy(route.run(call), out, summed)
     elif (
         is_compiling()
-        or private.dispatch_modes()
+        or private.count_dispatch_modes()
         or not all(map(subclasses.is_ordinary, (read | written).values()))
     ):
         torch.ops.fusednorm.norm_into.default(caller, is_compiling(), out, summed, *call)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._op import reference
 from .._op.signature import KERNEL_DTYPES, Call
-from .._torch.modes import Setting, settings_under
+from .._torch.modes import Modes, all_modes
 from . import samples
 from .findings import Findings, Kind, Roles
 from .formula import Formula, evaluate
@@ -115,7 +115,7 @@ def probe_groups(stand_in: StandIn) -> Findings | None:
         placement = samples.Placement(rank, 1 - rank, (channels,))
         x = source.input(placement, placement.batch_shape(), [1.0])
         try:
-            wide = _follow(stand_in, x, source.parameters(torch.float32), settings_under(None))
+            wide = _follow(stand_in, x, source.parameters(torch.float32), all_modes(None))
             by_frame = wide.rearranges and _is_by_frame(stand_in, source, placement)
         except Refusal as refusal:
             reasons += [str(refusal)] * stand_in.reduces
@@ -126,7 +126,7 @@ def probe_groups(stand_in: StandIn) -> Findings | None:
             with suppress(Refusal):
                 parameters = source.parameters(parameter_dtype)
                 formula, roles, rearranges = _follow(
-                    stand_in, x.to(dtype), parameters, settings_under(autocast)
+                    stand_in, x.to(dtype), parameters, all_modes(autocast)
                 )
                 weight, bias = (parameter_dtype if name else None for name in roles)
                 if rearranges == wide.rearranges:
@@ -152,7 +152,7 @@ def _channel_counts(subject: Subject) -> list[int]:
 
 
 def _follow(
-    stand_in: StandIn, x: Tensor, parameters: dict[str, Tensor], settings: list[Setting]
+    stand_in: StandIn, x: Tensor, parameters: dict[str, Tensor], settings: list[Modes]
 ) -> _Followed:
     x = x.detach().requires_grad_()
     output, chain = stand_in.call([x], parameters, x.shape[1:2], settings[0])
@@ -177,7 +177,7 @@ def _is_by_frame(stand_in: StandIn, source: samples.Samples, placement: samples.
     """Refuses a rearrangement that neither amounts to that nor to nothing."""
     sizes = [size for size in (2, 3, 5, 7, 11) if (size,) != placement.shape]
     x = source.input(placement, tuple(sizes[: placement.rank - 1]), [1.0, 3.0, 0.2, 7.0, 0.5])
-    parameters, setting = source.parameters(torch.float32), Setting()
+    parameters, setting = source.parameters(torch.float32), Modes()
     formula, roles, _ = _follow(stand_in, x, parameters, [setting])
     output = stand_in.call([x], parameters, placement.shape, setting)[0]
     weight, bias = (parameters[name] if name else None for name in roles)

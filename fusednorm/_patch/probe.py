@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._op import reference
 from .._op.signature import KERNEL_DTYPES, Call
-from .._torch.modes import Setting, settings_under
+from .._torch.modes import Modes, all_modes
 from . import samples
 from .findings import Findings, Kind, Roles
 from .formula import Formula, Layout, evaluate
@@ -157,7 +157,7 @@ class _Probe:
         self,
         placement: Placement,
         inputs: Sequence[Tensor],
-        settings: Sequence[Setting] = (Setting(),),
+        settings: Sequence[Modes] = (Modes(),),
         parameter_dtype: torch.dtype = torch.float32,
     ) -> _Example:
         """Calls `forward` in each setting, which must make no difference."""
@@ -181,7 +181,7 @@ class _Probe:
     def _identify(self, placement: Placement, second: str) -> tuple[Formula, set[float]]:
         """The formula in fp32, and the constants in the module's own arithmetic."""
         group_size = self._group_size(placement, second)
-        modes = settings_under(None)
+        modes = all_modes(None)
         examples = []
         for width in samples.ANY_WIDTHS[: 1 if placement.shape else None]:
             x = self._samples.input(placement, placement.batch_shape(), samples.MAGNITUDES, width)
@@ -285,7 +285,7 @@ class _Probe:
         ):
             inputs = [version[dtype] for version, dtype in zip(versions, dtypes, strict=True)]
             try:
-                example = self._call(placement, inputs, settings_under(autocast), parameter_dtype)
+                example = self._call(placement, inputs, all_modes(autocast), parameter_dtype)
             except Unconfirmed:
                 continue
             sums = example.sums(formula.spec._replace(out_dtype=example.output.dtype))

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._torch import tools
-from .._torch.modes import Setting, ambient
+from .._torch.modes import Modes, under
 from .guards import MISSING, Guard, all_hold, attribute_guard
 from .lookups import CONSTANTS, Lookups
 from .trace import Refusal, Trace, Unconfirmed
@@ -106,7 +106,7 @@ class StandIn:
         inputs: Sequence[Tensor],
         parameters: Mapping[str, Tensor],
         fixed_sizes: Sequence[int],
-        setting: Setting,
+        setting: Modes,
     ) -> tuple[Tensor, Trace]:
         """Raises `Unconfirmed` if this call fails, and `Refusal` if it is not a norm's."""
         self._values = self.subject.attributes | dict(self.subject.parameters) | dict(parameters)
@@ -115,7 +115,7 @@ class StandIn:
         versions = [tensor._version for tensor in tensors]
         self._trace = trace = self._tracer(tensors, fixed_sizes, setting.grad)
         try:
-            with ambient(setting), trace:
+            with under(setting), trace:
                 sys.settrace(self._on_call)
                 output = self.subject.cls.forward(self._module, *inputs)
         except Exception as error:

@@ -118,7 +118,7 @@ class Trace(TorchFunctionMode):
             raise ValueError("a parameter does not line up with the input")  # It may be huge.
 
         if self._sizes is not None:
-            value = functools.partial(self._sizes.value, smooth=name not in _VIEWS)
+            value = functools.partial(self._sizes.value, allow_steps=name in _VIEWS)
             args, kwargs = tree_map_only(_SYMBOLIC, value, (args, kwargs))
         if name in _REORDERING and args and args[0].numel() == self._tensors[0].numel():
             self.reorders.add(name)

@@ -101,7 +101,7 @@ def test_the_probe_widens_what_cuda_autocast_widens(name):
         return (result[0] if isinstance(result, tuple) else result).dtype
 
     x = torch.ones(2, 4, dtype=BF16)
-    with modes.ambient(modes.Setting(autocast="cuda")):
+    with modes.under(modes.Modes(autocast="cuda")):
         with trace.Trace([x], (), True):
             emulated = call(x)
         with torch._subclasses.FakeTensorMode():
