@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._op import library
+from ._op import derivatives, library
 from ._torch import private
 from .functional import layer_norm, rms_norm
 from .functional._common import reshaped
@@ -31,7 +31,7 @@ class _NormFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        grads = library.gradients_of(ctx, grad_out.flatten(ctx.start))
+        grads = derivatives.gradients_of(ctx, grad_out.flatten(ctx.start))
         shapes = {"x": grad_out.shape} | dict.fromkeys(_ARGUMENTS[1:], grad_out.shape[ctx.start :])
         names = _ARGUMENTS[: len(ctx.needs_input_grad)]
         return tuple(grads[n].reshape(shapes[n]) if n in grads else None for n in names)
@@ -66,6 +66,6 @@ def _is_ordinary(argument: Any) -> bool:
 def _forward(ctx: Any, caller: str, input: Tensor, *others: Any) -> Tensor:
     call = plain_call(caller, input, *others, rounding="once", out_dtype=None)
     outputs = library.norm(*call)
-    library.save(ctx, _ARGUMENTS, call, outputs)
+    derivatives.save(ctx, _ARGUMENTS, call, outputs)
     ctx.start = call.x.dim() - 1
     return reshaped(outputs[0], input.shape)

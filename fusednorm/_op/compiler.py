@@ -1,4 +1,8 @@
-"""What torch.compile needs from us, put off until it runs: importing Inductor takes seconds."""
+"""Prepares torch.compile for our operators, by keying its caches and registering inductor.py.
+
+Both need Inductor, whose import takes seconds. So `prepare` runs only when the compiler traces one
+of our calls, and not when the package is imported.
+"""
 
 import functools
 import hashlib
@@ -19,6 +23,7 @@ def prepare() -> None:
 
 @functools.cache
 def _source_digest() -> str:
+    """Returns a string that changes with the package's version, its Python or its C++."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     return f"{sys.modules['fusednorm'].__version__} {digest} {toolchain.stamp()['sources']}"
@@ -27,6 +32,7 @@ def _source_digest() -> str:
 @functools.cache
 def _register_rewrites() -> None:
     try:
+        # We are inside a fake implementation, and the import must not run under its fake mode.
         if private.without_dispatch_modes:
             with private.without_dispatch_modes():
                 importlib.import_module(".inductor", __package__)

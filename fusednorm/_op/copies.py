@@ -1,4 +1,7 @@
-"""Changes of layout. PyTorch's own copy reads a transposed tensor one sector to an element."""
+"""Makes a tensor contiguous with our transpose kernel, which is faster than PyTorch's copy.
+
+PyTorch reads a transposed tensor without coalescing: it fetches a 32-byte sector for each element.
+"""
 
 from typing import Any
 
@@ -10,9 +13,12 @@ from .._build import extension as build
 
 
 class _Copy(torch.autograd.Function):
+    """Connects a copy that already exists to its source in the autograd graph."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, made: list[Tensor]) -> Tensor:
-        return made[0]
+    def forward(ctx: Any, x: Tensor, copy: list[Tensor]) -> Tensor:
+        # The list hides the copy from autograd, which would return a view of an input.
+        return copy[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -20,7 +26,7 @@ class _Copy(torch.autograd.Function):
 
 
 def contiguous(x: Tensor) -> Tensor:
-    """As `x.contiguous()`."""
+    """Returns `x.contiguous()`, and leaves any tensor that the extension declines to torch."""
     if is_dynamo_compiling() or x.is_contiguous() or build.loaded is None:
         return x.contiguous()
     copy = build.loaded.contiguous_copy(x)

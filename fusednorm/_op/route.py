@@ -1,4 +1,8 @@
-"""Chooses who runs a checked call: the extension directly, the operator, or the reference."""
+"""Chooses what runs a checked call: the extension directly, the operator, or the reference.
+
+The extension is asked first, because it checks for the usual case faster than Python could. It
+returns None for any call that torch must see, such as one under a dispatch mode or a transform.
+"""
 
 import math
 import warnings
@@ -15,41 +19,51 @@ from . import library, reference, subclasses
 from .deferral import current_tape
 from .signature import FP8_DTYPES, MAX_ROWS, MAX_WIDTH, ArgumentError, Call, operands
 
-# Under torch.jit.trace, comparing sizes warns. Ours are argument checks, as in torch's own modules.
+# Under torch.jit.trace, every comparison of sizes warns. Ours only check arguments, so we silence
+# them, as torch does for its own modules.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fusednorm\.")
 
 
 def run(call: Call, in_place: bool = False) -> tuple[Tensor, Any, Any]:
-    """As `Outputs`, but the statistics may be missing."""
+    """Returns (out, stats, summed), as in `Outputs`, except that the statistics may be None.
+
+    With `in_place`, backward may write the input's gradient over the output's.
+    """
     wants_float64 = call.out_dtype is torch.float64 or call.summed_dtype is torch.float64
-    eager = not is_dynamo_compiling()
-    if eager and (tape := current_tape()):
+    is_eager = not is_dynamo_compiling()
+    if is_eager and (tape := current_tape()):  # Inside a fused block, `fuse` may defer the call.
         return tape.call_ours(call, in_place)
-    tried = build.loaded if eager and not wants_float64 else None
-    if tried is not None and (result := tried.apply(call, bool(in_place))) is not None:
+    loaded = build.loaded if is_eager and not wants_float64 else None
+    if loaded is not None and (result := loaded.apply(call, bool(in_place))) is not None:
         return result
 
     if any(subclasses.is_distributed(tensor) for tensor in operands(call).values()):
         return subclasses.run_distributed(run, call)
     device = call.x.device
     wants_float64 = wants_float64 or reference.wide_dtype(call) is torch.float64
-    served = not wants_float64 and uses_kernels(device.type, device.index)
-    if served and eager and tried is None and type(call.x) in (Tensor, torch.nn.Parameter):
-        # The first call, or a machine whose GPUs need different builds.
+    has_kernels = not wants_float64 and uses_kernels(device.type, device.index)
+    if has_kernels and is_eager and loaded is None and type(call.x) in (Tensor, torch.nn.Parameter):
+        # No extension was asked above. Either this is the process's first call, or the machine's
+        # GPUs need different builds.
         extension = build.get(device)
         if extension and (result := extension.apply(call, bool(in_place))) is not None:
             return result
-    # Under vmap, only the operator sees whether FP8 output would need a gradient.
-    if not served and not (call.out_dtype in FP8_DTYPES and private.are_transforms_active()):
-        return reference.forward(call)
-    if private.below_autograd is None:
+    # FP8 output must refuse a tensor that needs a gradient. Under vmap only the operator can see
+    # that, so it runs even where there are no kernels.
+    needs_operator = has_kernels or (
+        call.out_dtype in FP8_DTYPES and private.are_transforms_active()
+    )
+    if not needs_operator or private.below_autograd is None:
         return reference.forward(call)
     outputs = library.norm(*call)
     return outputs[0], outputs[1], None if call.residual is None else outputs[2]
 
 
 def exceeded_limit(x: Tensor, shape: Sequence[int]) -> str | None:
-    """Which of the kernels' limits a norm over `shape` is past, if they would run it."""
+    """Says which of the kernels' limits a norm of x over `shape` exceeds, or returns None.
+
+    A call that the kernels would not run has no limits, and neither has one that is being traced.
+    """
     if is_compiling() or type(count := x.numel()) is not int or count <= MAX_WIDTH:
         return None
     if x.dtype is torch.float64 or not uses_kernels(x.device.type, x.device.index):
@@ -62,15 +76,20 @@ def exceeded_limit(x: Tensor, shape: Sequence[int]) -> str | None:
 
 
 def check_limits(caller: str, x: Tensor, shape: Sequence[int]) -> None:
-    """The extension checks them too. This is for calls that allocate before they reach it."""
+    """Raises if the call exceeds a limit of the kernels.
+
+    The extension checks the limits too. This is for callers that would allocate a huge tensor, and
+    so run out of memory, before they reach it.
+    """
     if problem := exceeded_limit(x, shape):
         raise ArgumentError(f"{caller}: {problem}")
 
 
 @private.assume_constant_result
 def uses_kernels(device_type: str, index: int) -> bool:
+    """Whether calls on this device go to the kernels. An ONNX export needs standard operators."""
     if device_type == "cuda" and not torch.cuda.is_available():
-        # Fake tensors, traced here for a machine that has a GPU.
+        # The tensors must be fake: a program is being traced here for a machine that has a GPU.
         served = not build.is_disabled()
     else:
         served = build.get(torch.device(device_type, index)) is not None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._torch import private
-from . import library, reference, route, subclasses
+from . import derivatives, library, reference, route, subclasses
 from .signature import Backward, Call, operands
 
 _ADDS = ("x", "residual", "branch_scale")
@@ -72,10 +72,10 @@ class _ComputedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *fields, outputs = arguments
-        library.save(ctx, (*Call._fields, "outputs"), Call(*fields), outputs)
+        derivatives.save(ctx, (*Call._fields, "outputs"), Call(*fields), outputs)
         return outputs[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
-        grads = library.gradients_of(ctx, grad)
+        grads = derivatives.gradients_of(ctx, grad)
         return *(grads.get(name) for name in Call._fields), None

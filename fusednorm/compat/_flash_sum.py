@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._op.library import needs_derivative
+from .._op.derivatives import needs_derivative
 from ..functional import _checks, _dropout, add, plain
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._op.library import needs_derivative
+from .._op.derivatives import needs_derivative
 from .._op.signature import KERNEL_DTYPES, ArgumentError, Call, operands
 from .._torch import private
 

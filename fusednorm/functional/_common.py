@@ -65,13 +65,13 @@ def merged(caller: str, call: Call, shape: Sequence[int]) -> Call:
     if len(shape) == 1:
         return call
     route.check_limits(caller, call.x, shape)
-    return mapped(call, lambda t: subclasses.whole(t, -len(shape)).flatten(-len(shape)))
+    return mapped(call, lambda t: subclasses.unsharded(t, -len(shape)).flatten(-len(shape)))
 
 
 def grouped(call: Call, size: int) -> Call:
     """The call with its last dimension in groups of `size`, which each have their statistics."""
     groups = (call.x.shape[-1] // size, size)
-    return mapped(call, lambda tensor: subclasses.whole(tensor, -1).unflatten(-1, groups))
+    return mapped(call, lambda tensor: subclasses.unsharded(tensor, -1).unflatten(-1, groups))
 
 
 def reshaped(out: Tensor, shape: Sequence[int]) -> Tensor:

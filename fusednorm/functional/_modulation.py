@@ -84,7 +84,7 @@ def in_frames(call: Call, frames: tuple[int, int] | None) -> Call:
     if frames is None:
         return call
     x, residual = (
-        t if t is None else subclasses.whole(t, 1, 2).unflatten(1, frames)
+        t if t is None else subclasses.unsharded(t, 1, 2).unflatten(1, frames)
         for t in (call.x, call.residual)
     )
     weight, bias = (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._op import route
-from .._op.reference import Stage, stepped
+from .._op.reference import Stage, round_step
 from .._op.signature import ArgumentError, Call
 from . import _checks, _modulation
 from ._common import Rounding, checked_call, reshaped
@@ -131,4 +131,4 @@ class _Modulate(Stage):
     def after(self, call: Any, y: Tensor) -> Tensor:
         scale = call.scale if call.step_dtype else call.scale.to(y.dtype)
         y = y * (scale + call.scale_offset if call.scale_offset else scale)
-        return stepped(call, y if call.shift is None else y + call.shift)
+        return round_step(call, y if call.shift is None else y + call.shift)

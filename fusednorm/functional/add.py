@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._op import into, route, subclasses
-from .._op.reference import Stage, cast, stepped, wide_dtype
+from .._op.reference import Stage, cast, round_step, wide_dtype
 from .._op.signature import Call
 from . import _checks, _dropout, _modulation
 from ._common import Rounding, checked_call, merged, promoted, reshaped
@@ -163,7 +163,7 @@ class _Add(Stage):
     def branch(self, call: Call, x: Tensor) -> Tensor:
         factors: list[Any] = [call.branch_gain] if call.branch_gain != 1 else []
         if call.seed is not None:
-            x = stepped(call, x * _dropout.factors(call))
+            x = round_step(call, x * _dropout.factors(call))
         for factor in factors + ([] if call.branch_scale is None else [call.branch_scale]):
             x = (x if call.step_dtype else x.to(wide_dtype(call))) * factor
         return x

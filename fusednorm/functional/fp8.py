@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._op import library, route, subclasses
+from .._op import derivatives, route, subclasses
 from .._op.reference import Stage, cast, empty_stats
 from .._op.signature import (
     FP8_DTYPES,
@@ -123,10 +123,10 @@ def _quantised(
         fp8_column_multiple=_COLUMN_MULTIPLES[layout],
         fp8_power_of_two=bool(power),
     )
-    library.refuse_derivatives(call)
+    derivatives.refuse_fp8_derivatives(call)
     for name, tensor in operands(call).items():
         if subclasses.is_distributed(tensor):
-            name = library.FP8_NAMES.get(name, name)
+            name = derivatives.FP8_ARGUMENT_NAMES.get(name, name)
             raise ArgumentError(f"{caller}: {name} is a DTensor; pass its local rows")
     values, scales, summed = route.run(call)
     if len(shape) > 1:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._op import route
-from .._op.reference import Stage, stepped, wide_dtype
+from .._op.reference import Stage, round_step, wide_dtype
 from .._op.signature import Call
 from . import _checks
 from ._common import Rounding, checked_call, grouped, reshaped
@@ -105,7 +105,7 @@ class _Gate(Stage):
         return x * self._factor(call) if call.gate_first else x
 
     def after(self, call: Call, y: Tensor) -> Tensor:
-        return y if call.gate_first else stepped(call, y * self._factor(call))
+        return y if call.gate_first else round_step(call, y * self._factor(call))
 
     def _factor(self, call: Any) -> Tensor:
         gate = call.gate.to(wide_dtype(call))

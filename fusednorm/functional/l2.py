@@ -65,4 +65,4 @@ class _L2(reference.Stage):
             factor = torch.where(is_clamped, unit / call.eps, kept)
         else:
             factor = torch.rsqrt(square)
-        return reference.stepped(call, x * factor) * call.gain, None, torch.rsqrt(square) / unit
+        return reference.round_step(call, x * factor) * call.gain, None, torch.rsqrt(square) / unit

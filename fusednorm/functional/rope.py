@@ -101,7 +101,7 @@ def _rotated(
         )
     if across_heads:
         cos, sin = (table.squeeze(-2) if table.dim() > 1 else table for table in (cos, sin))
-        call = replaced(call, x=subclasses.whole(x, -2).flatten(-2))
+        call = replaced(call, x=subclasses.unsharded(x, -2).flatten(-2))
     if width:
         call = replaced(call, cos=cos, sin=sin, head_size=x.shape[-1] if across_heads else 0)
     # Heads transposed out of a projection go in memory order, where the tables stay in cache.

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusednorm
-from fusednorm._op import into
+from fusednorm._op import overlap
 from tests.support.calls import BF16, FP32, make_call
 from tests.support.compare import assert_matches_formula, assert_same_bits
 from tests.support.families import in_every_family
@@ -168,8 +168,8 @@ views = st.tuples(*[st.tuples(st.integers(1, 4), st.integers(0, 12))] * 2, st.in
 def test_no_overlap_goes_unnoticed(first, second):
     addresses = torch.arange(100)
     a, b = (addresses.as_strided(*zip(*view[:2], strict=True), view[2]) for view in (first, second))
-    assert into._may_overlap(a, b) or not torch.isin(a.flatten(), b.flatten()).any()
-    assert into._overlaps_itself(a) or len(a.unique()) == a.numel()
+    assert overlap.may_overlap(a, b) or not torch.isin(a.flatten(), b.flatten()).any()
+    assert overlap.overlaps_itself(a) or len(a.unique()) == a.numel()
 
 
 def serve(x, residual, weight):

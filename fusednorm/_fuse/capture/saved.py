@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._op.library import MODIFIED_IN_PLACE
+from ..._op.derivatives import MODIFIED_IN_PLACE
 from ..._torch.internals import storage_of, without_dispatch_modes
 
 
