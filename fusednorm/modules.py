@@ -15,9 +15,10 @@ from .functional import (
     add_rms_norm,
     gated_rms_norm,
 )
+from .functional._activation import Activation, activation_fields
 from .functional._common import Rounding
 from .functional.group import group_norm
-from .functional.plain import Activation, activation_fields, layer_norm, rms_norm
+from .functional.plain import layer_norm, rms_norm
 
 __all__ = ["AdaLayerNorm", "GatedRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
 

@@ -1,7 +1,21 @@
-"""The functions. In their formulas, `n(x)` is x normalised in float32:
+"""The public functions. In their formulas, `n(x)` is x normalised in float32:
 
-LayerNorm: n(x) = (x - mean(x)) / sqrt(var(x) + eps)
-RMSNorm:   n(x) = x / sqrt(mean(x * x) + eps)
+    LayerNorm: n(x) = (x - mean(x)) / sqrt(var(x) + eps)
+    RMSNorm:   n(x) = x / sqrt(mean(x * x) + eps)
+
+Every function takes the same three steps. It checks its arguments, describes its work as a `Call`,
+and gives that to `route.run`. The kernels normalise one dimension and broadcast every operand in
+one way, so a function also takes whatever views turn its arguments into that form.
+
+Each feature has one file: plain.py, add.py, adaln.py, gated.py, rope.py, fp8.py, l2.py and
+group.py. It holds the feature's functions, their own checks, and its `Stage`, which is its step of
+the formula in plain PyTorch. diagnosis.py has `explain`.
+
+The files with an underscore are shared. _checks.py and _common.py check arguments and build the
+`Call`. _activation.py, _dropout.py and _modulation.py handle options that several functions have.
+_tracers.py makes each function one node for torch.fx and TorchScript.
+
+Throughout, `caller` is the name of the public function, for error messages.
 """
 
 from .adaln import adaln_modulate, add_adaln_modulate

@@ -16,10 +16,11 @@ _DTYPE_NAMES = "float16, bfloat16, float32 or float64"
 
 
 class ArgumentTypeError(TypeError, ArgumentError):
-    pass
+    """An argument has the wrong type or dtype."""
 
 
-def first_tensor(caller: str, name: str, tensor: Any) -> None:
+def float_tensor(caller: str, name: str, tensor: Any) -> None:
+    """Checks that this is a dense tensor of a supported floating-point dtype."""
     if not isinstance(tensor, Tensor):
         raise ArgumentTypeError(f"{caller}: {name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in _DTYPES:
@@ -31,22 +32,24 @@ def first_tensor(caller: str, name: str, tensor: Any) -> None:
         raise ArgumentTypeError(f"{caller}: {name} has layout {tensor.layout}, but must be dense")
 
 
-def operand(caller: str, name: str, tensor: Any, first: Tensor) -> None:
-    first_tensor(caller, name, tensor)
-    if tensor.device != first.device:
+def operand(caller: str, name: str, tensor: Any, x: Tensor) -> None:
+    """Checks that this is a floating-point tensor on x's device."""
+    float_tensor(caller, name, tensor)
+    if tensor.device != x.device:
         raise ArgumentError(
-            f"{caller}: {name} is on device {tensor.device}, but the input is on {first.device}"
+            f"{caller}: {name} is on device {tensor.device}, but the input is on {x.device}"
         )
 
 
 def parameters(
-    caller: str, x: Tensor, shape: Sequence[int], may_vary: bool = False, **tensors: Any
+    caller: str, x: Tensor, shape: Sequence[int], last_dim_only: bool = False, **tensors: Any
 ) -> None:
+    """Checks that each tensor is None or has `shape`, or with `last_dim_only`, ends in it."""
     for name, tensor in tensors.items():
         if tensor is None:
             continue
         operand(caller, name, tensor, x)
-        if (tensor.shape[-1:] if may_vary else tensor.shape) != shape:
+        if (tensor.shape[-1:] if last_dim_only else tensor.shape) != shape:
             # The second sentence is torch's, for callers that match on it.
             raise ArgumentError(
                 f"{caller}: {name} has shape {list(tensor.shape)}, but normalized_shape is "
@@ -60,6 +63,7 @@ def is_size(value: Any) -> bool:
 
 
 def as_shape(caller: str, normalized_shape: Any) -> tuple[int, ...]:
+    """Returns `normalized_shape`, which may be one size or several, as a tuple."""
     if isinstance(normalized_shape, (tuple, list)):
         shape = tuple(normalized_shape)
     else:
@@ -75,10 +79,15 @@ def as_shape(caller: str, normalized_shape: Any) -> tuple[int, ...]:
     return shape
 
 
-def normalised(caller: str, x: Any, sizes: Any, dim: Any = None) -> tuple[tuple[int, ...], int]:
-    """Checks x against `sizes`. Returns those, and the last one's dimension, from the end."""
-    first_tensor(caller, "input", x)
-    shape = as_shape(caller, sizes)
+def shape_and_dim(
+    caller: str, x: Any, normalized_shape: Any, dim: Any = None
+) -> tuple[tuple[int, ...], int]:
+    """Checks that x has `normalized_shape` at `dim`, or at its end if `dim` is None.
+
+    It returns that shape as a tuple, and the negative index of the last normalised dimension.
+    """
+    float_tensor(caller, "input", x)
+    shape = as_shape(caller, normalized_shape)
     if dim is None:
         if x.shape[-len(shape) :] != shape:
             raise ArgumentError(
@@ -86,17 +95,17 @@ def normalised(caller: str, x: Any, sizes: Any, dim: Any = None) -> tuple[tuple[
                 f"sizes, but has shape {list(x.shape)}"
             )
         return shape, -1
-    back = dimension(caller, x, dim)
+    from_end = negative_dim(caller, x, dim)
     if shape != (x.shape[dim],):
         raise ArgumentError(
             f"{caller}: normalized_shape is {list(shape)}, but dim={dim} of the input's shape "
             f"{list(x.shape)} has size {x.shape[dim]}"
         )
-    return shape, back
+    return shape, from_end
 
 
-def dimension(caller: str, x: Tensor, dim: Any) -> int:
-    """`dim`, counted from the end."""
+def negative_dim(caller: str, x: Tensor, dim: Any) -> int:
+    """Checks that x has this dimension, and returns it counted from the end."""
     if not isinstance(dim, (int, Integral)):
         raise ArgumentTypeError(f"{caller}: dim must be one int, not {dim!r}")
     if not -x.dim() <= int(dim) < x.dim():
@@ -104,14 +113,18 @@ def dimension(caller: str, x: Tensor, dim: Any) -> int:
     return int(dim) % x.dim() - x.dim()
 
 
-def without_ones(tensor: Any, x: Tensor, dim: int) -> Any:
-    """As [C], if it has three dimensions or more and varies along x's `dim` alone."""
+def as_vector(tensor: Any, x: Tensor, dim: int) -> Any:
+    """Flattens a parameter such as [C, 1, 1] to [C], if it lines up with x's negative `dim`.
+
+    It must have three dimensions or more, and vary along that one alone. Anything else is returned
+    as it is, for `parameters` to judge.
+    """
     if not isinstance(tensor, Tensor) or not max(3, -dim) <= tensor.dim() <= x.dim():
         return tensor
     return tensor.flatten() if tensor.numel() == tensor.shape[dim] else tensor
 
 
-def no_dim(caller: str, x: Tensor, dim: Any) -> None:
+def dim_is_last(caller: str, x: Tensor, dim: Any) -> None:
     if dim is not None and dim != -1 and dim != x.dim() - 1:
         raise ArgumentError(
             f"{caller}: dim={dim} is not supported; only layer_norm, rms_norm and l2_norm can "
@@ -126,6 +139,7 @@ def number(caller: str, name: str, value: Any) -> float:
 
 
 def eps(caller: str, value: Any, x: Tensor) -> float:
+    """Returns eps as a float. None stands for the machine epsilon of float32, or of float64."""
     if value is None:
         return 2.0**-52 if x.dtype == torch.float64 else 2.0**-23
     return number(caller, "eps", value)
@@ -138,6 +152,7 @@ def choice(caller: str, name: str, value: Any, allowed: Sequence[object]) -> Non
 
 
 def is_stepwise(caller: str, rounding: Any) -> bool:
+    """Checks the `rounding` option, and returns whether it is "stepwise"."""
     choice(caller, "rounding", rounding, ("once", "stepwise"))
     return rounding == "stepwise"
 
@@ -156,12 +171,13 @@ def group_size(caller: str, size: Any, width: int) -> None:
 
 
 def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether a tensor of `shape` can be expanded to `target`."""
     if len(shape) > len(target):
         return False
     return all(shape[-i] == target[-i] or shape[-i] == 1 for i in range(1, len(shape) + 1))
 
 
-def not_broadcast(caller: str, name: str, shape: Sequence[int], x: Tensor) -> ArgumentError:
+def broadcast_error(caller: str, name: str, shape: Sequence[int], x: Tensor) -> ArgumentError:
     return ArgumentError(
         f"{caller}: {name} has shape {list(shape)}, which does not broadcast to the input's shape "
         f"{list(x.shape)}"
@@ -169,23 +185,29 @@ def not_broadcast(caller: str, name: str, shape: Sequence[int], x: Tensor) -> Ar
 
 
 def full_size(caller: str, name: str, tensor: Any, x: Tensor) -> Tensor:
-    """`tensor`, checked and with x's shape."""
+    """Checks an operand that has a value for each element of x, and expands it to x's shape."""
     operand(caller, name, tensor, x)
     if tensor.shape == x.shape:
         return tensor
     if not broadcasts(tensor.shape, x.shape):
-        raise not_broadcast(caller, name, tensor.shape, x)
+        raise broadcast_error(caller, name, tensor.shape, x)
     return tensor.expand(x.shape)
 
 
 def has_rows(caller: str, x: Any) -> None:
-    first_tensor(caller, "x", x)
+    """Checks the input of a function that normalises the last dimension, whatever its size."""
+    float_tensor(caller, "x", x)
     if x.dim() == 0:
         raise ArgumentError(f"{caller}: x has shape [], but needs a dimension to normalise")
 
 
-def outputs(caller: str, call: Call, out: Any, residual_out: Any = None, also: Any = None) -> None:
-    """`also` is an argument that the call does not hold yet."""
+def outputs(
+    caller: str, call: Call, out: Any, residual_out: Any = None, branch_scale: Any = None
+) -> None:
+    """Checks the tensors that the caller gives for the results, and that nothing needs a gradient.
+
+    `branch_scale` is passed on its own, because the call does not hold it yet.
+    """
     given = {"out": (out, call.out_dtype), "residual_out": (residual_out, call.summed_dtype)}
     for name, (tensor, dtype) in given.items():
         if tensor is None:
@@ -198,8 +220,8 @@ def outputs(caller: str, call: Call, out: Any, residual_out: Any = None, also: A
             )
         if not (torch.is_grad_enabled() or private.has_tangents()):
             continue
-        read = (tensor, also, *operands(call).values())
-        if any(isinstance(t, Tensor) and needs_derivative(t) for t in read):
+        arguments = (tensor, branch_scale, *operands(call).values())
+        if any(isinstance(t, Tensor) and needs_derivative(t) for t in arguments):
             raise ArgumentError(
                 f"{caller}: {name}= records no gradient, but an argument needs one. Call this "
                 "under torch.no_grad() or torch.inference_mode(), or leave it out"

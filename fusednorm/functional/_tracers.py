@@ -1,7 +1,10 @@
-"""To torch.fx and TorchScript, each public function is one node.
+"""The decorator `one_node`, which makes a public function one node to torch.fx and TorchScript.
 
-TorchScript records it as an operator of the function's name and signature, which calls the
-function. So dtypes are decided when the program runs. Saved programs store these schemas.
+Neither tracer can follow our checks, which branch on shapes and dtypes. torch.fx records a call of
+the function itself. TorchScript records an operator with the function's name and signature, whose
+implementation is the function. So the checks run, and dtypes are decided, when the program runs.
+
+Saved programs store these operators' schemas, which are derived from the functions' annotations.
 """
 
 import functools
@@ -20,7 +23,9 @@ from .._torch.private import is_fx_tracing, is_jit_tracing, register_builtin
 from . import _checks
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_WRITTEN = ("out", "residual_out")  # The operators are functional.
+_OUT_ARGUMENTS = ("out", "residual_out")  # The operators are functional, so they lack these.
+# An option that names a dtype maps to the index of the result that has that dtype.
+_DTYPE_OPTIONS = {"out_dtype": 0, "residual_dtype": -1}
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor | float | None: "Tensor?",
     int | Sequence[int]: "int[]",
@@ -31,25 +36,20 @@ _SCHEMA_TYPES: dict[Any, str] = {
 
 
 def one_node(function: _Function) -> _Function:
+    """Defines the function's TorchScript operator, and wraps it to look out for both tracers."""
+    signature, name = inspect.signature(function), function.__name__
+
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
+        # Every eager call passes here, so the test is written out and calls no Python of ours.
         if is_dynamo_compiling() or not (
-            is_fx_tracing() or is_jit_tracing() or args and type(args[0]) is Proxy
+            is_fx_tracing() or is_jit_tracing() or (args and type(args[0]) is Proxy)
         ):
             return function(*args, **kwargs)
         node = _record(public, signature.bind(*args, **kwargs).arguments)
         return function(*args, **kwargs) if node is None else node
 
-    signature, name, parts = inspect.signature(function), function.__name__, []
-    for parameter in signature.parameters.values():
-        if parameter.name in _WRITTEN:
-            continue
-        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
-            parts.append("*")
-        spelt = isinstance(parameter.default, int | float | str | None)
-        default = f"={parameter.default!r}" if spelt else ""
-        parts.append(f"{_schema_type(parameter.annotation)} {parameter.name}{default}")
-    LIBRARY.define(f"{name}({', '.join(parts)}) -> {_schema_type(signature.return_annotation)}")
+    LIBRARY.define(_schema(name, signature))
     LIBRARY.impl(name, function, "CompositeImplicitAutograd")
     register_builtin(public, f"fusednorm::{name}")
     # Dynamo limits the compilations of each code object, so each function gets its own.
@@ -58,37 +58,61 @@ def one_node(function: _Function) -> _Function:
     return wrapper
 
 
+def _schema(name: str, signature: inspect.Signature) -> str:
+    arguments = []
+    for parameter in signature.parameters.values():
+        if parameter.name in _OUT_ARGUMENTS:
+            continue
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in arguments:
+            arguments.append("*")
+        argument = f"{_schema_type(parameter.annotation)} {parameter.name}"
+        if isinstance(parameter.default, int | float | str | None):  # A schema can spell no others.
+            argument += f"={parameter.default!r}"
+        arguments.append(argument)
+    return f"{name}({', '.join(arguments)}) -> {_schema_type(signature.return_annotation)}"
+
+
 def _schema_type(hint: Any) -> str:
-    options = get_args(hint)
-    if hint not in _SCHEMA_TYPES and type(None) in options:
-        return f"{_schema_type(options[0])}?"
-    return _SCHEMA_TYPES.get(hint) or ("str" if options else hint.__name__)
+    if hint in _SCHEMA_TYPES:
+        return _SCHEMA_TYPES[hint]
+    alternatives = get_args(hint)
+    if type(None) in alternatives:
+        return f"{_schema_type(alternatives[0])}?"
+    if alternatives:  # The hint is a Literal, and all of ours list strings.
+        return "str"
+    return hint.__name__
 
 
 def _record(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """The call's node, or None if it is to be traced into."""
+    """Records the call as one node and returns its result, or None if the tracer should step in."""
     for value in arguments.values():
         if isinstance(value, Proxy):
             return value.tracer.create_proxy("call_function", function, (), arguments)
     x = next(iter(arguments.values()))
     if not (is_jit_tracing() and route.uses_kernels(x.device.type, x.device.index)):
         return None
-    if any(arguments.pop(name, None) is not None for name in _WRITTEN):
-        return None
+    for name in _OUT_ARGUMENTS:
+        if arguments.pop(name, None) is not None:
+            return None
+    return _call_operator(function.__name__, x, arguments)
+
+
+def _call_operator(name: str, x: Tensor, arguments: dict[str, Any]) -> Any:
+    """Calls a function's operator under torch.jit.trace, with arguments that fit its schema."""
     if (shape := arguments.get("normalized_shape")) is not None:
-        arguments["normalized_shape"] = _checks.as_shape(function.__name__, shape)
-    if "fp8" in function.__name__:  # A schema cannot spell this default.
+        arguments["normalized_shape"] = _checks.as_shape(name, shape)
+    if "fp8" in name:  # A schema cannot spell this default.
         arguments.setdefault("out_dtype", torch.float8_e4m3fn)
     if isinstance(scale := arguments.get("branch_scale"), int | float):
         arguments["branch_scale"] = torch.full((), scale, dtype=torch.float64, device=x.device)
-    # A dtype that is x's was most likely read from x, and follows it when the model is cast.
-    follows = [arguments.get(name) == x.dtype for name in ("out_dtype", "residual_dtype")]
-    for name, follow in zip(("out_dtype", "residual_dtype"), follows, strict=True):
-        if follow:
-            arguments[name] = None
-    result = getattr(torch.ops.fusednorm, function.__name__)(**arguments)
+    # A dtype that equals x's was most likely read from x, and should follow it when the traced
+    # model is cast. So it is recorded as `type_as(x)` on the result, and not as a constant.
+    follow_x = [option for option in _DTYPE_OPTIONS if arguments.get(option) == x.dtype]
+    for option in follow_x:
+        arguments[option] = None
+    result = getattr(torch.ops.fusednorm, name)(**arguments)
     outputs = [result] if isinstance(result, Tensor) else list(result)
-    for index, follow in zip((0, -1), follows, strict=True):
-        if follow:
-            outputs[index] = outputs[index].type_as(x)
+    for option in follow_x:
+        index = _DTYPE_OPTIONS[option]
+        outputs[index] = outputs[index].type_as(x)
     return outputs[0] if isinstance(result, Tensor) else tuple(outputs)

@@ -1,4 +1,8 @@
-"""The adaptive LayerNorm of diffusion transformers."""
+"""The adaptive LayerNorm of diffusion transformers, which scales and shifts a norm's output.
+
+The scale and shift are activations, which may differ by sample, frame or token. _modulation.py
+lines them up with the input.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -43,11 +47,13 @@ def adaln_modulate(
             product, the sum. "once" computes in float32 and rounds at the end.
         out_dtype: The output's dtype; by default x's.
     """
-    _checks.first_tensor("adaln_modulate", "x", x)
-    return _modulate(
-        "adaln_modulate", x, (scale, shift, None), frame_seqlen, norm, weight=weight, bias=bias,
-        eps=eps, scale_offset=float(bool(add_one_to_scale)), rounding=rounding, out_dtype=out_dtype,
-    )[0]  # fmt: skip
+    _checks.float_tensor("adaln_modulate", "x", x)
+    out, _ = _modulate(
+        "adaln_modulate", x, scale=scale, shift=shift, frame_seqlen=frame_seqlen,
+        add_one_to_scale=add_one_to_scale, norm=norm, weight=weight, bias=bias, eps=eps,
+        rounding=rounding, out_dtype=out_dtype,
+    )  # fmt: skip
+    return out
 
 
 @one_node
@@ -73,18 +79,28 @@ def add_adaln_modulate(
     `branch_scale` and `residual_dtype` are as in `add_layer_norm`. The first output has x's dtype.
     """
     caller = "add_adaln_modulate"
-    _checks.first_tensor(caller, "x", x)
+    _checks.float_tensor(caller, "x", x)
     return _modulate(
-        caller, x, (scale, shift, branch_scale), frame_seqlen, norm, weight=weight, bias=bias,
-        eps=eps, scale_offset=float(bool(add_one_to_scale)), rounding=rounding,
-        out_dtype=out_dtype, **residual_fields(caller, x, residual, residual_dtype),
+        caller, x, scale=scale, shift=shift, frame_seqlen=frame_seqlen,
+        add_one_to_scale=add_one_to_scale, norm=norm, weight=weight, bias=bias, eps=eps,
+        rounding=rounding, out_dtype=out_dtype, branch_scale=branch_scale,
+        **residual_fields(caller, x, residual, residual_dtype),
     )  # fmt: skip
 
 
 def _modulate(
-    caller: str, x: Tensor, factors: tuple, frame_seqlen: Any, norm: str, **fields: Any
+    caller: str,
+    x: Tensor,
+    *,
+    scale: Any,
+    shift: Any,
+    frame_seqlen: Any,
+    add_one_to_scale: bool,
+    norm: str,
+    branch_scale: Any = None,
+    **options: Any,
 ) -> tuple[Tensor, Any]:
-    scale, shift, branch_scale = factors
+    """Returns (out, summed) for both functions. The `options` go on to `checked_call`."""
     if x.dim() < 2 or (x.dim() != 3 and frame_seqlen is not None):
         wanted = "[B, ..., C]" if frame_seqlen is None else "[B, L, C] to have frames"
         raise ArgumentError(f"{caller}: x has shape {list(x.shape)}, but must be {wanted}")
@@ -94,9 +110,12 @@ def _modulate(
     scale = _modulation.line_up(caller, "scale", scale, x, frames)
     if shift is not None:
         shift = _modulation.line_up(caller, "shift", shift, x, frames)
-    full = (x.shape[0], *frames, x.shape[2]) if frames else x.shape
-    fields["scale"], fields["shift"] = _scale_and_shift(scale, shift, full)
-    call = checked_call(caller, x, (x.shape[-1],), promotes=(), centre=norm == "layer", **fields)
+    full_shape = (x.shape[0], *frames, x.shape[2]) if frames else x.shape
+    scale, shift = _in_one_shape(scale, shift, full_shape)
+    call = checked_call(
+        caller, x, (x.shape[-1],), promoted_by=(), centre=norm == "layer",
+        scale=scale, shift=shift, scale_offset=1.0 if add_one_to_scale else 0.0, **options,
+    )  # fmt: skip
     call = _modulation.in_frames(call, frames)
     if branch_scale is not None:
         route.check_limits(caller, x, x.shape[-1:])
@@ -104,26 +123,32 @@ def _modulate(
             branch_scale = _modulation.line_up(caller, "branch_scale", branch_scale, x, frames)
         call = _modulation.with_branch_scale(call, branch_scale)
     out, _, summed = route.run(call)
-    return reshaped(out, x.shape), summed.flatten(1, 2) if frames and summed is not None else summed
+    if frames and summed is not None:
+        summed = summed.flatten(1, 2)
+    return reshaped(out, x.shape), summed
 
 
-def _scale_and_shift(
-    scale: Tensor, shift: Tensor | None, full: Sequence[int]
+def _in_one_shape(
+    scale: Tensor, shift: Tensor | None, full_shape: Sequence[int]
 ) -> tuple[Tensor, Tensor | None]:
-    """Both in one shape that the kernels address. They must already broadcast against `full`."""
+    """Expands the scale and shift to one shape that the kernels can address, with every column.
+
+    Both must already broadcast to `full_shape`, which is the shape that x has in the call.
+    """
     if shift is not None and shift.shape != scale.shape:
         scale, shift = torch.broadcast_tensors(scale, shift)
     if not _modulation.is_addressable(scale.shape):
-        shape = full
-    elif scale.shape[-1] != full[-1]:
-        shape = (*scale.shape[:-1], full[-1])
+        shape = full_shape
+    elif scale.shape[-1] != full_shape[-1]:
+        shape = (*scale.shape[:-1], full_shape[-1])
     else:
         return scale, shift
     return scale.expand(shape), None if shift is None else shift.expand(shape)
 
 
 class _Modulate(Stage):
-    position, keeps_affine_wide = 2, True
+    position = 2
+    keeps_affine_wide = True  # In the eager chain, torch's norm applies the weight and bias itself.
 
     def applies(self, call: Call) -> bool:
         return call.scale is not None

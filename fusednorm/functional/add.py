@@ -1,4 +1,8 @@
-"""The residual add before a norm."""
+"""A norm of `residual + dropout(x) * branch_scale`, which also returns that sum.
+
+x is the output of a block's branch, such as its attention, and the residual is the stream that the
+branch is added to. Fusing the add saves reading the sum back.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,9 +58,10 @@ def add_layer_norm(
     Hazard: `in_place=True` corrupts an output gradient that anything else reads.
     """
     return _add(
-        "add_layer_norm", input, normalized_shape, (residual, branch_scale, residual_dtype),
-        (dropout_p, in_place, dim), (out, residual_out), weight=weight, bias=bias, eps=eps,
-        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        "add_layer_norm", input, residual, normalized_shape, centre=True,
+        weight=weight, bias=bias, eps=eps, branch_scale=branch_scale, residual_dtype=residual_dtype,
+        dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        in_place=in_place, dropout_p=dropout_p, out=out, residual_out=residual_out,
     )  # fmt: skip
 
 
@@ -86,62 +91,87 @@ def add_rms_norm(
     anything else reads.
     """
     return _add(
-        "add_rms_norm", input, normalized_shape, (residual, branch_scale, residual_dtype),
-        (dropout_p, in_place, dim), (out, residual_out), weight=weight, bias=bias, eps=eps,
-        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        "add_rms_norm", input, residual, normalized_shape, centre=False,
+        weight=weight, bias=bias, eps=eps, branch_scale=branch_scale, residual_dtype=residual_dtype,
+        dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        in_place=in_place, dropout_p=dropout_p, out=out, residual_out=residual_out,
     )  # fmt: skip
 
 
 def _add(
-    caller: str, input: Tensor, sizes: Any, added: tuple, own: tuple, given: tuple, **options: Any
+    caller: str,
+    input: Tensor,
+    residual: Any,
+    normalized_shape: Any,
+    *,
+    branch_scale: Any,
+    residual_dtype: Any,
+    dim: Any,
+    in_place: bool,
+    dropout_p: Any,
+    out: Any,
+    residual_out: Any,
+    **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    (residual, branch_scale, residual_dtype), (dropout_p, in_place, dim) = added, own
+    """Runs both functions. The `options` go on to `checked_call`."""
     if isinstance(input, Tensor):
-        _checks.no_dim(caller, input, dim)
-    shape, _ = _checks.normalised(caller, input, sizes, dim)
-    share = _dropout.probability(caller, dropout_p)
+        _checks.dim_is_last(caller, input, dim)
+    shape, _ = _checks.shape_and_dim(caller, input, normalized_shape, dim)
+    dropout_p = _dropout.probability(caller, dropout_p)
     options |= residual_fields(caller, input, residual, residual_dtype, len(shape))
-    call = checked_call(caller, input, shape, centre="layer" in caller, **options)
-    if writes := given[0] is not None or given[1] is not None:
-        _checks.outputs(caller, call, given[0], given[1], branch_scale)
+    call = checked_call(caller, input, shape, **options)
+    has_given_outputs = out is not None or residual_out is not None
+    if has_given_outputs:
+        _checks.outputs(caller, call, out, residual_out, branch_scale)
     if branch_scale is not None:
         route.check_limits(caller, input, shape)
         if not _modulation.is_number(branch_scale):
-            call, branch_scale = _line_up(caller, call, branch_scale, len(shape))
+            call, branch_scale = _line_up_branch_scale(caller, call, branch_scale, len(shape))
         call = _modulation.with_branch_scale(call, branch_scale)
-    call = _dropout.with_dropout(caller, merged(caller, call, shape), share)
-    if writes:
-        return into.run(caller, call, input.shape, *given)
+    call = _dropout.with_dropout(caller, merged(caller, call, shape), dropout_p)
+    if has_given_outputs:
+        return into.run(caller, call, input.shape, out, residual_out)
     out, _, summed = route.run(call, in_place)
     if out.dim() == input.dim():
         return out, summed
+    # Backward needs the sum, so it must be a true view, which shares its version counter.
     return reshaped(out, input.shape), summed.view(input.shape)
 
 
 def residual_fields(
-    caller: str, x: Tensor, residual: Any, dtype: torch.dtype | None, count: int = 1
+    caller: str, x: Tensor, residual: Any, dtype: torch.dtype | None, normalised_dims: int = 1
 ) -> dict[str, Any]:
-    """`count` dimensions are normalised."""
-    if residual is None:  # One row of what changes no bit of a sum.
-        route.check_limits(caller, x, x.shape[-count:])
-        is_sharded = subclasses.is_distributed(x)
-        residual = torch.full_like(x, -0.0) if is_sharded else x.new_full(x.shape[-count:], -0.0)
+    """Checks `residual` and `residual_dtype`, and returns the fields of `Call` that they set."""
+    if residual is None:
+        # A model's first block has no residual yet. We broadcast one row of -0.0, because adding
+        # that changes no bit of x, whereas +0.0 would change x's own negative zeros.
+        row_shape = x.shape[-normalised_dims:]
+        route.check_limits(caller, x, row_shape)
+        if subclasses.is_distributed(x):
+            residual = torch.full_like(x, -0.0)
+        else:
+            residual = x.new_full(row_shape, -0.0)
     residual = _checks.full_size(caller, "residual", residual, x)
     _checks.dtype_option(caller, "residual_dtype", dtype)
     return {"residual": residual, "summed_dtype": dtype or promoted(x.dtype, residual)}
 
 
-def _line_up(caller: str, call: Call, scale: Tensor, count: int) -> tuple[Call, Tensor]:
-    """The call, in frames if the scale is per-frame, and a scale that broadcasts against its x."""
+def _line_up_branch_scale(
+    caller: str, call: Call, scale: Tensor, normalised_dims: int
+) -> tuple[Call, Tensor]:
+    """Returns the call, in frames if the scale is per frame, and a scale that broadcasts to it."""
     _checks.operand(caller, "branch_scale", scale, call.x)
-    x, shape = call.x, scale.shape
-    if x.dim() == 3 and count == 1:
+    x = call.x
+    if x.dim() == 3 and normalised_dims == 1:
         frames = _modulation.frame_shape(caller, x, None, {"branch_scale": scale})
         scale = _modulation.line_up(caller, "branch_scale", scale, x, frames)
         return _modulation.in_frames(call, frames), scale
-    if not _checks.broadcasts(shape, x.shape):
-        raise _checks.not_broadcast(caller, "branch_scale", shape, x)
-    return call, scale.expand(shape[:-count] + x.shape[-count:]) if count > 1 and shape else scale
+    if not _checks.broadcasts(scale.shape, x.shape):
+        raise _checks.broadcast_error(caller, "branch_scale", scale.shape, x)
+    if normalised_dims > 1 and scale.dim() > 0:
+        # The normalised dimensions will be flattened into one, so the scale needs them in full.
+        scale = scale.expand(scale.shape[:-normalised_dims] + x.shape[-normalised_dims:])
+    return call, scale
 
 
 class _Add(Stage):
@@ -154,16 +184,22 @@ class _Add(Stage):
         residual: Any = call.residual
         x = self.branch(call, x)
         if not x.dtype == residual.dtype == call.summed_dtype:
-            x = x.to(wide_dtype(call))
+            x = x.to(wide_dtype(call))  # The sum must be rounded only once, to its own dtype.
         return cast(residual + x, call.summed_dtype, residual, call.x).contiguous()
 
     def before(self, call: Any, x: Tensor) -> Tensor:
+        """With `exact_sum`, the norm takes the sum before it is rounded, and not `prepare`'s."""
         return call.x.to(x.dtype) + call.residual if call.exact_sum else x
 
     def branch(self, call: Call, x: Tensor) -> Tensor:
-        factors: list[Any] = [call.branch_gain] if call.branch_gain != 1 else []
         if call.seed is not None:
             x = round_step(call, x * _dropout.factors(call))
-        for factor in factors + ([] if call.branch_scale is None else [call.branch_scale]):
-            x = (x if call.step_dtype else x.to(wide_dtype(call))) * factor
+        if call.branch_gain != 1:
+            x = self._scaled(call, x, call.branch_gain)
+        if call.branch_scale is not None:
+            x = self._scaled(call, x, call.branch_scale)
         return x
+
+    def _scaled(self, call: Call, x: Tensor, factor: Tensor | float) -> Tensor:
+        """Stepwise rounding multiplies in the operands' own dtypes, as eager code does."""
+        return x * factor if call.step_dtype else x.to(wide_dtype(call)) * factor

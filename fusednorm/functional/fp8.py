@@ -1,4 +1,8 @@
-"""Norms with FP8 output, for inference."""
+"""Norms that quantise their output to FP8 for the matrix product that follows, in inference.
+
+A *static* scale is one that the caller gives. A *dynamic* scale is computed from the largest
+magnitude in a row, or in a group of its columns, and is returned in place of the statistics.
+"""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -23,10 +27,11 @@ from ._common import Rounding, checked_call, merged
 from ._tracers import one_node
 from .add import residual_fields
 
-# The least normal float32 number. Its reciprocal is finite, so a row of zeros stays zeros.
+# This is the least normal float32 number. Its reciprocal is finite, so a row of zeros stays zeros.
 _LEAST_SCALE = 2.0**-126
-_MANTISSA = 2**23 - 1
+_MANTISSA_MASK = 2**23 - 1
 ScaleLayout = Literal["row_major", "column_major", "column_major_aligned"]
+# Each layout maps to its value of `Call.fp8_column_multiple`.
 _COLUMN_MULTIPLES = {"row_major": 0, "column_major": 1, "column_major_aligned": 4}
 
 
@@ -66,9 +71,10 @@ def layer_norm_fp8(
     The other options are `add_layer_norm`'s.
     """
     return _quantised(
-        "layer_norm_fp8", input, normalized_shape, (residual, residual_dtype),
-        (scale, group_size, out_dtype, scale_layout, power_of_two),
-        weight=weight, bias=bias, eps=eps, weight_offset=weight_offset, rounding=rounding,
+        "layer_norm_fp8", input, normalized_shape, centre=True, weight=weight, bias=bias, eps=eps,
+        residual=residual, scale=scale, group_size=group_size, residual_dtype=residual_dtype,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        scale_layout=scale_layout, power_of_two=power_of_two,
     )  # fmt: skip
 
 
@@ -95,33 +101,45 @@ def rms_norm_fp8(
     For inference only. The options and results are `layer_norm_fp8`'s.
     """
     return _quantised(
-        "rms_norm_fp8", input, normalized_shape, (residual, residual_dtype),
-        (scale, group_size, out_dtype, scale_layout, power_of_two),
-        weight=weight, bias=bias, eps=eps, weight_offset=weight_offset, rounding=rounding,
+        "rms_norm_fp8", input, normalized_shape, centre=False, weight=weight, bias=bias, eps=eps,
+        residual=residual, scale=scale, group_size=group_size, residual_dtype=residual_dtype,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        scale_layout=scale_layout, power_of_two=power_of_two,
     )  # fmt: skip
 
 
 def _quantised(
-    caller: str, x: Tensor, sizes: Any, added: tuple, scaling: tuple, **fields: Any
+    caller: str,
+    x: Tensor,
+    normalized_shape: Any,
+    *,
+    residual: Any,
+    scale: Any,
+    group_size: Any,
+    residual_dtype: Any,
+    out_dtype: Any,
+    scale_layout: Any,
+    power_of_two: bool,
+    **options: Any,
 ) -> tuple[Tensor, ...]:
-    (residual, residual_dtype), (scale, group_size, out_dtype, layout, power) = added, scaling
-    shape, _ = _checks.normalised(caller, x, sizes)
+    """Runs both functions. The `options` go on to `checked_call`."""
+    shape, _ = _checks.shape_and_dim(caller, x, normalized_shape)
     _check_options(caller, x, scale, group_size, out_dtype)
-    _checks.choice(caller, "scale_layout", layout, list(_COLUMN_MULTIPLES))
+    _checks.choice(caller, "scale_layout", scale_layout, list(_COLUMN_MULTIPLES))
     if residual is not None:
-        fields |= residual_fields(caller, x, residual, residual_dtype)
+        options |= residual_fields(caller, x, residual, residual_dtype)
     elif residual_dtype is not None:
         raise ArgumentError(
             f"{caller}: residual_dtype is {residual_dtype}, but there is no residual"
         )
-    call = checked_call(caller, x, shape, out_dtype=None, centre="layer" in caller, **fields)
+    call = checked_call(caller, x, shape, out_dtype=None, **options)
     call = replaced(
         merged(caller, call, shape),
         out_dtype=out_dtype,
         fp8_scale=scale,
         fp8_group=int(group_size or 0),
-        fp8_column_multiple=_COLUMN_MULTIPLES[layout],
-        fp8_power_of_two=bool(power),
+        fp8_column_multiple=_COLUMN_MULTIPLES[scale_layout],
+        fp8_power_of_two=bool(power_of_two),
     )
     derivatives.refuse_fp8_derivatives(call)
     for name, tensor in operands(call).items():
@@ -129,11 +147,16 @@ def _quantised(
             name = derivatives.FP8_ARGUMENT_NAMES.get(name, name)
             raise ArgumentError(f"{caller}: {name} is a DTensor; pass its local rows")
     values, scales, summed = route.run(call)
-    if len(shape) > 1:
-        values, summed = values.view(x.shape), None if summed is None else summed.view(x.shape)
-        per_row = (*shape[:-1], shape[-1] // group_size) if group_size else (1,) * len(shape)
-        scales = scales.unflatten(-1, per_row) if scale is None else None
-    return (values, scales if scale is None else scale, *([] if summed is None else [summed]))
+    if len(shape) > 1:  # The call merged the normalised dimensions, so the results get them back.
+        values = values.view(x.shape)
+        if summed is not None:
+            summed = summed.view(x.shape)
+        if scale is None:
+            per_row = (*shape[:-1], shape[-1] // group_size) if group_size else (1,) * len(shape)
+            scales = scales.unflatten(-1, per_row)
+    if scale is not None:
+        scales = scale
+    return (values, scales) if summed is None else (values, scales, summed)
 
 
 def _check_options(caller: str, x: Tensor, scale: Any, group_size: Any, out_dtype: Any) -> None:
@@ -164,7 +187,10 @@ def _check_options(caller: str, x: Tensor, scale: Any, group_size: Any, out_dtyp
 
 
 def _column_major(call: Call, scales: Tensor) -> Tensor:
-    """A copy with the strides of `empty_stats`. Export could not functionalise a write to that."""
+    """Copies the scales into the layout of `empty_stats`.
+
+    It pads and restrides, because export could not functionalise a write into that tensor.
+    """
     columns = scales.reshape(scales.shape[:-1].numel(), scales.shape[-1]).t()
     padded = F.pad(columns, (0, -columns.shape[1] % call.fp8_column_multiple)).flatten()
     return padded.as_strided(scales.shape, empty_stats(call, scales.shape).stride())
@@ -178,20 +204,24 @@ class _Quantise(Stage):
 
     def store(self, call: Call, y: Tensor) -> tuple[Tensor, Tensor]:
         limit, width, size = torch.finfo(call.out_dtype).max, y.shape[-1], call.fp8_group
-        y = cast(y, call.x.dtype, call.x).float()
+        y = cast(y, call.x.dtype, call.x).float()  # An unfused norm's output has x's dtype.
         groups = y.unflatten(-1, (width // size, size) if size else (1, width))
         if call.fp8_scale is None:
-            # The padding gives a row of no columns a maximum.
-            largest = F.pad(groups.abs().nan_to_num(0.0, torch.inf), (0, 1)).amax(-1)
-            scales = (largest * (1 / limit)).clamp(min=_LEAST_SCALE)
-            if call.fp8_power_of_two:
-                scales = ((scales.view(torch.int32) + _MANTISSA) & ~_MANTISSA).view(torch.float32)
-            if call.fp8_column_multiple:
-                scales = _column_major(call, scales)
+            scales = _dynamic_scales(call, groups, limit)
             inverse = scales.reciprocal().unsqueeze(-1)
         else:
-            scales, inverse = (
-                y.new_empty((*y.shape[:-1], 0)),
-                call.fp8_scale.reciprocal().reshape(()),
-            )
+            scales = y.new_empty((*y.shape[:-1], 0))
+            inverse = call.fp8_scale.reciprocal().reshape(())
         return (groups * inverse).clamp(-limit, limit).flatten(-2), scales
+
+
+def _dynamic_scales(call: Call, groups: Tensor, limit: float) -> Tensor:
+    """Returns the scale that takes each group's largest magnitude, ignoring NaNs, to `limit`."""
+    magnitudes = groups.abs().nan_to_num(nan=0.0, posinf=torch.inf)
+    largest = F.pad(magnitudes, (0, 1)).amax(-1)  # The padding gives an empty row a maximum.
+    scales = (largest * (1 / limit)).clamp(min=_LEAST_SCALE)
+    if call.fp8_power_of_two:
+        # Any mantissa but zero carries into the exponent, which rounds up to a power of two.
+        bits = (scales.view(torch.int32) + _MANTISSA_MASK) & ~_MANTISSA_MASK
+        scales = bits.view(torch.float32)
+    return _column_major(call, scales) if call.fp8_column_multiple else scales

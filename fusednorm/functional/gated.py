@@ -1,4 +1,4 @@
-"""A norm with a gate before or after it."""
+"""A norm whose input or output is multiplied by an activation of a second tensor, the gate."""
 
 from typing import Any, Literal
 
@@ -44,9 +44,9 @@ def gated_rms_norm(
     Hazard: `in_place=True` corrupts an output gradient that anything else reads.
     """
     return _gated(
-        "gated_rms_norm", x, (gate, activation, gate_first), group_size, dim, in_place,
-        weight=weight, bias=bias, eps=eps,
-        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        "gated_rms_norm", x, gate, centre=False, weight=weight, bias=bias, eps=eps,
+        activation=activation, gate_first=gate_first, group_size=group_size, dim=dim,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype, in_place=in_place,
     )  # fmt: skip
 
 
@@ -71,28 +71,40 @@ def gated_layer_norm(
     The options are `gated_rms_norm`'s.
     """
     return _gated(
-        "gated_layer_norm", x, (gate, activation, gate_first), group_size, None, in_place,
-        weight=weight, bias=bias, eps=eps, centre=True,
-        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        "gated_layer_norm", x, gate, centre=True, weight=weight, bias=bias, eps=eps,
+        activation=activation, gate_first=gate_first, group_size=group_size, dim=None,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype, in_place=in_place,
     )  # fmt: skip
 
 
 def _gated(
-    caller: str, x: Tensor, gating: tuple, group_size: Any, dim: Any, in_place: bool, **fields: Any
+    caller: str,
+    x: Tensor,
+    gate: Any,
+    *,
+    activation: Any,
+    gate_first: bool,
+    group_size: Any,
+    dim: Any,
+    in_place: bool,
+    **options: Any,
 ) -> Tensor:
-    gate, activation, gate_first = gating
+    """Runs both functions. The `options` go on to `checked_call`."""
     _checks.has_rows(caller, x)
-    _checks.no_dim(caller, x, dim)
+    _checks.dim_is_last(caller, x, dim)
     _checks.choice(caller, "activation", activation, ("silu", "sigmoid"))
     _checks.group_size(caller, group_size, x.shape[-1])
     if gate is not None:
-        fields["gate"] = _checks.full_size(caller, "gate", gate, x)
-        fields |= {"activation": activation, "gate_first": bool(gate_first)}
-    promotes = None if gate_first or gate is None else ()
-    call = checked_call(caller, x, (x.shape[-1],), promotes=promotes, **fields)
+        options["gate"] = _checks.full_size(caller, "gate", gate, x)
+        options["activation"] = activation
+        options["gate_first"] = bool(gate_first)
+        if not gate_first:  # The eager expression then ends in a cast to x's dtype.
+            options["promoted_by"] = ()
+    call = checked_call(caller, x, (x.shape[-1],), **options)
     if group_size is not None and group_size != x.shape[-1]:
         call = grouped(call, group_size)
-    return reshaped(route.run(call, in_place)[0], x.shape)
+    out, _, _ = route.run(call, in_place)
+    return reshaped(out, x.shape)
 
 
 class _Gate(Stage):

@@ -1,4 +1,8 @@
-"""GroupNorm and InstanceNorm."""
+"""GroupNorm and InstanceNorm, with the steps that surround them in a diffusion model's ResBlock.
+
+These functions have no `Stage` of their own. `Call.groups` changes which elements share their
+statistics, and the pre-bias, modulation and activation are the other functions' stages.
+"""
 
 from numbers import Integral
 from typing import Any
@@ -10,10 +14,11 @@ from .._op import route
 from .._op.signature import ArgumentError, Call, replaced, uses_only
 from .._torch import private
 from . import _checks
+from ._activation import Activation, activation_fields
 from ._common import Rounding, checked_call
 from ._tracers import one_node
-from .plain import Activation, activation_fields
 
+# On these device types, autocast makes torch's own group_norm return float32.
 _AUTOCAST_WIDENS = frozenset(
     device
     for device in ("cuda", "cpu", "xpu", "mps")
@@ -49,11 +54,13 @@ def group_norm(
 
     The other options are `layer_norm`'s.
     """
-    return route.run(group_call(
-        "group_norm", input, num_groups, (weight, bias, eps), (pre_bias, scale, shift),
-        rounding=rounding, out_dtype=out_dtype,
+    call = group_call(
+        "group_norm", input, num_groups, weight=weight, bias=bias, eps=eps,
+        pre_bias=pre_bias, scale=scale, shift=shift, rounding=rounding, out_dtype=out_dtype,
         **activation_fields("group_norm", activation, negative_slope),
-    ))[0]  # fmt: skip
+    )  # fmt: skip
+    out, _, _ = route.run(call)
+    return out
 
 
 @one_node
@@ -72,78 +79,93 @@ def instance_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`group_norm` with a group for each channel. There are no running statistics."""
-    return route.run(group_call(
-        "instance_norm", input, None, (weight, bias, eps), (pre_bias, scale, shift),
-        rounding=rounding, out_dtype=out_dtype,
+    call = group_call(
+        "instance_norm", input, None, is_instance_norm=True, weight=weight, bias=bias, eps=eps,
+        pre_bias=pre_bias, scale=scale, shift=shift, rounding=rounding, out_dtype=out_dtype,
         **activation_fields("instance_norm", activation, negative_slope),
-    ))[0]  # fmt: skip
+    )  # fmt: skip
+    out, _, _ = route.run(call)
+    return out
 
 
 def group_call(
-    caller: str, x: Any, groups: Any, affine: tuple, others: tuple, **fields: Any
+    caller: str,
+    x: Any,
+    groups: Any,
+    *,
+    is_instance_norm: bool = False,
+    pre_bias: Any = None,
+    scale: Any = None,
+    shift: Any = None,
+    **options: Any,
 ) -> Call:
-    _checks.first_tensor(caller, "input", x)
-    least = 3 if caller == "instance_norm" else 2
-    if x.dim() < least:
+    """Checks a group norm's arguments and builds its call. The `options` go to `checked_call`."""
+    _checks.float_tensor(caller, "input", x)
+    least_rank = 3 if is_instance_norm else 2
+    if x.dim() < least_rank:
         raise ArgumentError(
             f"{caller}: the input has shape {list(x.shape)}, but must be [N, C, ...] with at least "
-            f"{least} dimensions"
+            f"{least_rank} dimensions"
         )
     channels = x.shape[1]
-    if caller == "instance_norm":
+    if is_instance_norm:
         groups = max(int(channels), 1)
     if not isinstance(groups, (int, Integral, torch.SymInt)) or groups <= 0 or channels % groups:
         raise ArgumentError(
             f"{caller}: num_groups must be a positive divisor of the input's {channels} channels, "
             f"not {groups!r}"
         )
-    names = ("pre_bias", "scale", "shift")
-    pre_bias, scale, shift = (
-        _by_channel(caller, n, t, x) for n, t in zip(names, others, strict=True)
-    )
-    if shift is not None:
+    pre_bias = _channels_last(caller, "pre_bias", pre_bias, x)
+    scale = _channels_last(caller, "scale", scale, x)
+    shift = _channels_last(caller, "shift", shift, x)
+    if shift is not None:  # The kernels take a shift only beside a scale of the same shape.
         scale = torch.zeros_like(shift) if scale is None else scale
         scale, shift = torch.broadcast_tensors(scale, shift)
     call = checked_call(
-        caller, x, (channels,), *affine, promotes=(), centre=True, dim=1 - x.dim(),
-        groups=int(groups), pre_bias=pre_bias, scale=scale, shift=shift, scale_offset=1.0, **fields,
+        caller, x, (channels,), promoted_by=(), centre=True, dim=1 - x.dim(), groups=int(groups),
+        pre_bias=pre_bias, scale=scale, shift=shift, scale_offset=1.0, **options,
     )  # fmt: skip
-    if (
-        fields["out_dtype"] is None
-        and caller != "instance_norm"
-        and private.is_any_autocast_enabled()
-    ):
-        is_torchs = uses_only(call, "weight", "bias", "dim", "groups", "scale_offset")
-        if (
-            is_torchs
-            and x.device.type in _AUTOCAST_WIDENS
-            and torch.is_autocast_enabled(x.device.type)
-        ):
-            return replaced(call, out_dtype=torch.promote_types(x.dtype, torch.float32))
+    may_follow_autocast = options["out_dtype"] is None and not is_instance_norm
+    if may_follow_autocast and private.is_any_autocast_enabled() and _autocast_widens(call):
+        return replaced(call, out_dtype=torch.promote_types(x.dtype, torch.float32))
     return call
 
 
-def _by_channel(caller: str, name: str, tensor: Any, x: Tensor) -> Any:
-    """As [C], or as [N, 1, ..., C], which broadcasts against x with its channels moved last."""
+def _autocast_widens(call: Call) -> bool:
+    """Whether torch's own group_norm could make this call, and would now return float32."""
+    device_type = call.x.device.type
+    return (
+        uses_only(call, "weight", "bias", "dim", "groups", "scale_offset")
+        and device_type in _AUTOCAST_WIDENS
+        and torch.is_autocast_enabled(device_type)
+    )
+
+
+def _channels_last(caller: str, name: str, tensor: Any, x: Tensor) -> Any:
+    """Checks an operand of [C] or [N, C], perhaps with trailing ones up to x's rank.
+
+    It returns that as [C] or [N, 1, ..., C], which broadcasts against x with its channels moved
+    last, as `Call` requires.
+    """
     if tensor is None:
         return None
     _checks.operand(caller, name, tensor, x)
-    rank, (samples, channels) = tensor.dim(), x.shape[:2]
-    leading = rank if rank < 3 else rank - x.dim() + 2
-    fits = leading in (1, 2) and tensor.shape[leading - 1] == channels
+    rank, shape = tensor.dim(), tensor.shape
+    samples, channels = x.shape[:2]
+    # This counts the dimensions before the trailing ones: 1 for [C], and 2 for [N, C].
+    leading = rank if rank < 3 else rank - (x.dim() - 2)
     if (
-        not fits
-        or any(size != 1 for size in tensor.shape[leading:])
-        or (leading == 2 and not _checks.broadcasts(tensor.shape[:1], (samples,)))
+        leading not in (1, 2)
+        or shape[leading - 1] != channels
+        or any(size != 1 for size in shape[leading:])
+        or (leading == 2 and not _checks.broadcasts(shape[:1], (samples,)))
     ):
         raise ArgumentError(
-            f"{caller}: {name} has shape {list(tensor.shape)}, but beside an input of "
+            f"{caller}: {name} has shape {list(shape)}, but beside an input of "
             f"{list(x.shape)} it must be [C] or [N, C], perhaps with trailing ones"
         )
     if rank == 1:
         return tensor
-    return (
-        tensor.reshape(channels)
-        if leading == 1
-        else tensor.reshape(tensor.shape[0], *[1] * (x.dim() - 2), channels)
-    )
+    if leading == 1:
+        return tensor.reshape(channels)
+    return tensor.reshape(shape[0], *[1] * (x.dim() - 2), channels)

@@ -1,4 +1,8 @@
-"""The L2 norm of `F.normalize`."""
+"""The L2 norm of `F.normalize`, which video VAEs use in place of RMSNorm.
+
+It differs from RMSNorm in that it divides by a row's length and not its root mean square, and in
+that eps is a floor under that length and is not added to it.
+"""
 
 import torch
 from torch import Tensor
@@ -6,9 +10,10 @@ from torch import Tensor
 from .._op import reference
 from .._op.signature import Call
 from . import _checks
+from ._activation import Activation, activation_fields
 from ._common import Rounding
 from ._tracers import one_node
-from .plain import Activation, activation_fields, run_plain
+from .plain import run_plain
 
 
 @one_node
@@ -38,13 +43,13 @@ def l2_norm(
     The other options are `layer_norm`'s.
     """
     if not getattr(input, "is_nested", False):
-        _checks.first_tensor("l2_norm", "input", input)
-    dim = _checks.dimension("l2_norm", input, dim)
-    weight, bias = (_checks.without_ones(t, input, dim) for t in (weight, bias))
+        _checks.float_tensor("l2_norm", "input", input)
+    dim = _checks.negative_dim("l2_norm", input, dim)
     return run_plain(
-        "l2_norm", input, (input.size(dim),), weight, bias, _checks.number("l2_norm", "eps", eps),
-        False, dim=None if dim == -1 else dim, l2=True, pre_bias=pre_bias, rounding=rounding,
-        gain=_checks.number("l2_norm", "gain", gain), out_dtype=out_dtype,
+        "l2_norm", input, (input.size(dim),), centre=False, l2=True,
+        weight=_checks.as_vector(weight, input, dim), bias=_checks.as_vector(bias, input, dim),
+        eps=_checks.number("l2_norm", "eps", eps), gain=_checks.number("l2_norm", "gain", gain),
+        dim=None if dim == -1 else dim, pre_bias=pre_bias, rounding=rounding, out_dtype=out_dtype,
         **activation_fields("l2_norm", activation, negative_slope),
     )  # fmt: skip
 
@@ -58,11 +63,15 @@ class _L2(reference.Stage):
     def normalise(self, call: Call, x: Tensor) -> tuple[Tensor, None, Tensor]:
         unit = reference.unit_of(x, call.eps * call.eps)
         x = x / unit
-        square = (x * x).sum(-1, keepdim=True)
-        if call.eps > 0:  # Neither branch of a `where` may have an infinite gradient.
-            is_clamped = square.sqrt() * unit < call.eps
-            kept = torch.rsqrt(square.masked_fill(is_clamped, 1))
-            factor = torch.where(is_clamped, unit / call.eps, kept)
+        squared_length = (x * x).sum(-1, keepdim=True)
+        if call.eps > 0:
+            is_clamped = squared_length.sqrt() * unit < call.eps
+            # An infinite gradient in the branch that `where` discards would still give a NaN, so
+            # the clamped rows take the root of 1.
+            unclamped = torch.rsqrt(squared_length.masked_fill(is_clamped, 1))
+            factor = torch.where(is_clamped, unit / call.eps, unclamped)
         else:
-            factor = torch.rsqrt(square)
-        return reference.round_step(call, x * factor) * call.gain, None, torch.rsqrt(square) / unit
+            factor = torch.rsqrt(squared_length)
+        normalised = reference.round_step(call, x * factor) * call.gain
+        inverse_length = torch.rsqrt(squared_length) / unit
+        return normalised, None, inverse_length

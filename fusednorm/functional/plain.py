@@ -1,7 +1,13 @@
-"""LayerNorm and RMSNorm alone."""
+"""`layer_norm` and `rms_norm`, the drop-in replacements for torch's functions.
+
+These are the commonest calls, and on small tensors their cost is all host time. So each first
+passes its raw arguments to the extension's `plain`, which checks them in C++. That returns None
+for anything unusual or wrong, and only then does `run_plain` check them in Python and build a
+`Call`. `plain` takes its arguments by position, and the sixth is `Call.centre`.
+"""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +21,15 @@ from .._op.signature import ArgumentError, Call, replaced, uses_only
 from .._torch import private
 from .._torch.private import is_function_mode_enabled
 from . import _checks
+from ._activation import Activation, activation_fields
 from ._common import Rounding, checked_call, merged, reshaped
 from ._tracers import one_node
 
-Activation = Literal["silu", "relu", "leaky_relu", "gelu", "gelu_tanh"]
-_TORCHS = {"dim": None, "pre_bias": None, "weight_offset": 0, "rounding": "once", "out_dtype": None}
+# With these values of our own options, a call means what it does to torch's function.
+_TORCH_OPTIONS = {
+    "dim": None, "pre_bias": None, "weight_offset": 0, "rounding": "once", "out_dtype": None,
+}  # fmt: skip
+# For these pairs of (centre, device type), autocast makes torch's function return float32.
 _AUTOCAST_WIDENS = frozenset(
     (centre, device_type)
     for centre, op in ((True, "layer_norm"), (False, "rms_norm"))
@@ -68,7 +78,8 @@ def layer_norm(
         out: For inference, where to write the result. It may be `input`; any other overlap is an
             error. Autocast then has no effect.
     """
-    if dim is pre_bias is activation is out is None and (extension := _fast_path()):
+    is_simple = dim is None and pre_bias is None and activation is None and out is None
+    if is_simple and (extension := _fast_path()):
         result = extension.plain(
             input, normalized_shape, weight, bias, eps, True,
             weight_offset, rounding, out_dtype, in_place,
@@ -76,9 +87,9 @@ def layer_norm(
         if result is not None:
             return result
     return run_plain(
-        "layer_norm", input, normalized_shape, weight, bias, eps, in_place, out,
-        dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
-        pre_bias=pre_bias, **activation_fields("layer_norm", activation, negative_slope),
+        "layer_norm", input, normalized_shape, weight, bias, eps, centre=True, dim=dim,
+        pre_bias=pre_bias, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        in_place=in_place, out=out, **activation_fields("layer_norm", activation, negative_slope),
     )  # fmt: skip
 
 
@@ -106,7 +117,8 @@ def rms_norm(
     float32's epsilon (float64's for float64). The options are `layer_norm`'s. Hazard:
     `in_place=True` corrupts an output gradient that anything else reads.
     """
-    if dim is pre_bias is activation is out is None and (extension := _fast_path()):
+    is_simple = dim is None and pre_bias is None and activation is None and out is None
+    if is_simple and (extension := _fast_path()):
         result = extension.plain(
             input, normalized_shape, weight, bias, eps, False,
             weight_offset, rounding, out_dtype, in_place,
@@ -114,14 +126,14 @@ def rms_norm(
         if result is not None:
             return result
     return run_plain(
-        "rms_norm", input, normalized_shape, weight, bias, eps, in_place, out,
-        dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
-        pre_bias=pre_bias, **activation_fields("rms_norm", activation, negative_slope),
+        "rms_norm", input, normalized_shape, weight, bias, eps, centre=False, dim=dim,
+        pre_bias=pre_bias, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        in_place=in_place, out=out, **activation_fields("rms_norm", activation, negative_slope),
     )  # fmt: skip
 
 
 def _fast_path() -> Any:
-    """The extension, unless a compiler or a fused block's tape must see the call."""
+    """Returns the extension, or None if Dynamo or a block that `fuse` runs must see the call."""
     if is_dynamo_compiling() or (is_function_mode_enabled() and current_tape()):
         return None
     return build.loaded
@@ -130,36 +142,47 @@ def _fast_path() -> Any:
 def run_plain(
     caller: str,
     x: Any,
-    shape: Any,
+    normalized_shape: Any,
     weight: Any,
     bias: Any,
     eps: Any,
-    in_place: bool,
+    *,
+    centre: bool,
+    in_place: bool = False,
     out: Any = None,
     **options: Any,
 ) -> Tensor:
-    centre, shape = caller == "layer_norm", _checks.as_shape(caller, shape)
+    """Checks and runs `layer_norm`, `rms_norm` or `l2_norm`.
+
+    The `options` must include `dim`, `pre_bias` and `out_dtype`, and go on to `checked_call`.
+    """
+    shape = _checks.as_shape(caller, normalized_shape)
     if out is not None:
-        call = _unmerged(caller, x, shape, weight, bias, eps, centre, **options)
+        call = _unmerged_call(caller, x, shape, weight, bias, eps, centre, **options)
         _checks.outputs(caller, call, out)
-        return into.run(caller, merged(caller, call, shape), x.shape, out)[0]
-    is_torchs = options["pre_bias"] is None and all(
-        name in _TORCHS and value == _TORCHS[name] for name, value in options.items()
-    )
+        out, _ = into.run(caller, merged(caller, call, shape), x.shape, out)
+        return out
+    is_like_torch = _has_only_torch_options(options)
     if isinstance(x, Tensor) and x.is_nested:
         if options["dim"] is None and not subclasses.is_ragged(shape):
-            rest = (shape, weight, bias, eps, in_place)
-            return subclasses.map_nested(x, lambda t: run_plain(caller, t, *rest, **options))
-        if centre and is_torchs:
+
+            def norm(values: Tensor) -> Tensor:
+                return run_plain(
+                    caller, values, shape, weight, bias, eps,
+                    centre=centre, in_place=in_place, **options,
+                )  # fmt: skip
+
+            return subclasses.map_nested(x, norm)
+        if centre and is_like_torch:
             return F.layer_norm(x, shape, weight, bias, _checks.eps(caller, eps, x))
         raise ArgumentError(
             f"{caller}: nested tensors take no dim=, and only layer_norm with torch's arguments "
             "alone can normalise over a ragged dimension"
         )
-    if isinstance(x, Tensor) and is_torchs:
-        if x.is_complex() and not centre and bias is None:
+    if isinstance(x, Tensor) and is_like_torch:
+        if x.is_complex() and not centre and bias is None:  # Torch's rms_norm takes these.
             return F.rms_norm(x, shape, weight, eps)
-        # The fast path declines under autocast until it is told the output's dtype.
+        # Under autocast the fast path has declined, because it does not know the output's dtype.
         if (extension := _fast_path()) and private.is_any_autocast_enabled():
             dtype = _under_autocast(x.dtype, x, centre)
             out = extension.plain(x, shape, weight, bias, eps, centre, 0, "once", dtype, in_place)
@@ -168,48 +191,59 @@ def run_plain(
 
     call = plain_call(caller, x, shape, weight, bias, eps, centre, **options)
     if call.dim != -1 and any(p is not None and p.dim() > 1 for p in (call.weight, call.bias)):
-        return reference.forward(call).out  # Per-sample parameters.
-    return reshaped(route.run(call, in_place)[0], x.shape)
+        # ExpandedWeights gave each sample its own parameters, which the kernels take only if the
+        # last dimension is normalised.
+        return reference.forward(call).out
+    out, _, _ = route.run(call, in_place)
+    return reshaped(out, x.shape)
+
+
+def _has_only_torch_options(options: dict[str, Any]) -> bool:
+    if options["pre_bias"] is not None:  # It is a tensor, which `==` would compare elementwise.
+        return False
+    for name, value in options.items():
+        if name not in _TORCH_OPTIONS or value != _TORCH_OPTIONS[name]:
+            return False
+    return True
 
 
 def plain_call(
     caller: str, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, centre: bool, **options: Any
 ) -> Call:
-    call = _unmerged(caller, x, shape, weight, bias, eps, centre, **options)
+    """Checks a plain norm's arguments, and builds a call that is ready to run.
+
+    A call that torch's own function could make gets the output dtype that it has under autocast.
+    """
+    call = _unmerged_call(caller, x, shape, weight, bias, eps, centre, **options)
     follows_autocast = options["out_dtype"] is None and private.is_any_autocast_enabled()
     if follows_autocast and uses_only(call, "weight", "bias", "dim"):
         call = replaced(call, out_dtype=_under_autocast(call.out_dtype, x, centre))
     return merged(caller, call, _checks.as_shape(caller, shape))
 
 
-def _unmerged(
+def _unmerged_call(
     caller: str, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, centre: bool, **options: Any
 ) -> Call:
-    shape, options["dim"] = _checks.normalised(caller, x, shape, options.get("dim"))
+    """Builds a checked call whose tensors still have all of their normalised dimensions."""
+    shape, options["dim"] = _checks.shape_and_dim(caller, x, shape, options.get("dim"))
     if options.get("pre_bias") is not None:
         if len(shape) == 1:
-            options["pre_bias"] = _checks.without_ones(options["pre_bias"], x, options["dim"])
+            options["pre_bias"] = _checks.as_vector(options["pre_bias"], x, options["dim"])
         _checks.parameters(caller, x, shape, pre_bias=options["pre_bias"])
     return checked_call(caller, x, shape, weight, bias, eps, centre=centre, **options)
 
 
 def _under_autocast(dtype: torch.dtype, input: Tensor, centre: bool) -> torch.dtype:
-    """`dtype`, or float32 where autocast makes torch's own op return that."""
+    """Returns `dtype`, or float32 where autocast makes torch's own function return that."""
     device_type = input.device.type
     if (centre, device_type) in _AUTOCAST_WIDENS and torch.is_autocast_enabled(device_type):
         return torch.promote_types(dtype, torch.float32)
     return dtype
 
 
-def activation_fields(caller: str, activation: Any, negative_slope: Any) -> dict[str, Any]:
-    if activation is None:
-        return {}
-    _checks.choice(caller, "activation", activation, get_args(Activation))
-    slope = _checks.number(caller, "negative_slope", negative_slope)
-    return {"out_activation": activation, "negative_slope": slope}
-
-
 class _PreBias(reference.Stage):
+    """Adds `pre_bias` to the input of a plain, L2 or group norm."""
+
     position = 1
 
     def applies(self, call: Call) -> bool:
@@ -219,19 +253,5 @@ class _PreBias(reference.Stage):
         x = x + call.pre_bias
         if call.biased_dtype is None:
             return x
-        # The gradient passes as it is.
+        # This rounds the sum as eager code does, but leaves its gradient unrounded.
         return x + (reference.cast(x, call.biased_dtype, call.x) - x).detach()
-
-
-class _Activate(reference.Stage):
-    position = 3
-
-    def applies(self, call: Call) -> bool:
-        return call.out_activation != "none"
-
-    def after(self, call: Call, y: Tensor) -> Tensor:
-        if call.out_activation == "leaky_relu":
-            return F.leaky_relu(y, call.negative_slope)
-        if call.out_activation == "gelu_tanh":
-            return F.gelu(y, approximate="tanh")
-        return getattr(F, call.out_activation)(y)

@@ -1,4 +1,8 @@
-"""QK-norm followed by the rotary position embedding."""
+"""A norm of attention's queries or keys, followed by the rotary position embedding (RoPE).
+
+RoPE rotates pairs of a head's columns by angles that depend on the token's position. The caller
+passes the angles' cosines and sines, which this file calls the *tables*.
+"""
 
 from typing import Any
 
@@ -46,9 +50,9 @@ def rms_norm_rope(
     The other options are `rms_norm`'s.
     """
     return _rotated(
-        "rms_norm_rope", x, (weight, None, cos, sin), rotary_dim, across_heads, eps=eps,
-        interleaved=bool(interleaved), weight_offset=weight_offset, rounding=rounding,
-        out_dtype=out_dtype,
+        "rms_norm_rope", x, centre=False, weight=weight, bias=None, cos=cos, sin=sin, eps=eps,
+        interleaved=bool(interleaved), rotary_dim=rotary_dim, weight_offset=weight_offset,
+        rounding=rounding, out_dtype=out_dtype, across_heads=across_heads,
     )  # fmt: skip
 
 
@@ -73,48 +77,63 @@ def layer_norm_rope(
     `bias` has any shape that `weight` may. The other arguments are `rms_norm_rope`'s.
     """
     return _rotated(
-        "layer_norm_rope", x, (weight, bias, cos, sin), rotary_dim, across_heads, eps=eps,
-        interleaved=bool(interleaved), weight_offset=weight_offset, rounding=rounding,
-        out_dtype=out_dtype,
+        "layer_norm_rope", x, centre=True, weight=weight, bias=bias, cos=cos, sin=sin, eps=eps,
+        interleaved=bool(interleaved), rotary_dim=rotary_dim, weight_offset=weight_offset,
+        rounding=rounding, out_dtype=out_dtype, across_heads=across_heads,
     )  # fmt: skip
 
 
 def _rotated(
-    caller: str, x: Tensor, tensors: tuple, rotary_dim: Any, across_heads: bool, **fields: Any
+    caller: str,
+    x: Tensor,
+    *,
+    weight: Any,
+    bias: Any,
+    cos: Any,
+    sin: Any,
+    rotary_dim: Any,
+    across_heads: bool,
+    **options: Any,
 ) -> Tensor:
-    weight, bias, cos, sin = tensors
+    """Runs both functions. The `options` go on to `checked_call`."""
     _checks.has_rows(caller, x)
     width = _rotary_width(caller, x, cos, sin, rotary_dim)
     if across_heads:
-        _check_shared(caller, x, cos, sin)
+        _check_heads_share_tables(caller, x, cos, sin)
     else:
-        _check_heads(caller, x, weight=weight, bias=bias)
+        _check_per_head_parameters(caller, x, weight=weight, bias=bias)
     shape = (x.shape[-2] * x.shape[-1],) if across_heads else (x.shape[-1],)
     call = checked_call(
-        caller, x, shape, weight, bias, centre="layer" in caller, promotes=tensors,
-        may_vary=not across_heads, **fields,
+        caller, x, shape, weight, bias, promoted_by=(weight, bias, cos, sin),
+        per_head_parameters=not across_heads, **options,
     )  # fmt: skip
     route.check_limits(caller, x, shape)
-    if cos.shape[-1] != width:  # Both columns of a pair get its entry.
-        cos, sin = (
-            torch.stack([t, t], -1 if call.interleaved else -2).flatten(-2) for t in (cos, sin)
-        )
-    if across_heads:
+    if cos.shape[-1] != width:
+        cos, sin = _per_column(cos, call.interleaved), _per_column(sin, call.interleaved)
+    if across_heads:  # All heads become one row, in which the rotation restarts at each head.
         cos, sin = (table.squeeze(-2) if table.dim() > 1 else table for table in (cos, sin))
         call = replaced(call, x=subclasses.unsharded(x, -2).flatten(-2))
     if width:
         call = replaced(call, cos=cos, sin=sin, head_size=x.shape[-1] if across_heads else 0)
-    # Heads transposed out of a projection go in memory order, where the tables stay in cache.
+    # An x of [B, H, S, D] is often a transposed view of [B, S, H, D]. Visiting its rows in memory
+    # order keeps a token's heads together, so their row of the tables stays in the cache.
     if x.dim() == 4 and x.stride(1) < x.stride(2) and width > 0 and not across_heads:
         call = replaced(
             call, x=_transposed(x), cos=_transposed(cos), sin=_transposed(sin),
             weight=_transposed(call.weight), bias=_transposed(call.bias),
         )  # fmt: skip
-        return _transposed(route.run(call)[0])
-    return reshaped(route.run(call)[0], x.shape)
+        out, _, _ = route.run(call)
+        return _transposed(out)
+    out, _, _ = route.run(call)
+    return reshaped(out, x.shape)
 
 
-def _check_shared(caller: str, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+def _per_column(table: Tensor, interleaved: bool) -> Tensor:
+    """Widens a table with one entry for each pair, so that both columns of the pair have it."""
+    return torch.stack([table, table], -1 if interleaved else -2).flatten(-2)
+
+
+def _check_heads_share_tables(caller: str, x: Tensor, cos: Tensor, sin: Tensor) -> None:
     if x.dim() < 2 or any(table.dim() > 1 and table.shape[-2] != 1 for table in (cos, sin)):
         raise ArgumentError(
             f"{caller}: across_heads needs x as [..., H, D] and tables as [..., 1, D], but x has "
@@ -122,14 +141,14 @@ def _check_shared(caller: str, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         )
 
 
-def _check_heads(caller: str, x: Tensor, **parameters: Any) -> None:
-    """Between them, the parameters may vary along one dimension before the last."""
+def _check_per_head_parameters(caller: str, x: Tensor, **parameters: Any) -> None:
+    """Checks that the parameters, taken together, vary along at most one leading dimension."""
     varying = set()
     for name, tensor in parameters.items():
         if not isinstance(tensor, Tensor) or tensor.dim() < 2:
             continue
         if not _checks.broadcasts(tensor.shape, x.shape):
-            raise _checks.not_broadcast(caller, name, tensor.shape, x)
+            raise _checks.broadcast_error(caller, name, tensor.shape, x)
         varying |= {dim for dim in range(-tensor.dim(), -1) if tensor.shape[dim] != 1}
         if len(varying) > 1:
             raise ArgumentError(
@@ -143,7 +162,7 @@ def _rotary_width(caller: str, x: Tensor, cos: Any, sin: Any, rotary_dim: Any) -
     for name, table in (("cos", cos), ("sin", sin)):
         _checks.operand(caller, name, table, x)
         if table.dim() == 0 or not _checks.broadcasts(table.shape[:-1], x.shape[:-1]):
-            raise _checks.not_broadcast(caller, name, table.shape, x)
+            raise _checks.broadcast_error(caller, name, table.shape, x)
     entries, head = cos.shape[-1], x.shape[-1]
     shapes = f"{caller}: cos has shape {list(cos.shape)} and sin {list(sin.shape)}"
     if sin.shape[-1] != entries or entries > head:
@@ -191,7 +210,7 @@ class _Rotate(Stage):
 
 
 def _turn(value: Tensor, interleaved: bool) -> Tensor:
-    """Each pair (a, b) as (-b, a)."""
+    """Turns each pair of columns (a, b) into (-b, a), which is a rotation by a right angle."""
     half = value.shape[-1] // 2
     dim, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
     first, second = value.reshape(*value.shape[:-1], *pairs).unbind(dim)
