@@ -1,4 +1,4 @@
-"""The module that Apex's and Uni-Core's classes share."""
+"""The base class of Apex's and Uni-Core's modules, which both take a `normalized_shape`."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -10,10 +10,14 @@ from ..functional import _checks, layer_norm, rms_norm
 
 
 class ShapedNorm(nn.Module):
-    """Not an `nn.LayerNorm`, as the originals are not: trainers sort parameters by class."""
+    """A LayerNorm or RMSNorm whose subclass chooses the output's dtype.
 
-    __constants__ = ["normalized_shape"]  # For TorchScript.
-    _centre = False  # LayerNorm, with a bias, if set; else RMSNorm, with none.
+    Like the originals, it is no `nn.LayerNorm`. That matters because trainers use a module's class
+    to decide which parameters get weight decay.
+    """
+
+    __constants__ = ["normalized_shape"]  # TorchScript takes these attributes as constants.
+    _centre = False  # A subclass sets this to be a LayerNorm with a bias, not an RMSNorm without.
     if TYPE_CHECKING:
         weight: nn.Parameter | None
         bias: nn.Parameter | None
@@ -41,7 +45,7 @@ class ShapedNorm(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         shape, out_dtype = self.normalized_shape, self._out_dtype(input)
-        if hasattr(self, "bias"):
+        if hasattr(self, "bias"):  # TorchScript decides this statically, and compiles one branch.
             return layer_norm(input, shape, self.weight, self.bias, self.eps, out_dtype=out_dtype)
         else:
             return rms_norm(input, shape, self.weight, self.eps, out_dtype=out_dtype)

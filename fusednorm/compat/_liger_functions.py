@@ -9,23 +9,33 @@ from .._op.subclasses import is_distributed
 from ..functional import _checks, adaln_modulate, add_rms_norm, group_norm, layer_norm, rms_norm
 from ..functional._common import Rounding
 
-_MODES = ("llama", "gemma", "none", 0, 1, -1)  # Liger takes each by name or by number.
+# Liger takes each casting mode by its name or by its number.
+_MODE_NAMES = ("llama", "gemma", "none")
+_MODES = (*_MODE_NAMES, 0, 1, -1)
 
 
 def rounding_of(caller: str, casting_mode: Any) -> Rounding:
-    """Liger's "none" computes in the input's dtype; the nearest here is fp32 rounded once."""
+    """Checks one of Liger's casting modes, and returns our `rounding` for it.
+
+    Liger's "none" computes in the input's dtype. Our nearest is float32, rounded once.
+    """
     if casting_mode not in _MODES:
-        _checks.choice(caller, "casting_mode", casting_mode, _MODES[:3])
+        _checks.choice(caller, "casting_mode", casting_mode, _MODE_NAMES)
     return "stepwise" if casting_mode in ("llama", 0) else "once"
 
 
 def needs_gathering(x: Tensor, weight: Tensor | None) -> bool:
+    """Liger accepts a DTensor input beside a plain weight, and gathers the input."""
     return is_distributed(x) and not is_distributed(weight)
 
 
-def gathered(norm: Any, x: Any, *others: Any) -> Tensor:
-    """As in Liger, the output is a plain tensor, whose gradient may be a DTensor all the same."""
-    out = norm(x.full_tensor(), *others)
+def _on_full_tensor(norm: Any, x: Any, *arguments: Any) -> Tensor:
+    """Calls `norm` on the whole of a DTensor.
+
+    As in Liger, the output is a plain tensor. Its gradient may still arrive as a DTensor, and is
+    then gathered too.
+    """
+    out = norm(x.full_tensor(), *arguments)
     if out.requires_grad:
         out.register_hook(lambda grad: grad.full_tensor() if is_distributed(grad) else grad)
     return out
@@ -41,7 +51,7 @@ def liger_rms_norm(
 ) -> Tensor:
     """`X / sqrt(mean(X * X) + eps) * (W + offset)`."""
     if needs_gathering(X, W):
-        return gathered(liger_rms_norm, X, W, eps, offset, casting_mode, in_place)
+        return _on_full_tensor(liger_rms_norm, X, W, eps, offset, casting_mode, in_place)
     return rms_norm(
         X, X.shape[-1:], W, eps, weight_offset=offset, out_dtype=X.dtype, in_place=in_place,
         rounding=rounding_of("liger_rms_norm", casting_mode),
@@ -77,7 +87,7 @@ def liger_group_norm(
     num_groups: int,
     eps: float,
 ) -> Tensor:
-    """`group_norm`. The channels are X's own."""
+    """Applies `group_norm`. `num_channels` is ignored, because X's shape gives it."""
     weight, bias = affine_scaling_weight, affine_shifting_bias
     return group_norm(X, num_groups, weight, bias, eps, out_dtype=X.dtype)
 
@@ -92,17 +102,22 @@ def liger_modulated_rms_norm(
     casting_mode: str = "llama",
     in_place: bool = False,
 ) -> Tensor:
-    """`liger_rms_norm(X) * (1 + scale) + shift`. The rows of `scale` share out X's, in order."""
+    """`liger_rms_norm(X) * (1 + scale) + shift`.
+
+    X's rows are divided into as many consecutive runs as `scale` has rows, and each run uses one.
+    """
     if needs_gathering(X, W):
-        return gathered(liger_modulated_rms_norm, X, W, scale, shift, eps, offset, casting_mode)
-    rounding_of("liger_modulated_rms_norm", casting_mode)
+        return _on_full_tensor(
+            liger_modulated_rms_norm, X, W, scale, shift, eps, offset, casting_mode
+        )
+    rounding_of("liger_modulated_rms_norm", casting_mode)  # The mode is checked, but has no effect.
     return modulated(X, W, scale, shift, eps, offset)
 
 
 def modulated(
     x: Tensor, weight: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float, offset: float
 ) -> Tensor:
-    """The part that TorchScript can compile."""
+    """Computes `liger_modulated_rms_norm` for plain tensors, in code that TorchScript compiles."""
     width = x.shape[-1]
     rows = scale.numel() // width
     if rows == 0 or scale.numel() % width != 0 or x.numel() % scale.numel() != 0:
@@ -115,10 +130,13 @@ def modulated(
     return adaln_modulate(samples, scale, shift, None, eps, norm="rms", weight=weight).view(x.shape)
 
 
+# Liger's autograd Functions are used only through `apply`, so these classes have nothing else.
+
+
 class LigerRMSNormFunction:
     @staticmethod
     def apply(*arguments: Any) -> Tensor:
-        """`liger_rms_norm`'s arguments, and then `row_mode`, which has no effect."""
+        """Takes `liger_rms_norm`'s six arguments, and then `row_mode`, which has no effect."""
         return liger_rms_norm(*arguments[:6])
 
 

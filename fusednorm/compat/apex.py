@@ -1,4 +1,4 @@
-"""In place of `apex.normalization`, and of the norms in `apex.contrib`.
+"""Replaces `apex.normalization`, and the norms in `apex.contrib`.
 
 `memory_efficient` is accepted and has no effect. In Apex it recovers the input by dividing the
 output by the weight, which loses the gradient of a zero weight.
@@ -34,6 +34,7 @@ _Shape = int | Sequence[int]
 
 
 def _under_autocast(dtype: torch.dtype, input: Tensor) -> torch.dtype:
+    """Returns `dtype`, or autocast's if that is on: Apex's norms narrow, where torch's widen."""
     # Autocast never narrows float64, and does not exist for meta tensors.
     applies = is_any_autocast_enabled() and dtype != torch.float64 and not input.is_meta
     if applies and torch.is_autocast_enabled(input.device.type):
@@ -57,7 +58,7 @@ def fused_layer_norm_affine(
 def fused_layer_norm(
     input: Tensor, normalized_shape: _Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    """The same, with no parameters."""
+    """`FusedLayerNorm` with no weight or bias, as a function."""
     dtype = _under_autocast(input.dtype, input)
     return layer_norm(input, normalized_shape, None, None, eps, out_dtype=dtype)
 
@@ -90,7 +91,7 @@ def fused_rms_norm_affine(
 def fused_rms_norm(
     input: Tensor, normalized_shape: _Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    """The same, with no weight."""
+    """`FusedRMSNorm` with no weight, as a function."""
     dtype = _under_autocast(input.dtype, input)
     return rms_norm(input, normalized_shape, None, eps, out_dtype=dtype)
 
@@ -109,7 +110,7 @@ def mixed_dtype_fused_rms_norm_affine(
 
 class _ApexNorm(ShapedNorm):
     __constants__ = ["normalized_shape", "_mixed"]
-    _mixed = False  # Whether the output takes the weight's dtype.
+    _mixed = False  # If this is set, the output takes the weight's dtype and not the input's.
 
     def __init__(
         self,
@@ -180,7 +181,10 @@ class FastLayerNorm(nn.Module):
 
 
 class GroupNorm(nn.GroupNorm):
-    """`apex.contrib.group_norm`'s, in the input's dtype. `act` is "", "silu" or "swish"."""
+    """The GroupNorm of `apex.contrib.group_norm`. The output has the input's dtype.
+
+    `act` is "" for no activation, or "silu", which Apex also calls "swish".
+    """
 
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True,
@@ -197,11 +201,11 @@ class GroupNorm(nn.GroupNorm):
         )  # fmt: skip
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + f", act={self.act}" * bool(self.act)
+        return super().extra_repr() + (f", act={self.act}" if self.act else "")
 
 
 class LayerNormSmallShapeOptImpl:
-    """OpenFold's LayerNorm for narrow rows, at any rank and with any strides."""
+    """Replaces Apex's LayerNorm for OpenFold's narrow rows. Ours takes any rank and strides."""
 
     @staticmethod
     def apply(

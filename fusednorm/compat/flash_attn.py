@@ -1,4 +1,4 @@
-"""In place of flash-attention's `ops.triton.layer_norm`, `ops.layer_norm` and `ops.rms_norm`."""
+"""Replaces flash-attention's `ops.triton.layer_norm`, `ops.layer_norm` and `ops.rms_norm`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from ._flash_dropout import (
     dropout_add_rms_norm_parallel_residual,
     dropout_add_rms_norm_subset,
 )
-from ._flash_sum import Sum, packed, run
+from ._flash_sum import Sum, add_and_norm, one_or_tuple
 
 __all__ = [
     "DropoutAddLayerNorm",
@@ -54,20 +54,32 @@ def layer_norm_fn(
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
 ) -> Any:
-    """The norm of `dropout(x * rowscale) + dropout(x1) + residual`.
+    """Returns the norm of `dropout(x * rowscale) + dropout(x1) + residual`.
 
     After it come a second norm if there is a `weight1`, the sum if `prenorm`, and both masks if
     `return_dropout_mask`.
     """
     if x1 is not None and rowscale is not None:
         raise _checks.ArgumentError("layer_norm_fn: rowscale is not supported beside x1")
-    outputs, summed, masks = run(
-        Sum(x, x1, residual, residual_in_fp32, dropout_p, return_dropout_mask, rowscale),
-        [(weight, bias)] if weight1 is None else [(weight, bias), (weight1, bias1)],
-        is_rms_norm, (out, residual_out), eps=eps, weight_offset=float(zero_centered_weight),
-        out_dtype=out.dtype if out is not None else out_dtype or x.dtype,
+    terms = Sum(
+        x, residual, residual_in_fp32, x1=x1, dropout_p=dropout_p,
+        return_dropout_mask=return_dropout_mask, rowscale=rowscale,
     )  # fmt: skip
-    return packed(outputs + [summed] * prenorm + masks * return_dropout_mask)
+    if out is not None:
+        out_dtype = out.dtype
+    results = add_and_norm(
+        terms, weight, bias, is_rms=is_rms_norm, weight1=weight1, bias1=bias1,
+        out=out, residual_out=residual_out, eps=eps, out_dtype=out_dtype or x.dtype,
+        weight_offset=1.0 if zero_centered_weight else 0.0,
+    )  # fmt: skip
+    outputs: list[Tensor | None] = [results.out]
+    if weight1 is not None:
+        outputs.append(results.out1)
+    if prenorm:
+        outputs.append(results.summed)
+    if return_dropout_mask:
+        outputs += [results.mask, results.mask1]
+    return one_or_tuple(outputs)
 
 
 def rms_norm_fn(
@@ -89,11 +101,12 @@ def rms_norm_fn(
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
 ) -> Any:
-    """`layer_norm_fn` with no centring."""
+    """Works like `layer_norm_fn`, with RMSNorm."""
     return layer_norm_fn(
         x, weight, bias, residual, x1, weight1, bias1, eps, dropout_p, rowscale, prenorm,
-        residual_in_fp32, zero_centered_weight, True, return_dropout_mask, out_dtype, out,
-        residual_out,
+        residual_in_fp32, zero_centered_weight, is_rms_norm=True,
+        return_dropout_mask=return_dropout_mask, out_dtype=out_dtype, out=out,
+        residual_out=residual_out,
     )  # fmt: skip
 
 
@@ -109,35 +122,42 @@ def layer_norm_linear_fn(
     residual_in_fp32: bool = False,
     is_rms_norm: bool = False,
 ) -> Any:
-    """A linear layer on `layer_norm_fn`'s result, then the sum if `prenorm`."""
-    kind = x.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    terms = Sum(x, None, residual, residual_in_fp32, 0.0, False)
-    [y], summed, _ = run(terms, [(norm_weight, norm_bias)], is_rms_norm, eps=eps, out_dtype=dtype)
+    """Applies a linear layer to `layer_norm_fn`'s result, and also returns the sum if `prenorm`."""
+    device_type = x.device.type
+    is_autocast = torch.is_autocast_enabled(device_type)
+    dtype = torch.get_autocast_dtype(device_type) if is_autocast else x.dtype
+    results = add_and_norm(
+        Sum(x, residual, residual_in_fp32), norm_weight, norm_bias, is_rms=is_rms_norm, eps=eps,
+        out_dtype=dtype,
+    )  # fmt: skip
     bias = None if linear_bias is None else linear_bias.to(dtype)
-    return packed([nn.functional.linear(y, linear_weight.to(dtype), bias)] + [summed] * prenorm)
+    out = nn.functional.linear(results.out, linear_weight.to(dtype), bias)
+    return (out, results.summed) if prenorm else out
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-    """In x's dtype."""
+    """Applies LayerNorm to the last dimension. The output has x's dtype, even under autocast."""
     return plain.layer_norm(x, x.shape[-1], weight, bias, epsilon, out_dtype=x.dtype)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """In x's dtype."""
+    """Applies RMSNorm to the last dimension. The output has x's dtype, even under autocast."""
     return plain.rms_norm(x, x.shape[-1], weight, epsilon, out_dtype=x.dtype)
 
 
 class _Norm(nn.Module):
-    __constants__ = ["_is_rms"]  # For TorchScript.
+    """The parameters, and the TorchScript path, that flash-attention's modules share."""
+
+    __constants__ = ["_is_rms"]  # TorchScript takes this attribute as a constant.
     _is_rms = True
     zero_centered_weight = False
     if TYPE_CHECKING:
         eps: float
         bias: nn.Parameter | None
 
-    def _scripted(self, x: Tensor, has_more: bool, offset: float) -> Tensor:
-        if has_more:
+    def _scripted_forward(self, x: Tensor, needs_sum: bool, offset: float) -> Tensor:
+        """A scripted `forward` has one return type, so it supports only the norm by itself."""
+        if needs_sum:
             raise RuntimeError(
                 "under TorchScript, call the add_ function for a residual or dropout"
             )
@@ -148,7 +168,7 @@ class _Norm(nn.Module):
             )
         return plain.layer_norm(x, shape, weight, self.bias, self.eps, out_dtype=x.dtype)
 
-    def _create(self, hidden_size: int, has_bias: bool, device: Any, dtype: Any) -> None:
+    def _create_parameters(self, hidden_size: int, has_bias: bool, device: Any, dtype: Any) -> None:
         self.weight = nn.Parameter(torch.empty(hidden_size, device=device, dtype=dtype))
         self.register_parameter(
             "bias", nn.Parameter(torch.empty_like(self.weight)) if has_bias else None
@@ -176,7 +196,7 @@ class RMSNorm(_Norm):
         super().__init__()
         self.eps, self.zero_centered_weight = eps, zero_centered_weight
         self.drop = nn.Dropout(dropout_p) if dropout_p > 0 else None
-        self._create(hidden_size, False, device, dtype)
+        self._create_parameters(hidden_size, has_bias=False, device=device, dtype=dtype)
 
     def forward(
         self,
@@ -185,14 +205,15 @@ class RMSNorm(_Norm):
         prenorm: bool = False,
         residual_in_fp32: bool = False,
     ) -> Tensor:
-        share = self.drop.p if self.drop is not None else 0.0
-        share = share if self.training else 0.0
+        dropout_p = self.drop.p if self.drop is not None else 0.0
+        if not self.training:
+            dropout_p = 0.0
         if torch.jit.is_scripting():
-            has_more = residual is not None or prenorm or share > 0
-            return self._scripted(x, has_more, float(self.zero_centered_weight))
+            needs_sum = residual is not None or prenorm or dropout_p > 0
+            return self._scripted_forward(x, needs_sum, offset=float(self.zero_centered_weight))
         else:
             return rms_norm_fn(
-                x, self.weight, None, residual, eps=self.eps, dropout_p=share, prenorm=prenorm,
+                x, self.weight, None, residual, eps=self.eps, dropout_p=dropout_p, prenorm=prenorm,
                 residual_in_fp32=residual_in_fp32, zero_centered_weight=self.zero_centered_weight,
             )  # fmt: skip
 
@@ -214,16 +235,17 @@ class DropoutAddLayerNorm(_Norm):
     ) -> None:
         super().__init__()
         self.prenorm, self.p, self.eps, self.residual_in_fp32 = prenorm, p, eps, residual_in_fp32
-        self._create(hidden_size, not self._is_rms, device, dtype)
+        self._create_parameters(hidden_size, has_bias=not self._is_rms, device=device, dtype=dtype)
 
     def forward(self, x0: Tensor, residual: Tensor | None = None) -> Tensor:
-        share = float(self.p) if self.training else 0.0
+        dropout_p = float(self.p) if self.training else 0.0
         if torch.jit.is_scripting():
-            return self._scripted(x0, residual is not None or self.prenorm or share > 0, 0.0)
+            needs_sum = residual is not None or self.prenorm or dropout_p > 0
+            return self._scripted_forward(x0, needs_sum, offset=0.0)
         else:
             function = dropout_add_rms_norm if self._is_rms else dropout_add_layer_norm
             return function(
-                x0, residual, self.weight, self.bias, share, self.eps,
+                x0, residual, self.weight, self.bias, dropout_p, self.eps,
                 prenorm=self.prenorm, residual_in_fp32=self.residual_in_fp32,
             )  # fmt: skip
 

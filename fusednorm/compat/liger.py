@@ -1,4 +1,4 @@
-"""In place of the norms in `liger_kernel.transformers`. Outputs have the input's dtype.
+"""Replaces the norms in `liger_kernel.transformers`. Outputs have the input's dtype.
 
 One default differs: `in_place` is always False here. Liger's True writes the input's gradient over
 the output's, which corrupts that gradient if another branch shares it.
@@ -54,9 +54,11 @@ __all__ = [
 ]
 
 
-class _Liger(nn.Module):
+class _LigerNorm(nn.Module):
+    """The weight and its initialisation, which all of Liger's modules have."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Format 1 did not store how to initialise.
+        # Pickles of format 1 lack the attributes that `reset_parameters` reads.
         init_fn = "zeros" if state.get("offset") else "ones"
         super().__setstate__({"init_fn": init_fn, "random_bias": False} | state)
 
@@ -73,7 +75,9 @@ class _Liger(nn.Module):
             nn.init.constant_(self.weight, 1.0 if self.init_fn == "ones" else 0.0)
 
 
-class _RMSOptions(_Liger):
+class _LigerRMSNormBase(_LigerNorm):
+    """The options that Liger's three kinds of RMSNorm share."""
+
     def __init__(self, eps: float, offset: float, casting_mode: str, in_place: bool) -> None:
         super().__init__()
         rounding_of(type(self).__name__, casting_mode)
@@ -83,7 +87,7 @@ class _RMSOptions(_Liger):
         self.in_place = in_place
 
     def _is_stepwise(self) -> bool:
-        """`rounding_of`, as TorchScript can compile it."""
+        """Repeats the decision of `rounding_of`, in code that TorchScript can compile."""
         return str(self.casting_mode) in ["llama", "0"]
 
     def extra_repr(self) -> str:
@@ -94,7 +98,7 @@ class _RMSOptions(_Liger):
         )
 
 
-class LigerRMSNorm(_RMSOptions):
+class LigerRMSNorm(_LigerRMSNormBase):
     """`x / sqrt(mean(x * x) + eps) * (weight + offset)`.
 
     `casting_mode="llama"` rounds before the weight, and "gemma" and "none" round once. `row_mode`
@@ -120,10 +124,13 @@ class LigerRMSNorm(_RMSOptions):
         self.reset_parameters()
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        # TorchScript skips a branch only if this test is the whole of its condition.
         if not torch.jit.is_scripting():  # noqa: SIM102
             if needs_gathering(hidden_states, self.weight):
-                options = (self.variance_epsilon, self.offset, self.casting_mode, self.in_place)
-                return liger_rms_norm(hidden_states, self.weight, *options)
+                return liger_rms_norm(
+                    hidden_states, self.weight, self.variance_epsilon, offset=self.offset,
+                    casting_mode=self.casting_mode, in_place=self.in_place,
+                )  # fmt: skip
         return rms_norm(
             hidden_states, hidden_states.shape[-1:], self.weight, self.variance_epsilon,
             weight_offset=float(self.offset),
@@ -132,7 +139,7 @@ class LigerRMSNorm(_RMSOptions):
         )  # fmt: skip
 
 
-class LigerFusedAddRMSNorm(_RMSOptions):
+class LigerFusedAddRMSNorm(_LigerRMSNormBase):
     """`(LigerRMSNorm(summed), summed)`, where `summed = hidden_states + residual`."""
 
     def __init__(
@@ -158,7 +165,7 @@ class LigerFusedAddRMSNorm(_RMSOptions):
         )  # fmt: skip
 
 
-class LigerModulatedRMSNorm(_RMSOptions):
+class LigerModulatedRMSNorm(_LigerRMSNormBase):
     """`LigerRMSNorm(x) * (1 + scale) + shift`. Every `casting_mode` rounds as "gemma" does."""
 
     def __init__(
@@ -184,7 +191,9 @@ class LigerModulatedRMSNorm(_RMSOptions):
             return liger_modulated_rms_norm(hidden_states, self.weight, scale, shift, eps, offset)
 
 
-class _WithBias(_Liger):
+class _LigerNormWithBias(_LigerNorm):
+    """Liger's LayerNorm and GroupNorm always have a bias, which starts at random or at zero."""
+
     def _set_parameters(self, size: int, init_fn: str, random_bias: bool) -> None:
         self._set_weight(size, init_fn)
         self.random_bias = random_bias
@@ -193,11 +202,17 @@ class _WithBias(_Liger):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        (nn.init.normal_ if self.random_bias else nn.init.zeros_)(self.bias)
+        if self.random_bias:
+            nn.init.normal_(self.bias)
+        else:
+            nn.init.zeros_(self.bias)
 
 
-class LigerGroupNorm(_WithBias):
-    """`group_norm`. The channels come before the groups, and the bias is `LigerLayerNorm`'s."""
+class LigerGroupNorm(_LigerNormWithBias):
+    """`group_norm` as a module. Unlike torch's, it takes the channels before the groups.
+
+    `bias` means what it does for `LigerLayerNorm`.
+    """
 
     def __init__(
         self,
@@ -220,7 +235,7 @@ class LigerGroupNorm(_WithBias):
         return f"num_channels={self.num_channels}, num_groups={self.num_groups}, eps={self.eps}"
 
 
-class LigerLayerNorm(_WithBias):
+class LigerLayerNorm(_LigerNormWithBias):
     """`(x - mean) / sqrt(var + eps) * weight + bias`.
 
     As in Liger there is always a bias: `bias=True` starts it at random values, and False at zero.
@@ -251,6 +266,9 @@ class LigerLayerNorm(_WithBias):
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
+
+
+# Liger has a class for each family of models. They differ only in their arguments and defaults.
 
 
 class LigerRMSNormForOlmo2(LigerRMSNorm):
@@ -294,7 +312,9 @@ class LigerRMSNormForMuseGlimmer(LigerRMSNorm):
         self, dim: Any = None, eps: float = 1e-6, offset: float = 0.0, casting_mode: str = "gemma",
         init_fn: str = "ones", in_place: bool = False, with_scale: bool = True,
     ) -> None:  # fmt: skip
-        super().__init__(dim, eps, offset, casting_mode, init_fn, in_place, None, with_scale)
+        super().__init__(
+            dim, eps, offset, casting_mode, init_fn, in_place, elementwise_affine=with_scale
+        )
         self.with_scale = with_scale
 
 

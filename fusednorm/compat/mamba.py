@@ -1,4 +1,4 @@
-"""In place of `mamba_ssm.ops.triton.layernorm_gated`. Outputs have the input's dtype."""
+"""Replaces `mamba_ssm.ops.triton.layernorm_gated`. Outputs have the input's dtype."""
 
 from typing import Any
 
@@ -36,12 +36,12 @@ def rmsnorm_fn(
     group_size: int | None = None,
     norm_before_gate: bool = True,
 ) -> Tensor:
-    """`layernorm_fn` with no centring."""
-    return layernorm_fn(x, weight, bias, z, eps, group_size, norm_before_gate, True)
+    """Works like `layernorm_fn`, with RMSNorm."""
+    return layernorm_fn(x, weight, bias, z, eps, group_size, norm_before_gate, is_rms_norm=True)
 
 
 class _Gated(nn.Module):
-    __constants__ = ["_is_rms"]  # For TorchScript.
+    __constants__ = ["_is_rms"]  # TorchScript takes this attribute as a constant.
     _is_rms = False
 
     def __init__(

@@ -1,4 +1,4 @@
-"""In place of Sana's `diffusion.model.norms.RMSNorm`, and of the switch that picks its kernel."""
+"""Replaces Sana's `diffusion.model.norms.RMSNorm`, and the switch that picks its kernel."""
 
 import os
 
@@ -49,5 +49,5 @@ class TorchRMSNorm(_SanaNorm):
 
 
 def get_rmsnorm_class() -> type[nn.Module]:
-    """`RMSNorm`, or `TorchRMSNorm` if SANA_USE_LIGER is 0, false or False."""
+    """Returns `RMSNorm`, or `TorchRMSNorm` if SANA_USE_LIGER is 0, false or False."""
     return TorchRMSNorm if os.environ.get("SANA_USE_LIGER") in ("0", "false", "False") else RMSNorm

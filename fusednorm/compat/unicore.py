@@ -1,6 +1,6 @@
-"""In place of the norms in `unicore.modules`.
+"""Replaces the norms in `unicore.modules`.
 
-Uni-Core casts the parameters to the input's dtype on every call. These read them as they are.
+Uni-Core casts the parameters to the input's dtype on every call. Our kernels read them as they are.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class RMSNorm(ShapedNorm):
 
 
 class FusedLayerNormFastFunction:
-    """Uni-Core's LayerNorm Function, at any width."""
+    """Replaces Uni-Core's LayerNorm Function. Ours takes any width."""
 
     @staticmethod
     def apply(
