@@ -1,4 +1,8 @@
-"""Public autograd Functions. `layer_norm` and `rms_norm` run the same kernels in less host time."""
+"""Public autograd Functions, for code that is written around `SomeFunction.apply`.
+
+They are thin wrappers of the `norm` operator. `layer_norm` and `rms_norm` run the same kernels in
+less host time, because their autograd node is in C++.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,13 +17,19 @@ from .functional._common import reshaped
 from .functional.plain import plain_call
 
 __all__ = ["LayerNormFunction", "RMSNormFunction"]
+# These name the arguments of `apply`, with `Call`'s names for the tensors. RMSNormFunction has eps
+# in the place of the bias, which is harmless because neither then has a gradient.
 _ARGUMENTS = ("x", "normalized_shape", "weight", "bias", "eps")
 
 
 class _NormFunction(torch.autograd.Function):
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Tensor:
-        """Transforms, tracers, subclasses and several dimensions are left to the functions."""
+        """Runs an ordinary call as a Function, and leaves the others to `layer_norm` or `rms_norm`.
+
+        Those know how to handle keywords, transforms, tracers, tensor subclasses, and a
+        `normalized_shape` of several dimensions.
+        """
         is_ordinary = not (
             kwargs
             or torch.jit.is_tracing()
@@ -31,10 +41,14 @@ class _NormFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        grads = derivatives.gradients_of(ctx, grad_out.flatten(ctx.start))
-        shapes = {"x": grad_out.shape} | dict.fromkeys(_ARGUMENTS[1:], grad_out.shape[ctx.start :])
-        names = _ARGUMENTS[: len(ctx.needs_input_grad)]
-        return tuple(grads[n].reshape(shapes[n]) if n in grads else None for n in names)
+        # Dynamo does not run our `apply`, so the call may have merged several dimensions.
+        grads = derivatives.gradients_of(ctx, grad_out.flatten(ctx.first_normalised_dim))
+        normalized_shape = grad_out.shape[ctx.first_normalised_dim :]
+        results: list[Tensor | None] = []
+        for name in _ARGUMENTS[: len(ctx.needs_input_grad)]:
+            shape = grad_out.shape if name == "x" else normalized_shape
+            results.append(grads[name].reshape(shape) if name in grads else None)
+        return tuple(results)
 
 
 class LayerNormFunction(_NormFunction):
@@ -44,7 +58,7 @@ class LayerNormFunction(_NormFunction):
     def forward(
         ctx: Any, input: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
     ) -> Tensor:
-        return _forward(ctx, "LayerNormFunction", input, shape, weight, bias, eps, True)
+        return _forward(ctx, "LayerNormFunction", input, shape, weight, bias, eps, centre=True)
 
 
 class RMSNormFunction(_NormFunction):
@@ -52,20 +66,25 @@ class RMSNormFunction(_NormFunction):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
-        return _forward(ctx, "RMSNormFunction", input, shape, weight, None, eps, False)
+        return _forward(
+            ctx, "RMSNormFunction", input, shape, weight, bias=None, eps=eps, centre=False
+        )
 
 
 def _is_ordinary(argument: Any) -> bool:
     if isinstance(argument, Tensor):
         return type(argument) in (Tensor, torch.nn.Parameter) and not argument.is_nested
-    return not isinstance(argument, torch.fx.Proxy) and not (
-        isinstance(argument, Sequence) and len(argument) > 1
+    has_several_dims = isinstance(argument, Sequence) and len(argument) > 1
+    return not has_several_dims and not isinstance(argument, torch.fx.Proxy)
+
+
+def _forward(
+    ctx: Any, caller: str, input: Tensor, shape: Any, weight: Any, bias: Any, eps: Any, centre: bool
+) -> Tensor:
+    call = plain_call(
+        caller, input, shape, weight, bias, eps, centre, rounding="once", out_dtype=None
     )
-
-
-def _forward(ctx: Any, caller: str, input: Tensor, *others: Any) -> Tensor:
-    call = plain_call(caller, input, *others, rounding="once", out_dtype=None)
     outputs = library.norm(*call)
     derivatives.save(ctx, _ARGUMENTS, call, outputs)
-    ctx.start = call.x.dim() - 1
+    ctx.first_normalised_dim = call.x.dim() - 1
     return reshaped(outputs[0], input.shape)

@@ -1,4 +1,9 @@
-"""The modules. Pickles store these class paths and attribute names, so they never change."""
+"""The public functions as `nn.Module`s, which hold the parameters and the options.
+
+Pickles store these classes' paths and their attributes' names, so neither may change. TorchScript
+must be able to compile every `forward`. It does not read the branches that are closed to it by
+`torch.jit.is_scripting()`, so anything that it cannot compile goes there.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -23,60 +28,86 @@ from .functional.plain import layer_norm, rms_norm
 __all__ = ["AdaLayerNorm", "GatedRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
 
 
-class _Options:
-    weight_offset = 0.0  # Torch's constructors call reset_parameters before it is set.
-    if TYPE_CHECKING:  # TorchScript would read these, and knows no Literal.
+class _NormOptions:
+    """The options and the initialisation that most of the modules share."""
+
+    weight_offset = 0.0  # Torch's constructors call reset_parameters before an instance has this.
+    if TYPE_CHECKING:  # TorchScript would read these annotations, and does not know Literal.
         dim: int | None
         rounding: Rounding
         out_dtype: torch.dtype | None
         in_place: bool
 
+    def _set_options(
+        self, *, dim: Any, weight_offset: Any, rounding: Any, out_dtype: Any, in_place: bool
+    ) -> None:
+        caller = type(self).__name__
+        _checks.is_stepwise(caller, rounding)
+        _checks.dtype_option(caller, "out_dtype", out_dtype)
+        self.dim = dim
+        self.rounding = rounding
+        self.out_dtype = out_dtype
+        self.in_place = in_place
+        self.weight_offset = _checks.number(caller, "weight_offset", weight_offset)
+
     def reset_parameters(self: Any) -> None:
         if self.weight is not None:
             nn.init.constant_(self.weight, 1.0 - self.weight_offset)
-        if getattr(self, "bias", None) is not None:  # nn.RMSNorm calls this before there is one.
+        if getattr(self, "bias", None) is not None:  # nn.RMSNorm calls this before there is a bias.
             nn.init.zeros_(self.bias)
 
 
-class _Scriptable(_Options):
+class _DropInNorm(_NormOptions):
+    """What LayerNorm and RMSNorm add to the torch modules that they derive from."""
+
     if TYPE_CHECKING:
         _scripted_eps: Any
         _forward_pre_hooks: Any
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Format 1 did not store these.
-        defaults = {"activation": None, "negative_slope": 0.01, "residual_dtype": None}
-        cast(Any, super()).__setstate__(defaults | {"dropout_p": 0.0} | state)
+        # Pickles of format 1 lack these attributes.
+        defaults = {
+            "activation": None, "negative_slope": 0.01, "residual_dtype": None, "dropout_p": 0.0,
+        }  # fmt: skip
+        cast(Any, super()).__setstate__(defaults | state)
 
     def _set_fusions(
-        self, activation: Any, negative_slope: float, residual_dtype: Any, dropout_p: Any
+        self, *, activation: Any, negative_slope: float, residual_dtype: Any, dropout_p: Any
     ) -> None:
-        activation_fields(type(self).__name__, activation, negative_slope)
-        _checks.dtype_option(type(self).__name__, "residual_dtype", residual_dtype)
+        caller = type(self).__name__
+        activation_fields(caller, activation, negative_slope)  # This checks both.
+        _checks.dtype_option(caller, "residual_dtype", residual_dtype)
         self.residual_dtype = residual_dtype
-        self.dropout_p = _dropout.probability(type(self).__name__, dropout_p)
-        self.activation, self.negative_slope = activation, float(negative_slope)
+        self.dropout_p = _dropout.probability(caller, dropout_p)
+        self.activation = activation
+        self.negative_slope = float(negative_slope)
 
     def __prepare_scriptable__(self: Any) -> Any:
-        """TorchScript cannot run `_must_be_called`, and a scripted encoder layer would not see it.
+        """Hides the hook `_must_be_called` from TorchScript, which cannot compile it.
 
-        So it is hidden, and with it `eps`, without which that layer does not compile.
+        A scripted nn.TransformerEncoderLayer does not look for hooks, so it would bypass this
+        module and silently lose its options. We therefore hide `eps` too. That layer reads it, and
+        so fails to compile, while our own `forward` reads `_scripted_eps`.
         """
         self._scripted_eps = self.eps
         if _must_be_called in self._forward_pre_hooks.values():
             self._forward_pre_hooks = _HiddenHook(self._forward_pre_hooks)
-            self.__constants__, self.__jit_ignored_attributes__ = ["normalized_shape"], ["eps"]
+            self.__constants__ = ["normalized_shape"]
+            self.__jit_ignored_attributes__ = ["eps"]
         return self
 
 
 class _HiddenHook(OrderedDict):
-    """Pickles of modules that were scripted store this path."""
+    """A module's dict of hooks that counts `_must_be_called`, but does not yield it.
+
+    Pickles of modules that were scripted store this class's path.
+    """
 
     def values(self) -> Any:
         return [hook for hook in super().values() if hook is not _must_be_called]
 
 
-class LayerNorm(_Scriptable, nn.LayerNorm):
+class LayerNorm(_DropInNorm, nn.LayerNorm):
     """`torch.nn.LayerNorm` on `fusednorm.layer_norm`, whose options it takes as keywords.
 
     `y = (x - mean) / sqrt(var + eps) * (weight + weight_offset) + bias`. A fresh module's
@@ -104,8 +135,14 @@ class LayerNorm(_Scriptable, nn.LayerNorm):
         in_place: bool = False,
     ) -> None:
         super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, bias, device, dtype)
-        self._set_fusions(activation, negative_slope, residual_dtype, dropout_p)
-        _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
+        self._set_fusions(
+            activation=activation, negative_slope=negative_slope, residual_dtype=residual_dtype,
+            dropout_p=dropout_p,
+        )  # fmt: skip
+        self._set_options(
+            dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+            in_place=in_place,
+        )  # fmt: skip
         if weight_offset or out_dtype or rounding != "once" or dim is not None or activation:
             self.register_forward_pre_hook(_must_be_called)
         self.reset_parameters()
@@ -132,14 +169,15 @@ class LayerNorm(_Scriptable, nn.LayerNorm):
                 input, residual, self.normalized_shape, self.weight, self.bias, eps,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
-                residual_dtype=self.residual_dtype, dropout_p=self.dropout_p * self.training,
+                residual_dtype=self.residual_dtype,
+                dropout_p=self.dropout_p if self.training else 0.0,
             )  # fmt: skip
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + _changed(self, LayerNorm)
+        return super().extra_repr() + _non_default_options(self, LayerNorm)
 
 
-class RMSNorm(_Scriptable, nn.RMSNorm):
+class RMSNorm(_DropInNorm, nn.RMSNorm):
     """`torch.nn.RMSNorm` on `fusednorm.rms_norm`, whose options it takes as keywords.
 
     `y = x / sqrt(mean(x * x) + eps) * (weight + weight_offset) + bias`. A fresh module's
@@ -168,8 +206,14 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
     ) -> None:
         super().__init__(cast(Any, normalized_shape), eps, elementwise_affine, device, dtype)
         self.bias = _parameter(bias and elementwise_affine, self.normalized_shape, device, dtype)
-        self._set_fusions(activation, negative_slope, residual_dtype, dropout_p)
-        _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
+        self._set_fusions(
+            activation=activation, negative_slope=negative_slope, residual_dtype=residual_dtype,
+            dropout_p=dropout_p,
+        )  # fmt: skip
+        self._set_options(
+            dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+            in_place=in_place,
+        )  # fmt: skip
         if weight_offset or bias or activation:
             self.register_forward_pre_hook(_must_be_called)
         self.reset_parameters()
@@ -196,13 +240,13 @@ class RMSNorm(_Scriptable, nn.RMSNorm):
                 x, residual, self.normalized_shape, self.weight, eps, bias=self.bias,
                 dim=self.dim, weight_offset=self.weight_offset, rounding=self.rounding,
                 out_dtype=self.out_dtype, in_place=self.in_place,
-                residual_dtype=self.residual_dtype, dropout_p=self.dropout_p * self.training,
+                residual_dtype=self.residual_dtype,
+                dropout_p=self.dropout_p if self.training else 0.0,
             )  # fmt: skip
 
     def extra_repr(self) -> str:
-        return (
-            super().extra_repr() + ", bias=True" * (self.bias is not None) + _changed(self, RMSNorm)
-        )
+        bias = "" if self.bias is None else ", bias=True"
+        return super().extra_repr() + bias + _non_default_options(self, RMSNorm)
 
 
 class GroupNorm(nn.GroupNorm):
@@ -248,10 +292,10 @@ class GroupNorm(nn.GroupNorm):
         )  # fmt: skip
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + _changed(self, GroupNorm)
+        return super().extra_repr() + _non_default_options(self, GroupNorm)
 
 
-class AdaLayerNorm(_Options, nn.Module):
+class AdaLayerNorm(_NormOptions, nn.Module):
     """`(n(x) * weight + bias) * (1 + scale) + shift`: `fusednorm.adaln_modulate` as a module.
 
     It has a weight, and unless `bias=False` a bias, only with `elementwise_affine=True`.
@@ -298,10 +342,10 @@ class AdaLayerNorm(_Options, nn.Module):
 
     def extra_repr(self) -> str:
         head = f"{self.hidden_size}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
-        return head + _changed(self, AdaLayerNorm)
+        return head + _non_default_options(self, AdaLayerNorm)
 
 
-class GatedRMSNorm(_Options, nn.Module):
+class GatedRMSNorm(_NormOptions, nn.Module):
     """`rms_norm(x) * act(gate)` or `rms_norm(x * act(gate))`: `gated_rms_norm` as a module."""
 
     def __init__(
@@ -331,7 +375,10 @@ class GatedRMSNorm(_Options, nn.Module):
         self.activation = activation
         self.gate_first = gate_first
         self.group_size = group_size
-        _set_options(self, dim, weight_offset, rounding, out_dtype, in_place)
+        self._set_options(
+            dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+            in_place=in_place,
+        )  # fmt: skip
         self.weight = _parameter(elementwise_affine, (hidden_size,), device, dtype)
         self.bias = _parameter(elementwise_affine and bias, (hidden_size,), device, dtype)
         self.reset_parameters()
@@ -347,23 +394,16 @@ class GatedRMSNorm(_Options, nn.Module):
         )  # fmt: skip
 
     def extra_repr(self) -> str:
-        return f"{self.hidden_size}, eps={self.eps}" + _changed(self, GatedRMSNorm)
+        return f"{self.hidden_size}, eps={self.eps}" + _non_default_options(self, GatedRMSNorm)
 
 
 def _must_be_called(module: nn.Module, args: tuple) -> None:
-    """A hook that does nothing. Pickles store its path.
+    """A hook that does nothing, for a norm whose options change its result.
 
     nn.TransformerEncoderLayer's inference path reads a norm's weight and bias and applies torch's
-    LayerNorm without calling the module, unless some module has a hook.
+    LayerNorm without calling the module, unless some module has a hook. Pickles store this
+    function's path.
     """
-
-
-def _set_options(module: Any, *options: Any) -> None:
-    module.dim, offset, module.rounding, module.out_dtype, module.in_place = options
-    caller = type(module).__name__
-    _checks.is_stepwise(caller, module.rounding)
-    _checks.dtype_option(caller, "out_dtype", module.out_dtype)
-    module.weight_offset = _checks.number(caller, "weight_offset", offset)
 
 
 def _parameter(present: bool, shape: Any, device: Any, dtype: Any) -> nn.Parameter | None:
@@ -387,8 +427,13 @@ def _check_group_size(module: Any, x: Tensor) -> None:
         )
 
 
-def _changed(module: nn.Module, kind: Any) -> str:
-    """The keyword options of `kind` that the module does not have at their defaults."""
-    defaults = kind.__init__.__kwdefaults__
-    values = {n: getattr(module, n) for n in defaults if n not in ("bias", "device", "dtype")}
-    return "".join(f", {n}={value!r}" for n, value in values.items() if value != defaults[n])
+def _non_default_options(module: nn.Module, cls: Any) -> str:
+    """Lists, for `extra_repr`, the keyword-only options of `cls` that the module has changed."""
+    text = ""
+    for name, default in cls.__init__.__kwdefaults__.items():
+        if name in ("bias", "device", "dtype"):  # These are not stored as options.
+            continue
+        value = getattr(module, name)
+        if value != default:
+            text += f", {name}={value!r}"
+    return text
