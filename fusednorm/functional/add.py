@@ -58,9 +58,9 @@ def add_layer_norm(
     Hazard: `in_place=True` corrupts an output gradient that anything else reads.
     """
     return _add(
-        "add_layer_norm", input, residual, normalized_shape, centre=True,
-        weight=weight, bias=bias, eps=eps, branch_scale=branch_scale, residual_dtype=residual_dtype,
-        dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        "add_layer_norm", input, residual, normalized_shape, weight, bias, eps, centre=True,
+        branch_scale=branch_scale, residual_dtype=residual_dtype, dim=dim,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         in_place=in_place, dropout_p=dropout_p, out=out, residual_out=residual_out,
     )  # fmt: skip
 
@@ -91,9 +91,9 @@ def add_rms_norm(
     anything else reads.
     """
     return _add(
-        "add_rms_norm", input, residual, normalized_shape, centre=False,
-        weight=weight, bias=bias, eps=eps, branch_scale=branch_scale, residual_dtype=residual_dtype,
-        dim=dim, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        "add_rms_norm", input, residual, normalized_shape, weight, bias, eps, centre=False,
+        branch_scale=branch_scale, residual_dtype=residual_dtype, dim=dim,
+        weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         in_place=in_place, dropout_p=dropout_p, out=out, residual_out=residual_out,
     )  # fmt: skip
 
@@ -103,6 +103,9 @@ def _add(
     input: Tensor,
     residual: Any,
     normalized_shape: Any,
+    weight: Any,
+    bias: Any,
+    eps: Any,
     *,
     branch_scale: Any,
     residual_dtype: Any,
@@ -119,7 +122,7 @@ def _add(
     shape, _ = _checks.shape_and_dim(caller, input, normalized_shape, dim)
     dropout_p = _dropout.probability(caller, dropout_p)
     options |= residual_fields(caller, input, residual, residual_dtype, len(shape))
-    call = checked_call(caller, input, shape, **options)
+    call = checked_call(caller, input, shape, weight, bias, eps, **options)
     has_given_outputs = out is not None or residual_out is not None
     if has_given_outputs:
         _checks.outputs(caller, call, out, residual_out, branch_scale)
