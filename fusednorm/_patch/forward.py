@@ -1,4 +1,12 @@
-"""The `forward` of a patched class: confirmed calls on the kernels, all others on the original."""
+"""The `forward` of a patched class, which runs confirmed calls on the kernels.
+
+A call passes three tests: the guards must hold, the probe must have confirmed its rank and dtypes,
+and its shapes and strides must be ones that the formula can serve. Each function here returns None
+if a test fails, and then the original `forward` runs.
+
+This is the hot path of a patched model. Every line costs host time on every call, so as much as
+possible is decided when the class is made.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,72 +26,93 @@ from .._torch.private import (
     is_jit_tracing,
 )
 from . import recomputation
-from .findings import Findings, Kind
-from .formula import Formula, Pipeline, evaluate
+from .findings import CallKind, Findings
+from .formula import Formula, Runner, evaluate
 from .lookups import TORCH_NORMS
-from .subject import named_arguments
+from .snapshot import named_arguments
 
-ORIGINAL = "_fusednorm_original"  # On a patched class and on its forward: what each stands for.
+# A patched class has its original class under this name, and its `forward` the original `forward`.
+ORIGINAL = "_fusednorm_original"
 
 
 class PatchedNorm:
     """The formula that was confirmed for one kind of call, ready to run."""
 
-    def __init__(self, original: Any, findings: Findings, kind: Kind) -> None:
-        self.formula: Formula = findings.formulas[kind]
+    def __init__(self, original: Any, findings: Findings, kind: CallKind) -> None:
+        formula = findings.formulas[kind]
+        self.formula: Formula = formula
+        # This is set if the original is one of torch's own modules, and not a norm written out.
         self.is_torchs = original.forward.__module__ in TORCH_NORMS
         self._findings = findings
-        formula, spec = self.formula, self.formula.spec
         self._width = formula.shape[-1] if formula.shape else None
-        self._plain: tuple | None = None  # The options of the extension's fast path, if it serves.
-        self._takes_any_strides = formula.layout != "input" and not formula.reorders
-        rounding = {None: "once", kind.x: "stepwise"}.get(spec.step_dtype)
-        are_vectors = all(shape is None or len(shape) == 1 for shape in findings.shapes)
-        is_reshaped = len(formula.shape) > 1 or formula.group_size or spec.groups
-        is_plain = are_vectors and spec.dim == -1 and not (is_reshaped or kind.second or spec.l2)
-        if rounding and is_plain:
-            self._plain = (spec.eps, spec.centre, spec.weight_offset, rounding, spec.out_dtype)
+        self._fast_path_options = _fast_path_options(findings, kind)
+        # The fast path's output is contiguous. If this is set, so is the original's, always.
+        self._takes_any_strides = formula.layout != "input" and not formula.layout_sensitive_ops
 
     def __call__(self, x: Tensor, weight: Any, bias: Any, second: Any = None) -> Any:
-        """The hot path. It returns None if the original `forward` must run."""
-        extension = build.loaded
-        if self._plain and extension and (self._takes_any_strides or x.is_contiguous()):
-            out = extension.plain(x, self._width or x.shape[-1], weight, bias, *self._plain, False)
+        """Returns the norm, or None if the original `forward` must run."""
+        extension, options = build.loaded, self._fast_path_options
+        if options and extension and (self._takes_any_strides or x.is_contiguous()):
+            out = extension.plain(x, self._width or x.shape[-1], weight, bias, *options)
             if out is not None:
                 return out
-        if is_compiling():  # The extension has declined this.
+        # Under export or compilation the extension declines, and the original is to be traced.
+        if is_compiling():
             return None
+        # The tensors must be all DTensors, or all ordinary.
         is_usable = is_distributed if is_distributed(x) else is_ordinary
         if not all(t is None or is_usable(t) for t in (x, weight, bias, second)):
             return None
         return self.evaluate(route.run, x, weight, bias, second)
 
-    def evaluate(self, pipeline: Pipeline, x: Tensor, weight: Any, bias: Any, second: Any) -> Any:
-        """None if the tensors' sizes or devices are not those that were probed."""
-        formula, sizes = self.formula, x.shape
-        shape = formula.shape or (sizes[formula.spec.dim],)
-        if sizes[: formula.spec.dim + 1 or None][-len(shape) :] != shape:
+    def evaluate(self, run: Runner, x: Tensor, weight: Any, bias: Any, second: Any) -> Any:
+        """Computes the formula with `run`, or returns None for sizes or devices not probed."""
+        formula, findings, sizes = self.formula, self._findings, x.shape
+        dim = formula.spec.dim
+        shape = formula.shape or (sizes[dim],)
+        sizes_up_to_dim = sizes if dim == -1 else sizes[: dim + 1]
+        if sizes_up_to_dim[-len(shape) :] != shape:
             return None
-        probed = (sizes, *self._findings.shapes)
-        for tensor, expected in zip((second, weight, bias), probed, strict=True):
-            if tensor is not None and (tensor.shape != expected or tensor.device != x.device):
+        expected = ((second, sizes), (weight, findings.weight_shape), (bias, findings.bias_shape))
+        for tensor, its_shape in expected:
+            if tensor is not None and (tensor.shape != its_shape or tensor.device != x.device):
                 return None
         if route.exceeded_limit(x, shape):
             return None
-        keeps = self._findings.keep_channels_last
-        return evaluate(pipeline, formula, x, weight, bias, second, keeps)
+        return evaluate(run, formula, x, weight, bias, second, findings.keep_channels_last)
+
+
+def _fast_path_options(findings: Findings, kind: CallKind) -> tuple | None:
+    """Returns the trailing arguments of the extension's `plain`, or None if that cannot serve.
+
+    It serves a layer or RMS norm of the last dimension alone, with no second input.
+    """
+    formula = findings.formulas[kind]
+    spec = formula.spec
+    if spec.dim != -1 or len(formula.shape) > 1 or formula.group_size or spec.groups:
+        return None
+    if kind.second or spec.l2:
+        return None
+    if any(s is not None and len(s) != 1 for s in (findings.weight_shape, findings.bias_shape)):
+        return None
+    if spec.step_dtype not in (None, kind.x):  # It cannot round to the weight's dtype, as T5 does.
+        return None
+    rounding = "once" if spec.step_dtype is None else "stepwise"
+    in_place = False
+    return spec.eps, spec.centre, spec.weight_offset, rounding, spec.out_dtype, in_place
 
 
 def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
+    """Makes the `forward` of a patched subclass of `original`."""
     arguments = named_arguments(original.forward)[:2]
-    names = [None if a.kind is a.POSITIONAL_ONLY else a.name for a in arguments]
+    keywords = [None if a.kind is a.POSITIONAL_ONLY else a.name for a in arguments]
     second_may_be_none = len(arguments) == 2 and arguments[1].default is None
     weight_name, bias_name = findings.roles
-    guards_hold = findings.hold_for
+    guards_hold = findings.guards_hold
     norms = {tuple(kind): PatchedNorm(original, findings, kind) for kind in findings.formulas}
 
     def fused(module: nn.Module, x: Any, second: Any, tape: Any = None) -> Any:
-        """The hot path: every line costs host time on every call."""
+        """Runs the call, or gives it to `fuse`'s tape. None leaves it to the original."""
         if not isinstance(x, Tensor) or x.is_nested or not guards_hold(module):
             return None
         parameters = module._parameters  # Module.__getattr__ is slow.
@@ -91,7 +120,7 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         bias: Any = None
         if weight_name:
             weight = parameters.get(weight_name)
-            # Replicas, pruning and parametrizations keep it elsewhere.
+            # DataParallel's replicas, pruning and parametrizations keep the tensor elsewhere.
             if weight is None or weight_name in module.__dict__:
                 weight = getattr(module, weight_name, None)
         if bias_name:
@@ -99,9 +128,11 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
             if bias is None or bias_name in module.__dict__:
                 bias = getattr(module, bias_name, None)
 
+        # The key has the fields of `CallKind`, as a plain tuple because that is faster to build. A
+        # parameter that is no tensor stands for itself, so None matches and anything else misses.
         norm = norms.get((
             x.dim(),
-            _autocast(x) if is_any_autocast_enabled() else None,
+            _autocast_device(x) if is_any_autocast_enabled() else None,
             x.dtype,
             getattr(weight, "dtype", weight),
             getattr(bias, "dtype", bias),
@@ -114,44 +145,55 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         return tape.call_patched(module, norm, (x, weight, bias, second))
 
     def under_a_mode(module: nn.Module, x: Any, second: Any) -> Any:
+        """Takes the place of `fused` while any TorchFunctionMode is active."""
         if tape := current_tape():
             return tape.unrecorded(fused, module, x, second, tape)
-        if has_overriding_mode():
+        if has_overriding_mode():  # Someone else's mode expects to see the original's operations.
             recomputation.note_original_call(module)
             return None
         return None if recomputation.repeats_original_call(module) else fused(module, x, second)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # Inductor fuses the formula into its neighbours, such as a bias add or a rotation. In every
-        # model measured, that was worth more than our faster kernels behind an opaque operator.
+        # A tracer gets the original. Inductor fuses that into its neighbours, such as a bias add or
+        # a rotation, and in every model measured that was worth more than our faster kernels behind
+        # an opaque operator.
         if is_dynamo_compiling() or is_fx_tracing() or is_jit_tracing():
             return original.forward(self, *args, **kwargs)
         out = None
-        # Other libraries' hooks may keep this method after `unpatch`.
+        # Another library's hook may still hold this method after `unpatch`, so we check the class.
         if hasattr(type(self), ORIGINAL):
             run = under_a_mode if is_function_mode_enabled() else fused
             if len(args) == 1 and not kwargs:
                 out = run(self, args[0], None)
-            elif inputs := _bind(names, second_may_be_none, args, kwargs):
+            elif inputs := _bind_inputs(keywords, second_may_be_none, args, kwargs):
                 out = run(self, *inputs)
         return original.forward(self, *args, **kwargs) if out is None else out
 
     return forward
 
 
-def _bind(names: list[Any], second_may_be_none: bool, args: tuple, kwargs: dict) -> tuple | None:
-    """(x, second), or None for a call with any other argument."""
+def _bind_inputs(
+    keywords: list[Any], second_may_be_none: bool, args: tuple, kwargs: dict
+) -> tuple | None:
+    """Returns (x, second) from a call's arguments, or None if it has any others.
+
+    `keywords` names the one or two inputs of `forward`, with None for a positional-only one.
+    """
     count = len(args) + len(kwargs)
-    keywords = names[len(args) : count]
-    if not 0 < count <= len(names) or any(name not in kwargs for name in keywords):
+    by_keyword = keywords[len(args) : count]
+    if not 0 < count <= len(keywords) or any(name not in kwargs for name in by_keyword):
         return None
-    x, *rest = [*args, *[kwargs[name] for name in keywords]]
+    x, *rest = [*args, *[kwargs[name] for name in by_keyword]]
     if not rest or (rest[0] is None and second_may_be_none):
         return x, None
     return (x, rest[0]) if isinstance(rest[0], Tensor) else None
 
 
-def _autocast(x: Tensor) -> str:
-    """As `Kind.autocast`. Autocast for another device than x's was never probed."""
-    device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
-    return device_type if device_type and torch.is_autocast_enabled(device_type) else "other"
+def _autocast_device(x: Tensor) -> str:
+    """Returns `CallKind.autocast`, given that autocast is on for some device type.
+
+    The probe never tries autocast for another device than x's, and "other" matches no kind of call.
+    """
+    if x.is_cuda:
+        return "cuda" if torch.is_autocast_enabled("cuda") else "other"
+    return "cpu" if x.is_cpu and torch.is_autocast_enabled("cpu") else "other"

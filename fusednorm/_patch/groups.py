@@ -1,13 +1,13 @@
 """Recognises GroupNorm and InstanceNorm: one call of torch's, between casts and an activation.
 
-That is read from the operations themselves. Numbers are compared only if the tensor is also
-rearranged, as video models do to normalise each frame on its own.
+Nobody writes these norms out by hand, so the formula is read from the arguments of that call and
+need not be guessed. Numbers are compared only if `forward` also rearranges the tensor, as video
+models do to normalise each frame on its own.
 """
 
 import inspect
 import itertools
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -16,176 +16,241 @@ from torch import Tensor
 from .._op import reference
 from .._op.signature import KERNEL_DTYPES, Call
 from .._torch.modes import Modes, all_modes
-from . import samples
-from .findings import Findings, Kind, Roles
+from .findings import CallKind, Findings, Roles
 from .formula import Formula, evaluate
-from .guards import all_hold
-from .subject import StandIn, Subject
+from .guards import compile_guards
+from .samples import MAX_WIDTH, Placement, Samples
+from .snapshot import Snapshot
+from .stand_in import StandIn
 from .trace import CASTS, GROUP_OPERATIONS, REARRANGEMENTS, Refusal, Trace
 
-_RANKS = (4, 5, 3, 2)
+_RANKS = (4, 5, 3, 2)  # The commonest comes first, because the first failure is reported.
 _TOO_MUCH = "its forward is more than a group norm, casts and one activation"
+# Every argument of an operation must be one of these. That excludes a symbolic size of the input.
+_PLAIN_ARGUMENT = Tensor | torch.dtype | int | float | str | None
 
 
-class _Norm(NamedTuple):
-    """The value of a tensor that comes from the norm."""
+class _Normalised(NamedTuple):
+    """Describes a tensor that holds the norm's result."""
 
     formula: Formula
-    operands: tuple[Tensor | None, ...]  # The caller's own x, weight and bias.
-    narrowed: frozenset[torch.dtype]  # The 16-bit dtypes that it has been rounded to.
+    # These are the probe's own tensors that reached the norm, through any casts and views.
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    rounded_to: frozenset[torch.dtype]  # The result has passed through these 16-bit dtypes.
 
 
-class _Followed(NamedTuple):
+class _Reading(NamedTuple):
+    """What one call of `forward` was seen to compute."""
+
     formula: Formula
     roles: Roles
-    rearranges: Any  # The whole expression, if it has views or moves.
+    # If `forward` takes views or permutes, this is its whole `Trace.expression`, and else None.
+    rearrangement: Any
 
 
-class Chain(Trace):
-    """Follows what each tensor holds: an input's exact value, or a norm of the inputs."""
+class GroupNormTrace(Trace):
+    """A trace that also follows what each tensor holds: an input's exact values, or their norm."""
 
     operations = CASTS | GROUP_OPERATIONS | REARRANGEMENTS
 
     def __init__(self, inputs: Iterable[Tensor], fixed_sizes: Iterable[int], grad: bool) -> None:
         inputs = list(inputs)
         super().__init__(inputs, fixed_sizes, grad)
-        self.values: dict[int, Tensor | _Norm] = {id(tensor): tensor for tensor in inputs}
+        # This maps a tensor's id to the input whose values it holds, or to a `_Normalised`.
+        self.contents: dict[int, Tensor | _Normalised] = {id(tensor): tensor for tensor in inputs}
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        kwargs, before = kwargs or {}, len(self.steps)
+        kwargs, steps_before = kwargs or {}, len(self.steps)
         result = super().__torch_function__(func, types, args, kwargs)
-        if len(self.steps) == before:
+        if len(self.steps) == steps_before:  # That was a query, such as `x.dtype`.
             return result
-        if self.steps[-1][0] in REARRANGEMENTS:
-            self.values[id(result)] = self.values[id(args[0])]
+        name = self.steps[-1].name
+        if name in REARRANGEMENTS:
+            self.contents[id(result)] = self.contents[id(args[0])]
             return result
-        plain = Tensor | torch.dtype | int | float | str | None  # No size of the input's.
-        if not args or not all(isinstance(a, plain) for a in (*args, *kwargs.values())):
+        if not args or not all(isinstance(a, _PLAIN_ARGUMENT) for a in (*args, *kwargs.values())):
             self.refuse(_TOO_MUCH)
-        name, value = self.steps[-1][0], self.values[id(args[0])]
+        content = self.contents[id(args[0])]
         if name.endswith("_norm"):
-            value = self._norm(name, inspect.signature(func).bind(*args, **kwargs))
+            content = self._after_norm(name, inspect.signature(func).bind(*args, **kwargs))
         elif name not in CASTS:
-            value = self._activated(value, name, args[1:], kwargs)
-        if isinstance(value, _Norm):
-            value = value._replace(narrowed=(value.narrowed | {result.dtype}) - {torch.float32})
-        elif result.dtype not in (value.dtype, torch.float32):
+            content = self._after_activation(content, name, args[1:], kwargs)
+        if isinstance(content, _Normalised):
+            rounded_to = (content.rounded_to | {result.dtype}) - {torch.float32}
+            content = content._replace(rounded_to=rounded_to)
+        elif result.dtype not in (content.dtype, torch.float32):
             self.refuse("its forward rounds an input of the norm")
-        self.values[id(result)] = value
+        self.contents[id(result)] = content
         return result
 
-    def _norm(self, name: str, bound: inspect.BoundArguments) -> _Norm:
+    def _after_norm(self, name: str, bound: inspect.BoundArguments) -> _Normalised:
         self.reduces = True
         bound.apply_defaults()
         given = bound.arguments
-        operands: Any = tuple(self.values.get(id(given[n])) for n in ("input", "weight", "bias"))
-        if given.get("running_mean") is not None or any(isinstance(t, _Norm) for t in operands):
+        x, eps = given["input"], given["eps"]
+        sources: dict[str, Any] = {
+            "x": self.contents.get(id(x)),
+            "weight": self.contents.get(id(given["weight"])),
+            "bias": self.contents.get(id(given["bias"])),
+        }
+        is_second_norm = any(isinstance(source, _Normalised) for source in sources.values())
+        if is_second_norm or given.get("running_mean") is not None:
             self.refuse(_TOO_MUCH)
-        x, eps = given["input"], float(given["eps"])
-        groups = given.get("num_groups", x.shape[1])
-        spec = Call(cast(Tensor, None), eps=eps, centre=True, dim=1 - x.dim(), groups=groups)
-        layout: Any = "input" if name == "group_norm" else "contiguous"
-        return _Norm(
-            Formula(spec, (x.shape[1],), None, layout, frozenset(), False), operands, frozenset()
+        channels = x.shape[1]
+        groups = given.get("num_groups", channels)
+        formula = Formula(
+            Call(cast(Tensor, None), eps=float(eps), centre=True, dim=1 - x.dim(), groups=groups),
+            shape=(channels,),
+            group_size=None,
+            layout="input" if name == "group_norm" else "contiguous",
+            layout_sensitive_ops=frozenset(),
+            same_bits=False,  # In 16 bits, torch's group norm rounds its statistics.
         )
+        return _Normalised(formula, **sources, rounded_to=frozenset())
 
-    def _activated(self, value: Any, name: str, args: tuple, kwargs: dict) -> _Norm:
-        if not isinstance(value, _Norm) or value.formula.spec.out_activation != "none":
+    def _after_activation(self, content: Any, name: str, args: tuple, kwargs: dict) -> _Normalised:
+        if not isinstance(content, _Normalised) or content.formula.spec.out_activation != "none":
             self.refuse(_TOO_MUCH)
-        spec = value.formula.spec._replace(
+        spec = content.formula.spec._replace(
             out_activation="gelu_tanh" if kwargs.get("approximate") == "tanh" else name,
-            step_dtype=next(iter(value.narrowed), None),
+            step_dtype=next(iter(content.rounded_to), None),
         )
         if name == "leaky_relu":
             slope = args[0] if args else kwargs.get("negative_slope", spec.negative_slope)
             spec = spec._replace(negative_slope=float(slope))
-        return value._replace(formula=value.formula._replace(spec=spec))
+        return content._replace(formula=content.formula._replace(spec=spec))
 
 
 def probe_groups(stand_in: StandIn) -> Findings | None:
-    """None if `forward` calls no group norm."""
-    subject, source = stand_in.subject, samples.Samples(stand_in.subject)
-    found: dict[Kind, tuple[Formula, Roles]] = {}
+    """Returns the findings, or None if `forward` calls no group norm at all.
+
+    The stand-in must use `GroupNormTrace`.
+    """
+    snapshot, samples = stand_in.snapshot, Samples(stand_in.snapshot)
+    found: dict[CallKind, _Reading] = {}
     reasons: list[str] = []
-    for channels, rank in itertools.product(_channel_counts(subject), _RANKS):
-        if any(formula.shape != (channels,) for formula, _ in found.values()):
-            break
-        placement = samples.Placement(rank, 1 - rank, (channels,))
-        x = source.input(placement, placement.batch_shape(), [1.0])
+    for channels, rank in itertools.product(_channel_counts(snapshot), _RANKS):
+        if any(reading.formula.shape != (channels,) for reading in found.values()):
+            break  # An earlier count of channels has matched.
+        placement = Placement(rank, dim=1 - rank, shape=(channels,))
+        x = samples.input(placement, placement.batch_shape(), [1.0])
         try:
-            wide = _follow(stand_in, x, source.parameters(torch.float32), all_modes(None))
-            by_frame = wide.rearranges and _is_by_frame(stand_in, source, placement)
+            in_float32 = _read(stand_in, x, samples.parameters(torch.float32), all_modes(None))
+            by_frame = bool(in_float32.rearrangement) and _is_by_frame(stand_in, samples, placement)
         except Refusal as refusal:
-            reasons += [str(refusal)] * stand_in.reduces
+            if stand_in.reduces:
+                reasons.append(str(refusal))
             continue
-        for autocast, dtype, parameter_dtype in itertools.product(
-            (None, "cuda", "cpu"), KERNEL_DTYPES, KERNEL_DTYPES
-        ):
-            with suppress(Refusal):
-                parameters = source.parameters(parameter_dtype)
-                formula, roles, rearranges = _follow(
-                    stand_in, x.to(dtype), parameters, all_modes(autocast)
-                )
-                weight, bias = (parameter_dtype if name else None for name in roles)
-                if rearranges == wide.rearranges:
-                    kind = Kind(rank, autocast, dtype, weight, bias, None)
-                    found[kind] = formula._replace(by_frame=bool(by_frame)), roles
+        for kind, reading in _for_each_dtype(stand_in, samples, x):
+            if reading.rearrangement == in_float32.rearrangement:
+                found[kind] = reading._replace(formula=reading.formula._replace(by_frame=by_frame))
     if not found:
         return Findings({}, reason=reasons[0], reduces=True) if reasons else None
-    first, roles = next(iter(found.values()))
-    if not any(roles):  # Then only an attribute tells this module from one of another width.
-        stand_in.reads |= {n: v for n, v in subject.attributes.items() if (v,) == first.shape}
+
+    first = next(iter(found.values()))
+    roles = first.roles
+    if roles.weight is None and roles.bias is None:
+        # With no parameter, only an attribute tells this module from one of another width. So each
+        # that holds the number of channels is guarded, as if `forward` had read it.
+        for name, value in snapshot.attributes.items():
+            if (value,) == first.formula.shape:
+                stand_in.reads[name] = value
     stand_in.check_roles(roles)
-    formulas = {kind: formula for kind, (formula, own) in found.items() if own == roles}
-    shapes = tuple(subject.shapes[name] if name else None for name in roles)
-    return Findings(formulas, roles, shapes, all_hold(stand_in.guards()))
+    return Findings(
+        {kind: reading.formula for kind, reading in found.items() if reading.roles == roles},
+        roles,
+        weight_shape=snapshot.shapes[roles.weight] if roles.weight else None,
+        bias_shape=snapshot.shapes[roles.bias] if roles.bias else None,
+        guards_hold=compile_guards(stand_in.guards()),
+    )
 
 
-def _channel_counts(subject: Subject) -> list[int]:
-    """The parameters' size, or else each attribute that may be one, the largest first."""
-    if len(subject.shapes) > 2 or any(len(shape) != 1 for shape in subject.shapes.values()):
+def _channel_counts(snapshot: Snapshot) -> list[int]:
+    """Lists what the number of channels may be: a parameter's size, or else any int attribute.
+
+    The largest comes first, because the number of groups is such an attribute too.
+    """
+    shapes = snapshot.shapes.values()
+    if len(shapes) > 2 or any(len(shape) != 1 for shape in shapes):
         return []
-    sizes = [size for (size,) in subject.shapes.values()] or subject.attributes.values()
-    return sorted({n for n in sizes if type(n) is int and 0 < n <= samples.MAX_WIDTH}, reverse=True)
+    sizes = [shape[0] for shape in shapes] or snapshot.attributes.values()
+    return sorted({n for n in sizes if type(n) is int and 0 < n <= MAX_WIDTH}, reverse=True)
 
 
-def _follow(
-    stand_in: StandIn, x: Tensor, parameters: dict[str, Tensor], settings: list[Modes]
-) -> _Followed:
+def _for_each_dtype(
+    stand_in: StandIn, samples: Samples, x: Tensor
+) -> Iterator[tuple[CallKind, _Reading]]:
+    """Reads `forward` in each mix of dtypes, with and without autocast, and skips any failure."""
+    for autocast, dtype, parameter_dtype in itertools.product(
+        (None, "cuda", "cpu"), KERNEL_DTYPES, KERNEL_DTYPES
+    ):
+        parameters = samples.parameters(parameter_dtype)
+        try:
+            reading = _read(stand_in, x.to(dtype), parameters, all_modes(autocast))
+        except Refusal:
+            continue
+        kind = CallKind(
+            rank=x.dim(),
+            autocast=autocast,
+            x=dtype,
+            weight=parameter_dtype if reading.roles.weight else None,
+            bias=parameter_dtype if reading.roles.bias else None,
+            second=None,
+        )
+        yield kind, reading
+
+
+def _read(
+    stand_in: StandIn, x: Tensor, parameters: dict[str, Tensor], modes: list[Modes]
+) -> _Reading:
+    """Calls `forward`, and checks that it computes the same under each of `modes`."""
     x = x.detach().requires_grad_()
-    output, chain = stand_in.call([x], parameters, x.shape[1:2], settings[0])
-    norm = cast(Chain, chain).values[id(output)]
-    names = {id(tensor): name for name, tensor in parameters.items()}
-    if not isinstance(norm, _Norm) or norm.operands[0] is not x or norm.narrowed - {output.dtype}:
+    output, trace = stand_in.call([x], parameters, fixed_sizes=[x.shape[1]], modes=modes[0])
+    norm = cast(GroupNormTrace, trace).contents[id(output)]
+    if not isinstance(norm, _Normalised) or norm.x is not x:
         raise Refusal(_TOO_MUCH)
-    rearranges = chain.expression(output) if chain.uses(REARRANGEMENTS) else None
+    if norm.rounded_to - {output.dtype}:  # The kernels round only to the output's dtype.
+        raise Refusal(_TOO_MUCH)
+    rearrangement = trace.expression(output) if trace.uses(REARRANGEMENTS) else None
     formula = norm.formula._replace(
         spec=norm.formula.spec._replace(out_dtype=output.dtype, dim=1 - x.dim()),
-        reorders=frozenset(["view"] if rearranges else []),
+        layout_sensitive_ops=frozenset(["view"] if rearrangement else []),
     )
-    roles = Roles(*(names.get(id(tensor)) for tensor in norm.operands[1:]))
-    result = _Followed(formula, roles, rearranges)
-    for other in settings[1:] if stand_in.sees_ambient else ():
-        if _follow(stand_in, x, parameters, [other]) != result:
-            raise Refusal("its forward depends on the training, gradient or autocast mode")
-    return result
+    names = {id(tensor): name for name, tensor in parameters.items()}
+    roles = Roles(weight=names.get(id(norm.weight)), bias=names.get(id(norm.bias)))
+    reading = _Reading(formula, roles, rearrangement)
+    if stand_in.reads_modes:
+        for other in modes[1:]:
+            if _read(stand_in, x, parameters, [other]) != reading:
+                raise Refusal("its forward depends on the training, gradient or autocast mode")
+    return reading
 
 
-def _is_by_frame(stand_in: StandIn, source: samples.Samples, placement: samples.Placement) -> bool:
-    """Refuses a rearrangement that neither amounts to that nor to nothing."""
+def _is_by_frame(stand_in: StandIn, samples: Samples, placement: Placement) -> bool:
+    """Tells by numbers what a `forward` that rearranges its input computes.
+
+    It returns True if each frame is normalised on its own, and False if the rearrangement makes no
+    difference. It refuses any other.
+    """
+    # With distinct prime sizes and rows of unequal magnitudes, any other grouping of the elements
+    # gives other statistics.
     sizes = [size for size in (2, 3, 5, 7, 11) if (size,) != placement.shape]
-    x = source.input(placement, tuple(sizes[: placement.rank - 1]), [1.0, 3.0, 0.2, 7.0, 0.5])
-    parameters, setting = source.parameters(torch.float32), Modes()
-    formula, roles, _ = _follow(stand_in, x, parameters, [setting])
-    output = stand_in.call([x], parameters, placement.shape, setting)[0]
-    weight, bias = (parameters[name] if name else None for name in roles)
+    batch_shape = tuple(sizes[: placement.rank - 1])
+    x = samples.input(placement, batch_shape, magnitudes=[1.0, 3.0, 0.2, 7.0, 0.5])
+    parameters = samples.parameters(torch.float32)
+    formula, roles, _ = _read(stand_in, x, parameters, [Modes()])
+    output, _ = stand_in.call([x], parameters, fixed_sizes=placement.shape, modes=Modes())
+    weight = parameters[roles.weight] if roles.weight else None
+    bias = parameters[roles.bias] if roles.bias else None
     if formula.shape == placement.shape and output.shape == x.shape and output.is_contiguous():
-        for by_frame in [False, True][: placement.rank - 1]:
-            ours = evaluate(
-                reference.forward, formula._replace(by_frame=by_frame), x, weight, bias, None
-            )
+        can_have_frames = placement.rank > 2
+        for by_frame in (False, True) if can_have_frames else (False,):
+            candidate = formula._replace(by_frame=by_frame)
+            ours = evaluate(reference.forward, candidate, x, weight, bias, second=None)
             if ours is not None and torch.allclose(ours, output, rtol=1e-4, atol=1e-4):
                 return by_frame
     raise Refusal(_TOO_MUCH)

@@ -1,4 +1,4 @@
-"""What `patch` tells its caller."""
+"""The report that `patch` returns, and the wording of each formula in it."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ _NAMES_SHOWN = 3
 class PatchReport:
     """The outcome of `patch`, by module name. The model itself is named ""."""
 
-    patched: dict[str, str]  # The formula that each module was found to compute.
-    skipped: dict[str, str]  # Why each module that looks like a norm was left alone.
+    patched: dict[str, str]  # This has the formula that each module was found to compute.
+    skipped: dict[str, str]  # This says why each module that looks like a norm was left alone.
 
     def __repr__(self) -> str:
         lines = [f"fusednorm: patched {len(self.patched)}, skipped {len(self.skipped)}"]
@@ -26,7 +26,7 @@ class PatchReport:
 
 
 def grouped_lines(verb: str, outcomes: dict[str, str]) -> list[str]:
-    """Two lines for each outcome: what it is, and the first few modules that have it."""
+    """Returns two lines for each outcome: what it is, and the first few modules that have it."""
     groups, lines = defaultdict(list), []
     for name, outcome in outcomes.items():
         groups[outcome].append(name or "(the model)")
@@ -38,18 +38,20 @@ def grouped_lines(verb: str, outcomes: dict[str, str]) -> list[str]:
 
 
 def describe(findings: Findings) -> str:
-    """One line on the formula, for parameters of the input's dtype and no autocast."""
-    uniform = {call: formula for call, formula in findings.formulas.items() if call.is_uniform()}
-    call = max(uniform, key=lambda call: (call.second is not None, call.x == torch.bfloat16))
-    formula = uniform[call]
+    """Describes a module's formula in one line, for tensors of one dtype and no autocast."""
+    uniform = {kind: formula for kind, formula in findings.formulas.items() if kind.is_uniform()}
+    # The most telling call has a second input, and is in bfloat16, where the rounding order shows.
+    kind = max(uniform, key=lambda kind: (kind.second is not None, kind.x == torch.bfloat16))
+    formula = uniform[kind]
     spec = formula.spec
     if spec.groups:
         parts = [f"GroupNorm of {formula.shape[0]} channels in {spec.groups} groups"]
-        parts += ["frame by frame"] * formula.by_frame
+        if formula.by_frame:
+            parts.append("frame by frame")
     elif spec.l2:
-        parts = [f"L2 norm over {_extent(formula, call.rank)}"]
+        parts = [f"L2 norm over {_extent(formula, kind.rank)}"]
     else:
-        parts = [f"{'LayerNorm' if spec.centre else 'RMSNorm'} over {_extent(formula, call.rank)}"]
+        parts = [f"{'LayerNorm' if spec.centre else 'RMSNorm'} over {_extent(formula, kind.rank)}"]
     parts.append(f"eps {spec.eps:g}")
     if spec.weight_offset:
         parts.append(f"weight + {spec.weight_offset:g}")
@@ -57,20 +59,22 @@ def describe(findings: Findings) -> str:
         parts.append(f"gain {spec.gain:g}")
     if spec.summed_dtype:
         parts.append("residual added first")
-    elif call.second:
+    elif kind.second:
         parts.append(f"{spec.activation} gate {'first' if spec.gate_first else 'after'}")
     if spec.out_activation != "none":
         parts.append(f"then {spec.out_activation}")
     if not all(found.same_bits for found in uniform.values()):
         parts.append("more exact in 16 bits, where the original may round its statistics")
-    parts.append("rounds stepwise" if spec.step_dtype else "rounds once")
     confirmed = {other.x for other in findings.formulas if not other.autocast}
     if missing := [str(d).removeprefix("torch.") for d in KERNEL_DTYPES if d not in confirmed]:
-        parts[-1] = f"NOT fused in {' or '.join(missing)}, where it computes something else"
+        parts.append(f"NOT fused in {' or '.join(missing)}, where it computes something else")
+    else:
+        parts.append("rounds stepwise" if spec.step_dtype else "rounds once")
     return ", ".join(parts) + (f"; {findings.reason}" if findings.reason else "")
 
 
 def _extent(formula: Formula, rank: int) -> str:
+    """Describes which elements share their statistics."""
     extent = str(list(formula.shape)) if formula.shape else "any width"
     if formula.spec.dim != -1:
         extent += f" in dimension {formula.spec.dim + rank}"
