@@ -71,7 +71,7 @@ def layer_norm_fp8(
     The other options are `add_layer_norm`'s.
     """
     return _quantised(
-        "layer_norm_fp8", input, normalized_shape, centre=True, weight=weight, bias=bias, eps=eps,
+        "layer_norm_fp8", input, normalized_shape, weight, bias, eps, centre=True,
         residual=residual, scale=scale, group_size=group_size, residual_dtype=residual_dtype,
         weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         scale_layout=scale_layout, power_of_two=power_of_two,
@@ -101,7 +101,7 @@ def rms_norm_fp8(
     For inference only. The options and results are `layer_norm_fp8`'s.
     """
     return _quantised(
-        "rms_norm_fp8", input, normalized_shape, centre=False, weight=weight, bias=bias, eps=eps,
+        "rms_norm_fp8", input, normalized_shape, weight, bias, eps, centre=False,
         residual=residual, scale=scale, group_size=group_size, residual_dtype=residual_dtype,
         weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         scale_layout=scale_layout, power_of_two=power_of_two,
@@ -112,6 +112,9 @@ def _quantised(
     caller: str,
     x: Tensor,
     normalized_shape: Any,
+    weight: Any,
+    bias: Any,
+    eps: Any,
     *,
     residual: Any,
     scale: Any,
@@ -132,7 +135,7 @@ def _quantised(
         raise ArgumentError(
             f"{caller}: residual_dtype is {residual_dtype}, but there is no residual"
         )
-    call = checked_call(caller, x, shape, out_dtype=None, **options)
+    call = checked_call(caller, x, shape, weight, bias, eps, out_dtype=None, **options)
     call = replaced(
         merged(caller, call, shape),
         out_dtype=out_dtype,
