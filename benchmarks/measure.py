@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import timing
 from .cases import FP8, Case, Norm
-from .contenders import Contender
+from .contenders import CONTENDERS, Contender
 from .suites import BESIDE
 
 DIRECTIONS = ("forward", "backward")
@@ -120,3 +120,27 @@ class Workload:
         leaves = trained(operands)
         training = timing.host_us(lambda: torch.autograd.grad(norm(*operands), leaves, grads))
         return {"inference": inference, "training": training}
+
+
+class Stopwatch:
+    """What the worker of a race runs. It keeps the tensors of the latest case, and no others."""
+
+    def __init__(self, device: str = "cuda") -> None:
+        if device == "cuda":
+            timing.start()
+        self.device = device
+        self.workload: Workload | None = None
+
+    def measure(self, table: str, case: Case, name: str) -> dict[str, float] | None:
+        """One entry of the table "gpu" or "host". `name` is a contender's, or "limit"."""
+        if self.workload is None or self.workload.case != case:
+            self.workload = Workload(case, self.device)
+        if name == "limit":
+            return self.workload.limit()
+        measure = self.workload.gpu_time if table == "gpu" else self.workload.host_time
+        return measure(CONTENDERS[name])
+
+    def check_device(self) -> None:
+        """Raises after an illegal access or a broken graph capture, which no later call cures."""
+        torch.cuda.empty_cache()
+        torch.randn(8, device=self.device).sum().item()

@@ -6,11 +6,8 @@ microseconds, or {"failure": why}, or null if not offered. Each "gpu" case has a
 
 import argparse
 import datetime
-import functools
 import json
-import os
 import platform
-import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -25,10 +22,12 @@ import fusednorm
 from . import timing
 from .cases import Case
 from .contenders import CONTENDERS
-from .measure import DIRECTIONS, Workload
+from .measure import DIRECTIONS, Stopwatch
 from .warm_up import warm_up
+from .worker import Failure, Worker
 
 Results = dict[str, Any]
+PATIENCE = 1800  # In seconds, for one measurement. Only a hung process takes as long.
 
 
 def base_parser(benchmark: str, about: str) -> argparse.ArgumentParser:
@@ -50,7 +49,6 @@ def make_parser(benchmark: str, about: str, default_contenders: str) -> argparse
         default=default_contenders,
         help=f"some of {','.join(CONTENDERS)} (default: %(default)s)",
     )
-    parser.add_argument("--resume", action="store_true", help="measure only what --out lacks")
     return parser
 
 
@@ -79,18 +77,15 @@ def run(
     if "ours" in arguments.impls:
         require_kernels()
     names = [name for name in arguments.impls if CONTENDERS[name].is_installed()]
-    if arguments.resume and arguments.out.exists():
-        results = json.loads(arguments.out.read_text())
-    else:
-        results = {"benchmark": arguments.benchmark, "gpu": {}, "host": {}}
-        results["environment"] = environment([CONTENDERS[name].package for name in names])
-        results["notes"] = [
-            f"{CONTENDERS[name].label} was skipped: {CONTENDERS[name].package} is not installed."
-            for name in arguments.impls
-            if name not in names
-        ]
-        print(results["environment"]["card"], *results["notes"], sep="\n", flush=True)
-        warm_up([*cases, *host_cases], names)
+    results = {"benchmark": arguments.benchmark, "gpu": {}, "host": {}}
+    results["environment"] = environment([CONTENDERS[name].package for name in names])
+    results["notes"] = [
+        f"{CONTENDERS[name].label} was skipped: {CONTENDERS[name].package} is not installed."
+        for name in arguments.impls
+        if name not in names
+    ]
+    print(results["environment"]["card"], *results["notes"], sep="\n", flush=True)
+    warm_up([*cases, *host_cases], names)
     measure_all(results, arguments.out, cases, host_cases, names)
     return results
 
@@ -120,51 +115,37 @@ def measure_all(
     cases: Sequence[Case],
     host_cases: Sequence[Case],
     names: Sequence[str],
-    device: str = "cuda",
+    make_stopwatch: Callable[[], Stopwatch] = Stopwatch,
 ) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-
-    def save() -> None:
-        path.write_text(json.dumps(results, indent=1) + "\n")
-
-    def record(row: dict[str, Any], name: str, measure: Callable[[], object]) -> None:
-        row[name] = {"failure": "the process died"}  # What --resume finds if it does.
-        save()
-        try:
-            row[name] = measure()
-        except Exception as error:
-            row[name] = {"failure": describe(error)}
-        save()
-        if row[name] and "failure" in row[name] and not device_works(device):
-            print(f"{name} broke the CUDA context; going on in a new process", flush=True)
-            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], "--resume"])
-
     jobs = [("gpu", case) for case in cases] + [("host", case) for case in host_cases]
-    for number, (table, case) in enumerate(jobs, start=1):
-        row = results[table].setdefault(str(case), {})
-        workload = Workload(case, device)
-        if table == "gpu":
-            steps, measure, entrants = {"limit": workload.limit}, workload.gpu_time, names
-        else:  # Host times mean something only beside PyTorch's on the same machine.
-            steps, measure, entrants = {}, workload.host_time, [*names, "eager"]
-        steps |= {name: functools.partial(measure, CONTENDERS[name]) for name in entrants}
-        for name, step in steps.items():
-            if name not in row:
-                record(row, name, step)
-        print(f"[{number}/{len(jobs)}] {case}  {progress(row)}", flush=True)
-
-
-def describe(error: Exception) -> str:
-    first_line = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
-
-
-def device_works(device: str) -> bool:
-    """False after an illegal access or a broken graph capture, which only a new process cures."""
+    # Host times mean something only beside PyTorch's on the same machine.
+    columns = {"gpu": ["limit", *names], "host": list(dict.fromkeys([*names, "eager"]))}
+    worker = Worker(make_stopwatch)
     try:
-        torch.cuda.empty_cache()
-        torch.randn(8, device=device).sum().item()
-    except Exception:
+        for number, (table, case) in enumerate(jobs, start=1):
+            row = results[table].setdefault(str(case), {})
+            for name in columns[table]:
+                worker.ask("measure", table, case, name)
+                try:
+                    row[name] = worker.answer(PATIENCE)
+                except Failure as failure:
+                    row[name] = {"failure": str(failure)}
+                    if not still_works(worker):
+                        print(f"{name} broke its process; going on in a new one", flush=True)
+                        worker.stop()
+                        worker = Worker(make_stopwatch)
+                path.write_text(json.dumps(results, indent=1) + "\n")
+            print(f"[{number}/{len(jobs)}] {case}  {progress(row)}", flush=True)
+    finally:
+        worker.stop()
+
+
+def still_works(worker: Worker) -> bool:
+    worker.ask("check_device")
+    try:
+        worker.answer(PATIENCE)
+    except Failure:
         return False
     return True
 

@@ -23,9 +23,9 @@ import torch
 
 from .. import runner
 from ..contenders import CONTENDERS
+from ..worker import Failure, Worker
 from . import table
-from .trial import MODES
-from .worker import Failure, Worker
+from .trial import MODES, Trial
 from .zoo import MODELS
 
 ROUNDS = 5
@@ -117,7 +117,7 @@ def measure(
     deadline = time.monotonic() + arguments.patience
     say(f"Compiling {', '.join(models)} in {sum(map(len, models.values()))} processes")
     workers = {
-        name: {library: Worker(name, library, arguments.tiny) for library in row}
+        name: {library: Worker(Trial, name, library, arguments.tiny) for library in row}
         for name, row in models.items()
     }
     everyone = [worker for team in workers.values() for worker in team.values()]

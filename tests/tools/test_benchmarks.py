@@ -1,6 +1,7 @@
 """The benchmarks' cases, checks and reports. No test here depends on a measured time."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ pytest.importorskip("benchmarks.cases", reason="these tests were copied away fro
 from benchmarks import cases, report, runner, scaling, suites, timing, widths
 from benchmarks.cases import Case
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.measure import ALLOWED_FP8_ERROR, Workload
+from benchmarks.measure import ALLOWED_FP8_ERROR, Stopwatch, Workload
 from tests.support.launches import kernels_must_run
 
 SMALL = [
@@ -121,23 +122,39 @@ def test_the_sweep_keeps_the_tensor_size():
         assert case.input_bytes == pytest.approx(128 << 20, rel=0.005)
 
 
-def test_failures_are_recorded_and_the_rest_go_on(monkeypatch, tmp_path):
-    def broken(case):
+def stopwatch_with_bad_peers():
+    """This runs in the worker, so its changes end with that process."""
+
+    def refuses(case):
         raise RuntimeError("no plan\nand a long story")
 
-    def wrong_gradient(case):
+    def has_a_wrong_gradient(case):
         return lambda x, weight: cases.rms(x.detach(), weight) + 0 * x
 
-    monkeypatch.setitem(CONTENDERS, "liger", Contender("Liger", broken))
-    monkeypatch.setitem(CONTENDERS, "quack", Contender("Quack", wrong_gradient))
-    monkeypatch.setitem(CONTENDERS, "cudnn", Contender("cuDNN", lambda case: None))
-    for name in ("replay_us", "limit_us", "host_us", "peak_bytes"):
-        monkeypatch.setattr(timing, name, lambda *arguments: 2.0)
-    path, case = tmp_path / "results.json", Case.parse("rms:6x64")
-    names = ["liger", "quack", "cudnn", "ours"]
-    runner.measure_all(make_results(), path, [case], [case], names, device="cpu")
+    def spoils_the_device(case):
+        torch.randn = None  # Neither the check of the device nor another case can now run.
+        raise RuntimeError("illegal access")
 
-    saved = json.loads(path.read_text())
+    CONTENDERS.update(
+        liger=Contender("Liger", refuses),
+        quack=Contender("Quack", has_a_wrong_gradient),
+        cudnn=Contender("cuDNN", lambda case: None),
+        dies=Contender("Dies", lambda case: os._exit(1)),
+        faults=Contender("Faults", spoils_the_device),
+    )
+    for name in ("replay_us", "limit_us", "host_us", "peak_bytes"):
+        setattr(timing, name, lambda *arguments: 2.0)
+    return Stopwatch("cpu")
+
+
+def race_bad_peers(folder, names, host_cases=()):
+    path, case = folder / "results.json", Case.parse("rms:6x64")
+    runner.measure_all(make_results(), path, [case], host_cases, names, stopwatch_with_bad_peers)
+    return json.loads(path.read_text())
+
+
+def test_failures_are_recorded_and_the_rest_go_on(tmp_path, capsys):
+    saved = race_bad_peers(tmp_path, ["liger", "quack", "cudnn", "ours"], [Case.parse("rms:6x64")])
     row = saved["gpu"]["rms:6x64"]
     assert row["liger"] == {"failure": "RuntimeError: no plan"}
     assert "wrong result" in row["quack"]["failure"]
@@ -145,6 +162,14 @@ def test_failures_are_recorded_and_the_rest_go_on(monkeypatch, tmp_path):
     assert row["ours"]["backward"] == saved["host"]["rms:6x64"]["eager"]["training"] == 2.0
     assert not runner.we_failed(saved)
     assert "| `rms:6x64` | 2.0 / 2.0 | 100 / 100 | fails | fails |" in report.render(saved)
+    assert "broke its process" not in capsys.readouterr().out
+
+
+def test_a_crash_or_a_spoilt_device_costs_one_entry(tmp_path):
+    row = race_bad_peers(tmp_path, ["dies", "faults", "ours"])["gpu"]["rms:6x64"]
+    assert row["dies"] == {"failure": "the process died"}
+    assert row["faults"] == {"failure": "RuntimeError: illegal access"}
+    assert row["ours"]["backward"] == 2.0
 
 
 def test_the_summary_takes_the_best_peer_in_each_direction():

@@ -13,8 +13,8 @@ from benchmarks import calls
 from benchmarks.models import __main__ as command
 from benchmarks.models import libraries, table, trial
 from benchmarks.models.built import Size
-from benchmarks.models.worker import Failure, Worker
 from benchmarks.models.zoo import MODELS
+from benchmarks.worker import Failure, Worker
 from tests.support.devices import large_memory
 from tests.support.launches import kernels_must_run
 
@@ -80,7 +80,7 @@ def test_a_wrong_gradient_of_a_norm_alone_is_noticed(monkeypatch):
 
 
 def test_a_worker_reports_an_error_and_then_its_own_death():
-    worker = Worker("no such model", "stock", True)
+    worker = Worker(trial.Trial, "no such model", "stock", True)
     worker.ask("start")
     with pytest.raises(Failure, match="KeyError: 'no such model'"):
         worker.answer(600)
