@@ -71,8 +71,12 @@ installation: ## Run `pip install .` into build/site, and load the extension fro
 	@$(call python) -c 'import os; os.chdir("build/site"); from fusednorm._build import extension; \
 	  status = extension.prebuilt_status(); print(status); assert status.startswith(os.getcwd())'
 
-portability: ## Compile one dtype's kernels for sm_75, sm_80 and sm_120
-	@$(call python) -m scripts.compile_kernels bfloat16 75 80 120
+# bf16 goes to the architecture that has no instructions for it, and the mixed format, which has
+# every variant, to the one with the fewest features of those that copy asynchronously.
+portability: export TORCH_CUDA_ARCH_LIST = 9.0
+portability: installation ## Compile for sm_75, sm_80 and sm_120, and search sm_90's machine code
+	@$(call python) -m scripts.check_machine_code build/site/fusednorm/_C.*.so
+	@$(call python) -m scripts.compile_kernels float16:120 mixed:80 bfloat16:75
 
 clean: ## Remove everything built, virtual environments included
 	rm -rf build dist fusednorm.egg-info fusednorm/_C.*
