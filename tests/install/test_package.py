@@ -11,6 +11,7 @@ import torch
 import fusednorm.__main__ as diagnosis
 from fusednorm._build import extension as build
 from tests.install.project import PACKAGE
+from tests.support.launches import compiled_kernels
 
 
 def run(*arguments):
@@ -64,4 +65,4 @@ def test_the_real_extension_links_and_imports_without_needing_a_gpu():
         pytest.skip(f"{module}; `make build` makes one")
     assert not isinstance(module, str), module
     assert module.device_type == "cuda"
-    assert "finalize" in module.kernel_names()
+    assert any(kernel.is_forward for kernel in compiled_kernels(module))

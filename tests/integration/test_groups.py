@@ -19,7 +19,7 @@ from tests.integration.test_operator import BACKWARD, NORM, leaves, operator_cal
 from tests.kernels.test_groups import EVERY_OPERAND, both_formats
 from tests.support import compare
 from tests.support.calls import BF16, FP32, make_group_call
-from tests.support.launches import kernels_must_run
+from tests.support.launches import Kernel, kernels_must_run
 
 
 def fused_call(device, dtype=BF16, last=False, shape=(2, 12, 4, 6)):
@@ -98,4 +98,5 @@ def test_the_module_is_torchs_with_options(device):
         with kernels_must_run():
             assert_close(module(x, time), expected)
     assert repr(ours) == repr(theirs)[:-1] + ", activation='silu')"
-    assert fusednorm.explain(x, num_groups=2).startswith("group_forward<mixed")
+    kernel = Kernel.parse(fusednorm.explain(x, num_groups=2))
+    assert kernel.is_group and kernel.is_forward and kernel.format == x.dtype

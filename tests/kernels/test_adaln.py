@@ -64,7 +64,7 @@ def test_many_short_samples_need_no_second_launch(extension, device, fusion, len
     plan_for(extension, multiprocessors=2)
     call = make_call(fusion, (64, length, width), dtype, device)
     backward = check(call).backward
-    assert len(backward) == 1 + ("unaligned" in backward[0])
+    assert len(backward) == 1 + backward[0].is_unaligned
 
 
 @pytest.mark.parametrize("spelling", ["BF1C", "B1C", "1F1C", "C"])

@@ -5,7 +5,7 @@ import torch
 
 from fusednorm._op.copies import contiguous
 from tests.support.calls import DTYPES
-from tests.support.launches import recorded_launches
+from tests.support.launches import kernels, recorded_launches
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -14,7 +14,7 @@ def test_our_kernel_transposes_and_the_gradient_passes_through(device, shape, dt
     x = torch.randn(shape, device=device).to(dtype).movedim(-1, 1).requires_grad_()
     with recorded_launches() as names:
         copy = contiguous(x)
-    assert [name.startswith("transpose") for name in names] == [True]
+    assert [kernel.is_copy for kernel in kernels(names)] == [True]
     assert copy.is_contiguous() and torch.equal(copy, x)
     upstream = torch.randn_like(copy)
     assert torch.equal(torch.autograd.grad(copy, x, upstream)[0], upstream)

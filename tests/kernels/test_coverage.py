@@ -6,13 +6,13 @@ import pytest
 
 import fusednorm
 from tests.support import fp8
-from tests.support.calls import BF16, FP16, FP32, PLAIN, make_call, with_heads
+from tests.support.calls import BF16, DTYPES, PLAIN, make_call, with_heads
 from tests.support.compare import check, random_upstream, run
 from tests.support.devices import KIB, OTHER_GPUS, has_clusters, plan_for
 from tests.support.families import ROW_FAMILIES, Case, in_every_family
+from tests.support.launches import Kernel, compiled_kernels
 from tests.support.layouts import transposed
 
-FORMATS = {"fp16": FP16, "bf16": BF16, "mixed": FP32}
 STAGES = ("layer", "rms", "add_layer", "ada_sample", "add_ada", "gate_first", "rope", "layer_silu")
 STAGES += ("rope_layer", "gate_layer", "dropout", "dropout_layer_scale")
 # The planner is free to choose any tile, so the kernels are found by trying widths.
@@ -42,31 +42,38 @@ def candidates(extension):
             yield fusion, (1, 2, width - 1)
     plan_for(extension, **OTHER_GPUS["H200"])
     yield "rms", (1, 2, 1024)
-    # Too many rows for the small kernels, and then one row, which is never in phase.
+    # These have too many rows for the small kernels.
     plan_for(extension, multiprocessors=1)
     for width, fusion in itertools.product(WIDTHS, PLAIN):
         yield fusion, (1, 2 + 2**15 // width, width)
-    for width in WIDTHS:
+    for width in WIDTHS:  # A lone odd row may take another kernel than several do.
         yield "layer", (1, 1, width - 1)
 
 
 def test_every_kernel_is_of_a_known_format(extension):
-    names = extension.kernel_names()
-    assert len(names) == len(set(names))
+    compiled = compiled_kernels(extension)
+    assert len(compiled) == len(set(compiled))
     # test_transposed.py covers the transposing copies.
-    others = [name.split("<")[0] for name in names if not any(f"<{f}" in name for f in FORMATS)]
-    assert others == ["finalize"] + ["transpose"] * 3
+    assert [k for k in compiled if not (k.format or k.is_finalizer or k.is_copy)] == []
 
 
-@pytest.mark.parametrize("kernel_format", FORMATS)
-def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel_format):
-    unchecked = {name for name in extension.kernel_names() if f"<{kernel_format}" in name}
+def test_each_question_about_a_kernel_tells_some_kernels_from_others(extension):
+    questions = [name for name, value in vars(Kernel).items() if isinstance(value, property)]
+    compiled = compiled_kernels(extension)
+    assert questions
+    for question in questions:
+        assert {getattr(kernel, question) for kernel in compiled} == {False, True}, question
+    assert {kernel.format for kernel in compiled} == {None, *DTYPES}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_compiled_kernel_is_launched_and_checked(extension, device, dtype):
+    unchecked = {k for k in compiled_kernels(extension) if k.format == dtype or k.is_finalizer}
     # The FP8 kernels are covered below, and the group kernels in test_groups.py.
-    unchecked = {name for name in unchecked if "quantise" not in name and "group" not in name}
-    unchecked.add("finalize")
+    unchecked = {kernel for kernel in unchecked if not (kernel.quantises or kernel.is_group)}
 
     def call_of(shape, fusion, change=lambda call: call):
-        return change(make_call(fusion, shape, FORMATS[kernel_format], device))
+        return change(make_call(fusion, shape, dtype, device))
 
     for fusion, (batch, length, width), *change in candidates(extension):
         trial = call_of((batch, length, width), fusion, *change)
@@ -81,20 +88,20 @@ def test_every_compiled_kernel_is_launched_and_checked(extension, device, kernel
     assert not unchecked, "no call reaches these kernels"
 
 
-@pytest.mark.parametrize("kernel_format", FORMATS)
-def test_every_fp8_kernel_is_launched_and_checked(extension, device, kernel_format):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_fp8_kernel_is_launched_and_checked(extension, device, dtype):
     launched = set()
     for fusion, family in itertools.product(("rms", "add_rms"), ROW_FAMILIES):
         case = Case(fusion, family, device)
         case.plan(extension)
-        launched.update(fp8.check(case.call(FORMATS[kernel_format])).forward)
+        launched.update(fp8.check(case.call(dtype)).forward)
     plan_for(extension)
     for width in WIDTHS:  # Some of these are held in registers.
-        call = make_call("rms", (1, 3, width), FORMATS[kernel_format], device)
+        call = make_call("rms", (1, 3, width), dtype, device)
         launched.update(fp8.check(call).forward)
-    names = [name for name in extension.kernel_names() if "quantise" in name]
-    rare = {"row_forward<mixed,add,quantise,unaligned,streaming>"}
-    assert launched == rare | {name for name in names if f"<{kernel_format}" in name}
+    quantising = {kernel for kernel in compiled_kernels(extension) if kernel.quantises}
+    # The one that streams exists only in the mixed format.
+    assert launched == {k for k in quantising if k.format == dtype or k.is_streaming}
 
 
 @in_every_family("layer", "add_ada", "gate_first", "rope", "channel_layer", combined=True)
@@ -103,11 +110,11 @@ def test_each_familys_problem_reaches_that_family(case, extension):
         pytest.skip("this GPU or build has no thread-block clusters")
     call = case.call(BF16)
     outcome = run(call, random_upstream(call))
-    for name in (outcome.forward[0], outcome.backward[0]):
-        assert ("column" in name) == ("column" in case.family and "tall" not in case.family)
-        assert ("streaming" in name) == ("streaming" in case.family)
-        assert ("small" in name) == (case.family == "small" and case.fusion == "layer")
-        assert "streaming" in name or ("unaligned" in name) == ("unaligned" in case.family)
+    for kernel in (outcome.forward[0], outcome.backward[0]):
+        assert kernel.is_column == ("column" in case.family and "tall" not in case.family)
+        assert kernel.is_streaming == ("streaming" in case.family)
+        assert kernel.is_small == (case.family == "small" and case.fusion == "layer")
+        assert kernel.is_streaming or kernel.is_unaligned == ("unaligned" in case.family)
     dim = call.options.get("dim", -1)
     plan = fusednorm.explain(call.x, call.x.shape[dim], dim=dim)
     assert ("cluster" in plan) == ("cluster" in case.family)

@@ -96,7 +96,7 @@ def test_no_mask_or_scaled_branch_is_stored(device, fusion):
     assert activity.allocated < 2.05 * call.x.nbytes
     assert bytes_beyond(saved, [*call.tensors.values(), *outputs.values()]) < call.x.numel() / 16
     outcome = run(call, random_upstream(call), ["x", "residual", "weight"])
-    assert "unaligned" not in outcome.forward[0] + outcome.backward[0]
+    assert not any(kernel.is_unaligned for kernel in outcome.forward + outcome.backward)
 
 
 def test_a_second_derivative_has_forwards_mask(device):

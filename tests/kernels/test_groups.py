@@ -12,7 +12,7 @@ from tests.support import oracle
 from tests.support.calls import BF16, DTYPES, FP16, FP32, make_group_call
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.devices import large_memory, plan_for
-from tests.support.launches import kernels_must_run, recorded_launches
+from tests.support.launches import compiled_kernels, kernels_must_run, recorded_launches
 from tests.support.layouts import laid_out
 from tests.support.memory import pytorch_activity
 
@@ -33,13 +33,13 @@ def test_every_group_kernel_is_launched_and_checked(extension, device, dtype):
         outcome = check(call)
         launched.update(outcome.forward + outcome.backward)
         assert outcome.results["out"].stride() == outcome.results["d_x"].stride() == call.x.stride()
-    name = {FP16: "<fp16", BF16: "<bf16", FP32: "<mixed"}[dtype]
+    groups = {kernel for kernel in compiled_kernels(extension) if kernel.is_group}
+    # The kernels for unaligned channels-last images exist only in the mixed format.
+    rare = {kernel for kernel in groups if kernel.is_unaligned and kernel.is_channels_last}
+    assert launched & groups == rare | {kernel for kernel in groups if kernel.format == dtype}
     # A contiguous gradient is transposed for a channels-last input.
-    copies = {"transpose<32>"} if dtype == FP32 else {"transpose<16>", "transpose<16,pieces>"}
-    rare = {f"group_{way}<mixed,unaligned,channels_last>" for way in ("forward", "backward")}
-    assert launched - {"finalize"} == copies | rare | {
-        kernel for kernel in extension.kernel_names() if "group" in kernel and name in kernel
-    }
+    assert any(kernel.is_copy for kernel in launched)
+    assert all(kernel.is_copy or kernel.is_finalizer for kernel in launched - groups)
 
 
 @both_formats

@@ -32,8 +32,8 @@ def test_packed_heads_are_read_in_place(device, width, table_dtype, heads_first,
     call = packed_heads(device, width, heads_first, table_dtype)
     call = call.with_options(interleaved=interleaved)
     outcome = check(call)
-    for name in (*outcome.forward, outcome.backward[0]):
-        assert "<bf16,rotate" in name
+    for kernel in (*outcome.forward, outcome.backward[0]):
+        assert kernel.rotates and kernel.format == BF16
     assert_read_in_place(call, random_upstream(call))
 
 
@@ -180,7 +180,7 @@ def test_heads_share_statistics_or_have_their_own_parameters(
 ):
     call = make_call(fusion, (2, 2, heads * size), dtype, device, rotary_width=rotary_width)
     outcome = check(with_heads(call, heads, across))
-    assert ("unaligned" in outcome.forward[0]) == (size == 9)
+    assert outcome.forward[0].is_unaligned == (size == 9)
 
 
 @pytest.mark.parametrize("rounding", ["once", "stepwise"])

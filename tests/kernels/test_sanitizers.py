@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernels import sanitize
+from tests.support.launches import kernels
 
 ROOT = Path(__file__).parents[2]
 UNDER_SANITIZERS = ("test_property.py", "test_coverage.py")
@@ -34,7 +35,6 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
 
 def test_the_compute_sanitizer_driver_reaches_every_family(extension):
     def families(names):
-        ways = ("unaligned", "streaming", "segmented")
-        return {(name.split("<")[0], *(way in name for way in ways)) for name in names}
+        return {(k.family, k.is_unaligned, k.is_streaming, k.is_segmented) for k in kernels(names)}
 
     assert families(sanitize.exercise(extension)) == families(extension.kernel_names())

@@ -18,7 +18,7 @@ def _without_clusters(extension):
 
 
 def passes(outcome):
-    return sum("segmented" in name for name in outcome.backward)
+    return sum(kernel.is_segmented for kernel in outcome.backward)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

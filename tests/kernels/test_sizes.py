@@ -14,7 +14,7 @@ from tests.support.compare import (
 )
 from tests.support.devices import large_memory, reserve
 from tests.support.families import in_every_family
-from tests.support.launches import kernels_must_run, recorded_launches
+from tests.support.launches import Kernel, kernels_must_run, recorded_launches
 from tests.support.memory import pytorch_activity
 
 
@@ -162,4 +162,4 @@ def test_sizes_past_the_limits_are_refused_before_allocating(device, function, s
 def test_the_most_channels_have_a_plan(device, channels):
     with large_memory(34):
         x = reserve(4 * channels, torch.float32, device).view(1, channels, 4)
-        assert "streaming" in fusednorm.explain(x, channels, dim=1)
+        assert Kernel.parse(fusednorm.explain(x, channels, dim=1)).is_streaming

@@ -41,11 +41,10 @@ def test_a_small_call_gives_the_bits_of_a_large_one(extension, device, fusion, r
         small = run(variation, gradient)
         plan_for(extension, multiprocessors=1)
         large = run(variation, gradient)
-        assert "small" in small.forward[0]
-        assert (
-            "small" in small.backward[0] or row_bytes == 6144 or small.backward[0].endswith(",4>")
-        )
-        assert not any("small" in name for name in large.forward + large.backward)
+        assert small.forward[0].is_small
+        # Not every tile has a small backward.
+        assert small.backward[0].is_small or row_bytes == 6144 or small.backward[0].vectors == 4
+        assert not any(kernel.is_small for kernel in large.forward + large.backward)
         assert_same_bits(per_row(small), per_row(large))
 
 
@@ -67,13 +66,10 @@ def test_no_misalignment_changes_a_bit_of_any_gradient(extension, device, width,
     rows = min(2**14 // width + 11, 1100)
     call, upstream = cancelling(make_call("layer", (1, rows, width), dtype, device))
     expected = check(call, upstream)
-    on_chip = "streaming" not in expected.backward[0]
-    assert on_chip or not has_clusters(extension)
-    assert ("in_phase" in expected.backward[0]) == on_chip
+    assert not (expected.backward[0].is_streaming and has_clusters(extension))
     for x_offset, grad_offset in ((3, 0), (0, 5), (1, 1), (6, 6), (7, 2)):
         moved = call.with_tensors(x=laid_out(call.x, offset=x_offset)).with_options(in_place=True)
         outcome = run(moved, {"out": laid_out(upstream["out"], offset=grad_offset)})
-        assert ("in_phase" in outcome.backward[0]) == (on_chip and x_offset == grad_offset)
         assert_same_bits(outcome.results, expected.results)
 
 

@@ -6,8 +6,15 @@ import torch
 from tests.support.calls import BF16, DTYPES, FP32, make_call, make_group_call
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.devices import OTHER_GPUS, plan_for
-from tests.support.launches import copies
+from tests.support.launches import Kernel, copies
 from tests.support.layouts import transposed
+
+
+def copied_in_pieces(call, upstream):
+    """For each copy, whether it moves several elements at a time. All must be our own."""
+    made = copies(call, upstream)
+    assert all(isinstance(copy, Kernel) for copy in made), made
+    return [kernel.copies_in_pieces for kernel in made]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -41,7 +48,7 @@ def test_one_row_of_a_block_may_need_another_pass(device):
     call = make_call("layer", (1, 24, 768), FP32, device)
     call.x[0, 5] += 1e4
     call.x[0, 18] *= 1e30
-    assert "transposed" in check(call.mapped(transposed, ["x"])).forward[0]
+    assert check(call.mapped(transposed, ["x"])).forward[0].reads_transposed
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
@@ -56,8 +63,7 @@ def test_our_own_kernel_copies_them_for_a_fusion(device, shape, offset, padding,
     upstream = {"out": transposed(upstream["out"], **layout)}
     assert_same_bits(check(call, upstream).results, expected)
     in_pieces = offset % 4 == padding % 4 == shape[1] % 4 == shape[2] % 4 == 0
-    kernel = "32" if dtype == FP32 else "16,pieces" if in_pieces else "16"
-    assert copies(call, upstream) == [f"transpose<{kernel}>"] * 3
+    assert copied_in_pieces(call, upstream) == [in_pieces and dtype != FP32] * 3
 
 
 @pytest.mark.parametrize(("length", "offset"), [(49, 0), (50, 0), (48, 2)])
@@ -65,7 +71,7 @@ def test_a_plain_norm_copies_what_has_no_aligned_pieces(device, length, offset):
     call = make_call("layer", (2, length, 64), BF16, device)
     call = call.mapped(lambda x: transposed(x, offset=offset), ["x"])
     check(call)
-    assert copies(call, random_upstream(call)) == ["transpose<16>"] * 2
+    assert copied_in_pieces(call, random_upstream(call)) == [False] * 2
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -74,4 +80,4 @@ def test_our_own_kernel_copies_an_images_gradient_to_its_format(device, last):
     other = torch.contiguous_format if last else torch.channels_last
     upstream = {"out": random_upstream(call)["out"].contiguous(memory_format=other)}
     check(call, upstream)
-    assert copies(call, upstream) == ["transpose<16,pieces>"]
+    assert copied_in_pieces(call, upstream) == [True]

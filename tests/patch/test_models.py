@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusednorm
-from tests.support.launches import recorded_launches
+from tests.support.launches import kernels, recorded_launches
 
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 
@@ -83,8 +83,8 @@ def test_a_patched_model_is_as_near_to_fp32_as_the_unpatched_one(device, model_t
     assert len(report.patched) == MODELS[model_type][1] and not report.skipped, report
     with recorded_launches() as launches:
         patched = step(model, inputs, autocast)
-    assert sum("forward" in name for name in launches) == len(report.patched)
-    assert sum("backward" in name for name in launches) == len(report.patched)
+    assert sum(kernel.is_forward for kernel in kernels(launches)) == len(report.patched)
+    assert sum(kernel.is_backward for kernel in kernels(launches)) == len(report.patched)
 
     for ours, theirs, wanted in zip(patched, unpatched, exact, strict=True):
         assert ours.dtype == theirs.dtype

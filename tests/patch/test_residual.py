@@ -10,7 +10,7 @@ from tests.patch.checks import assert_runs_original, patched_and_original
 from tests.support.calls import BF16, DTYPES, FP32
 from tests.support.compare import assert_same_bits
 from tests.support.families import in_every_family
-from tests.support.launches import kernels_must_run
+from tests.support.launches import kernels, kernels_must_run
 
 
 class Serving(nn.Module):
@@ -70,7 +70,7 @@ def test_the_add_is_fused_with_the_originals_bits(device, kind, dtype):
     x, residual, *grads = torch.randn(4, 3, 40, 64, device=device, dtype=dtype)
     with kernels_must_run() as names:
         ours = results(patched, x, residual, grads)
-    assert "add" in names[0]
+    assert kernels(names)[0].adds
     theirs = results(original, x, residual, grads)
     for got, expected in zip(ours[0], theirs[0], strict=True):
         torch.testing.assert_close(
@@ -146,4 +146,4 @@ def test_the_gradient_of_the_returned_sum_has_the_path_through_the_norm(device, 
     patched, original = patched_and_original(kind(), device)
     with kernels_must_run() as names:
         torch.testing.assert_close(gradients(patched), gradients(original))
-    assert ["add" in name for name in names if "forward" in name] == [True]
+    assert [kernel.adds for kernel in kernels(names) if kernel.is_forward] == [True]

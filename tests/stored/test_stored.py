@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import fusednorm
 from tests.stored import write
-from tests.support.launches import kernels_must_run, recorded_launches
+from tests.support.launches import kernels, kernels_must_run, recorded_launches
 
 every_format = pytest.mark.parametrize(
     "folder", sorted(Path(__file__).parent.glob("format*")), ids=lambda folder: folder.name
@@ -66,7 +66,7 @@ def test_a_pickled_fused_model_is_fused(device):
     model(x)
     with kernels_must_run() as names:
         model(x)
-    assert ["add" in name for name in names] == [True, True]
+    assert [kernel.adds for kernel in kernels(names)] == [True, True]
 
 
 @reads_archives

@@ -6,13 +6,13 @@ import dataclasses
 import torch
 
 from tests.support import oracle, tolerance
-from tests.support.launches import recorded_launches
+from tests.support.launches import kernels, recorded_launches
 
 
 @dataclasses.dataclass
 class Outcome:
     results: dict  # "out", "summed", and "d_<operand>" for each gradient
-    forward: list  # the names of the kernels launched
+    forward: list  # a Kernel for each launch
     backward: list
 
 
@@ -58,7 +58,7 @@ def _run_once(call, upstream, wanted):
         # A loss on the sum alone involves no norm.
         if gradients and "out" in upstream:
             assert backward, f"backward fell back to PyTorch in {call}"
-    return Outcome(oracle.detached(outputs) | gradients, forward, backward)
+    return Outcome(oracle.detached(outputs) | gradients, kernels(forward), kernels(backward))
 
 
 def random_upstream(call):

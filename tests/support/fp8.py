@@ -4,7 +4,7 @@ import torch
 
 import fusednorm
 from tests.support import compare, oracle, tolerance
-from tests.support.launches import kernels_must_run
+from tests.support.launches import kernels, kernels_must_run
 from tests.support.layouts import LAYOUTS
 
 E4M3, E5M2 = DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -40,7 +40,8 @@ def apply(call, **options):
 
 def run(call, **options):
     with compare.poisoned_allocations(), kernels_must_run() as launches:
-        return compare.Outcome(apply(call, **options), launches, [])
+        results = apply(call, **options)
+    return compare.Outcome(results, kernels(launches), [])
 
 
 def check(call, **options):

@@ -16,7 +16,7 @@ from benchmarks.models.built import Size
 from benchmarks.models.zoo import MODELS
 from benchmarks.worker import Failure, Worker
 from tests.support.devices import large_memory
-from tests.support.launches import kernels_must_run
+from tests.support.launches import kernels, kernels_must_run
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -45,7 +45,7 @@ def test_a_models_calls_are_recorded_once_each_and_replayed_as_they_were(device)
     assert "grad_out float32[3, 5, 16] strides (0, 0, 0)" in str(last)
     with kernels_must_run() as names:
         assert first.traffic(device) == (3 * 5 * 16 * 4 + 128, 3 * 5 * 18 * 4)
-    assert "unaligned" in names[0]
+    assert kernels(names)[0].is_unaligned
 
 
 @pytest.mark.parametrize("name", libraries.OTHERS)
