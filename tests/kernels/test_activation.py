@@ -10,14 +10,11 @@ from tests.support.compare import assert_same_bits, check
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
 
-every_activation = pytest.mark.parametrize(
-    "activation", ["silu", "relu", "leaky_relu", "gelu", "gelu_tanh"]
-)
+ACTIVATIONS = ("silu", "relu", "leaky_relu", "gelu", "gelu_tanh")
+every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
 
 
-@every_activation
-@pytest.mark.parametrize("dtype", DTYPES)
-@in_every_family("layer", "channel_rms")
+@in_every_family("layer", "channel_rms", dtype=DTYPES, activation=ACTIVATIONS)
 def test_each_activation_matches_the_formula(case, dtype, activation):
     check(case.call(dtype, activation=activation, negative_slope=0.2))
 

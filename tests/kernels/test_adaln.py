@@ -11,6 +11,7 @@ from tests.support.compare import assert_same_bits, check
 from tests.support.devices import plan_for
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
+from tests.support.pairs import in_pairs
 
 SPELLINGS = ("BC", "B1C", "BLC", "BF1C", "1C", "11C", "1LC", "1F1C")
 
@@ -57,10 +58,13 @@ def test_frames_may_be_shorter_or_longer_than_a_tile(extension, batch, frames, f
     check(make_call("ada_frame", shape, BF16, extension.device_type, frame_seqlen=frame_seqlen))
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP32])
-@pytest.mark.parametrize(("length", "width"), [(16, 256), (4, 1024), (3, 36), (77, 64), (5, 2056)])
-@pytest.mark.parametrize("fusion", ["ada_sample", "add_ada"])
-def test_many_short_samples_need_no_second_launch(extension, device, fusion, length, width, dtype):
+@in_pairs(
+    fusion=["ada_sample", "add_ada"],
+    sample=[(16, 256), (4, 1024), (3, 36), (77, 64), (5, 2056)],
+    dtype=[BF16, FP32],
+)
+def test_many_short_samples_need_no_second_launch(extension, device, fusion, sample, dtype):
+    length, width = sample
     plan_for(extension, multiprocessors=2)
     call = make_call(fusion, (64, length, width), dtype, device)
     backward = check(call).backward

@@ -11,6 +11,7 @@ from tests.support.devices import plan_for
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
 from tests.support.memory import pytorch_activity
+from tests.support.pairs import in_pairs
 
 ADDS = ("add_layer", "add_rms", "layer_scale", "drop_path", "add_ada")
 
@@ -37,8 +38,7 @@ def test_stepwise_rounds_the_scaled_branch_before_adding_it(case, dtype, stream)
     assert torch.equal(outputs["summed"], residual + call.x * call.tensors["branch_scale"])
 
 
-@pytest.mark.parametrize("losses", [("out",), ("summed",)], ids="+".join)
-@in_every_family(*ADDS)
+@in_every_family(*ADDS, losses=[("out",), ("summed",)])
 def test_a_loss_may_use_only_one_of_the_outputs(case, losses):
     call = case.call(FP32)
     check(call, {name: grad for name, grad in random_upstream(call).items() if name in losses})
@@ -50,9 +50,7 @@ def test_bf16_activations_on_an_fp32_stream(case):
     assert (results["out"].dtype, results["summed"].dtype) == (BF16, FP32)
 
 
-@pytest.mark.parametrize("residual_dtype", DTYPES)
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("fusion", ADDS)
+@in_pairs(fusion=ADDS, dtype=DTYPES, residual_dtype=DTYPES)
 def test_the_sum_is_rounded_to_residual_dtype_and_then_normalised(
     device, fusion, dtype, residual_dtype
 ):

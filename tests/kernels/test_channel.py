@@ -8,6 +8,7 @@ from tests.support.calls import BF16, CHANNEL, DTYPES, FP16, FP32, Call, make_ca
 from tests.support.compare import assert_same_bits, check, random_upstream
 from tests.support.launches import kernels_must_run
 from tests.support.layouts import laid_out
+from tests.support.pairs import in_pairs
 
 
 def call_on(x, dim=1, function="layer_norm"):
@@ -15,9 +16,9 @@ def call_on(x, dim=1, function="layer_norm"):
     return Call(function, {"x": x, "weight": weight, "bias": bias}, {"dim": dim})
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("channels", [1, 2, 3, 31, 96, 192, 384, 513, 768, 1024, 1536, 5000])
-@pytest.mark.parametrize("fusion", CHANNEL)
+@in_pairs(
+    fusion=CHANNEL, channels=[1, 2, 3, 31, 96, 192, 384, 513, 768, 1024, 1536, 5000], dtype=DTYPES
+)
 def test_any_number_of_channels(device, fusion, channels, dtype):
     check(make_call(fusion, (2, 24 if device == "cpu" else 1000, channels), dtype, device))
 

@@ -20,9 +20,7 @@ def mask(device, share, shape=(512, 256)):
         return fusednorm.add_rms_norm(ones, None, shape[-1], dropout_p=share)[1] != 0
 
 
-@pytest.mark.parametrize("rounding", ["once", "stepwise"])
-@pytest.mark.parametrize("dtype", DTYPES)
-@in_every_family(*BRANCHES)
+@in_every_family(*BRANCHES, dtype=DTYPES, rounding=["once", "stepwise"])
 def test_both_directions_match_the_formula(case, dtype, rounding):
     check(case.call(dtype, rounding=rounding))
 

@@ -8,6 +8,7 @@ from tests.support.calls import BF16, DTYPES, FP16, FP32, FUSIONS, PLAIN, make_c
 from tests.support.compare import assert_matches_formula, check, random_upstream
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
+from tests.support.pairs import in_pairs
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -29,18 +30,15 @@ def test_fp32_operands_beside_a_16_bit_input(case):
     check(case.call(FP32).mapped(lambda x: x.to(BF16), ["x"]))
 
 
-@pytest.mark.parametrize(("dtype", "other"), [(BF16, FP32), (FP16, BF16), (FP32, FP16)])
-@pytest.mark.parametrize("width", [136, 77])
-@pytest.mark.parametrize("fusion", FUSIONS)
-def test_each_operand_may_differ_in_dtype_from_the_rest(device, fusion, width, dtype, other):
+@in_pairs(fusion=FUSIONS, width=[136, 77], dtypes=[(BF16, FP32), (FP16, BF16), (FP32, FP16)])
+def test_each_operand_may_differ_in_dtype_from_the_rest(device, fusion, width, dtypes):
+    dtype, other = dtypes
     call = make_call(fusion, (2, 6, width), dtype, device)
     for name, tensor in call.tensors.items():
         check(call.with_tensors(**{name: torch.randn_like(tensor, dtype=other)}))
 
 
-@pytest.mark.parametrize("rounding", ["once", "stepwise"])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("fusion", FUSIONS)
+@in_pairs(fusion=FUSIONS, dtype=DTYPES, rounding=["once", "stepwise"])
 def test_out_dtype_may_be_any_dtype(device, fusion, dtype, rounding):
     for out_dtype in DTYPES:
         check(make_call(fusion, (2, 6, 136), dtype, device, out_dtype=out_dtype, rounding=rounding))

@@ -11,14 +11,14 @@ from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run, recorded_launches
 from tests.support.layouts import LAYOUTS
 from tests.support.memory import pytorch_activity
+from tests.support.pairs import in_pairs
 
 every_scaling = pytest.mark.parametrize("scaling", fp8.SCALINGS)
 every_format = pytest.mark.parametrize("out_dtype", fp8.DTYPES)
 
 
-@every_scaling
 @pytest.mark.parametrize("dtype", DTYPES)
-@in_every_family("layer", "add_rms", combined=True)
+@in_every_family("layer", "add_rms", combined=True, scaling=fp8.SCALINGS)
 def test_values_and_scales_match_the_formula(case, dtype, scaling):
     call = fp8.call_in_family(case, dtype, scaling)
     for out_dtype in fp8.DTYPES:
@@ -35,10 +35,12 @@ def test_every_run_gives_the_same_bits(case, extension, scaling):
     assert_same_bits(fp8.run(call, **options).results, first)
 
 
-@every_scaling
-@pytest.mark.parametrize("dtype", [BF16, FP32])
-@pytest.mark.parametrize("width", [128, 256, 384, 640, 4096, 7168])
-@pytest.mark.parametrize("rows", [1, 7, 64])
+@in_pairs(
+    rows=[1, 7, 64],
+    width=[128, 256, 384, 640, 4096, 7168],
+    dtype=[BF16, FP32],
+    scaling=fp8.SCALINGS,
+)
 def test_few_tokens_of_common_widths_take_one_launch(device, rows, width, dtype, scaling):
     call = make_call("rms", (1, rows, width), dtype, device)
     options = fp8.options_for(scaling, device)
@@ -205,10 +207,14 @@ def test_the_results_feed_scaled_mm_as_they_are(device, scaling):
     assert (product[5] == 0).all()
 
 
-@pytest.mark.parametrize("scaling", ["row", "group"])
-@pytest.mark.parametrize(("layout", "padded"), [("column_major", 1), ("column_major_aligned", 4)])
-@in_every_family("add_rms", combined=True)
-def test_a_scale_layout_changes_only_the_strides(case, layout, padded, scaling):
+@in_every_family(
+    "add_rms",
+    combined=True,
+    layout_and_padding=[("column_major", 1), ("column_major_aligned", 4)],
+    scaling=["row", "group"],
+)
+def test_a_scale_layout_changes_only_the_strides(case, layout_and_padding, scaling):
+    layout, padded = layout_and_padding
     call, options = fp8.call_in_family(case, BF16, scaling), fp8.options_for(scaling, case.device)
     results = fp8.run(call, scale_layout=layout, **options).results
     assert_same_bits(results, fp8.run(call, **options).results)

@@ -8,18 +8,17 @@ from tests.support.calls import BF16, DTYPES, FP32, make_call
 from tests.support.compare import assert_same_bits, check
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
+from tests.support.pairs import in_pairs
 
 GATES = ("gate_after", "gate_first")
 
 
-@pytest.mark.parametrize("weight", ["C", None])
-@in_every_family(*GATES)
+@in_every_family(*GATES, weight=["C", None])
 def test_sigmoid_gates(case, weight):
     check(case.call(FP32, activation="sigmoid", operands={"weight": weight}))
 
 
-@pytest.mark.parametrize("rounding", ["once", "stepwise"])
-@in_every_family(*GATES)
+@in_every_family(*GATES, rounding=["once", "stepwise"])
 def test_a_gated_norm_may_have_a_bias(case, rounding):
     check(case.call(BF16, operands={"bias": "C"}, rounding=rounding))
 
@@ -30,19 +29,19 @@ def test_groups_have_their_own_statistics_and_weights(case):
     check(case.call(BF16, (1, length, 3 * width), group_size=width))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("width", "group_size"), [(8192, 1024), (512, 128), (128, 128), (35, 7), (96, 1), (2048, 8)]
+@in_pairs(
+    fusion=GATES,
+    sizes=[(8192, 1024), (512, 128), (128, 128), (35, 7), (96, 1), (2048, 8)],
+    dtype=DTYPES,
 )
-@pytest.mark.parametrize("fusion", GATES)
-def test_any_group_size_that_divides_the_width(device, fusion, width, group_size, dtype):
+def test_any_group_size_that_divides_the_width(device, fusion, sizes, dtype):
+    width, group_size = sizes
     call = make_call(fusion, (2, 5, width), dtype, device, group_size=group_size)
     check(call)
     check(call.with_tensors(weight=None))
 
 
-@pytest.mark.parametrize("activation", ["silu", "sigmoid"])
-@in_every_family(*GATES)
+@in_every_family(*GATES, activation=["silu", "sigmoid"])
 def test_saturated_gates_stay_finite(case, activation):
     call = case.call(FP32, activation=activation)
     extremes = torch.tensor([-1e4, -200.0, 0.0, 30.0, 200.0, 1e4], device=case.device)

@@ -11,6 +11,7 @@ from tests.support.compare import assert_matches_formula, check, random_upstream
 from tests.support.families import in_every_family
 from tests.support.launches import copies, kernels_must_run
 from tests.support.layouts import LAYOUTS, laid_out
+from tests.support.pairs import in_pairs
 
 # Between them, every operand and every stage.
 EVERY_OPERAND = (
@@ -28,8 +29,7 @@ def assert_read_in_place(call, upstream):
     assert copies(call, upstream) == [], call
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@in_every_family(*EVERY_OPERAND)
+@in_every_family(*EVERY_OPERAND, layout=LAYOUTS)
 def test_all_operands_may_be_strided_at_once(case, layout):
     call = case.call(BF16).mapped(LAYOUTS[layout])
     upstream = {name: LAYOUTS[layout](grad) for name, grad in random_upstream(call).items()}
@@ -38,9 +38,7 @@ def test_all_operands_may_be_strided_at_once(case, layout):
         assert_read_in_place(call, upstream)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", [FP16, FP32])
-@pytest.mark.parametrize("fusion", FUSIONS)
+@in_pairs(fusion=FUSIONS, dtype=[FP16, FP32], layout=LAYOUTS)
 def test_any_one_operand_may_be_strided(device, fusion, dtype, layout):
     call = make_call(fusion, (2, 8, 72), dtype, device)
     upstream = random_upstream(call)

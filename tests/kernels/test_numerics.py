@@ -115,8 +115,7 @@ def test_a_scale_of_zero_keeps_every_gradient(case):
     check(call)
 
 
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-@in_every_family(*ONE_OF_EACH)
+@in_every_family(*ONE_OF_EACH, poison=[torch.nan, torch.inf])
 def test_a_non_finite_element_shows_in_its_own_row_and_no_other(case, poison):
     call = case.call(BF16)
     upstream = random_upstream(call)

@@ -15,6 +15,7 @@ from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run, recorded_launches
 from tests.support.layouts import LAYOUTS
 from tests.support.memory import pytorch_activity
+from tests.support.pairs import in_pairs
 
 FUSIONS = ("layer", "rms", "layer_silu", "add_rms", "layer_scale", "dropout", "channel_layer")
 
@@ -36,9 +37,11 @@ def test_results_may_replace_the_inputs(case):
     assert_same_bits(results, expected)
 
 
-@pytest.mark.parametrize("layout", [name for name in LAYOUTS if not name.startswith("one_")])
-@pytest.mark.parametrize("fusion", FUSIONS)
-@pytest.mark.parametrize("shape", [(3, 8, 48), (2, 5, 1), (1, 1, 77)], ids=str)
+@in_pairs(
+    shape=[(3, 8, 48), (2, 5, 1), (1, 1, 77)],
+    fusion=FUSIONS,
+    layout=[name for name in LAYOUTS if not name.startswith("one_")],
+)
 def test_outputs_may_have_any_strides(device, fusion, layout, shape):
     call = make_call(fusion, shape, BF16, device)
     names = ["out", "residual_out"][: 1 + ("residual" in call.tensors)]

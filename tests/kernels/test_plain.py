@@ -77,9 +77,15 @@ def test_parameters_may_have_any_dtypes(device, fusion, rounding, dtype, weight_
     check(call.with_tensors(**{name: call.tensors[name].to(to) for name, to in dtypes.items()}))
 
 
-@pytest.mark.parametrize("weight_offset", [1.0, -0.3])
-@pytest.mark.parametrize("rounding", ["once", "stepwise"])
-@in_every_family("layer", "rms", "add_rms", "gate_after", "channel_rms")
+@in_every_family(
+    "layer",
+    "rms",
+    "add_rms",
+    "gate_after",
+    "channel_rms",
+    rounding=["once", "stepwise"],
+    weight_offset=[1.0, -0.3],
+)
 def test_weight_offset_is_added_to_the_weight(case, rounding, weight_offset):
     check(case.call(BF16, weight_offset=weight_offset, rounding=rounding))
 

@@ -37,8 +37,7 @@ def test_one_launch_forward_and_at_most_two_backward(case):
     assert len(outcome.backward) <= 2
 
 
-@pytest.mark.parametrize("others", [BF16, FP32])
-@in_every_family()
+@in_every_family(others=[BF16, FP32])
 def test_pytorch_neither_copies_casts_nor_fills(case, others):
     call = case.call(others, out_dtype=others).mapped(lambda x: x.to(BF16), ["x"])
     call = call.requiring_grad(_without_one_column_scale(call))
@@ -48,11 +47,10 @@ def test_pytorch_neither_copies_casts_nor_fills(case, others):
     assert activity.work == []
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode], ids=lambda m: m.__name__)
-@in_every_family()
+@in_every_family(mode=["no_grad", "inference_mode"])
 def test_inference_allocates_only_the_outputs(case, mode):
     call = case.call(BF16).requiring_grad()
-    with kernels_must_run(), mode(), pytorch_activity(case.device) as activity:
+    with kernels_must_run(), getattr(torch, mode)(), pytorch_activity(case.device) as activity:
         outputs = call()
     assert activity.allocated == len(outputs) * call.x.nbytes
 

@@ -12,6 +12,7 @@ from tests.support.calls import BF16, DTYPES, FP32, ROPES, Call, make_call, with
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.families import in_every_family
 from tests.support.launches import kernels_must_run
+from tests.support.pairs import in_pairs
 
 
 def packed_heads(device, width, heads_first, table_dtype=BF16, batch=2):
@@ -24,10 +25,12 @@ def packed_heads(device, width, heads_first, table_dtype=BF16, batch=2):
     return call.mapped(lambda t: t.transpose(1, 2), ["x", "cos", "sin"]) if heads_first else call
 
 
-@pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("heads_first", [False, True])
-@pytest.mark.parametrize("table_dtype", [BF16, FP32])
-@pytest.mark.parametrize("width", [64, 128, 256])
+@in_pairs(
+    width=[64, 128, 256],
+    table_dtype=[BF16, FP32],
+    heads_first=[False, True],
+    interleaved=[False, True],
+)
 def test_packed_heads_are_read_in_place(device, width, table_dtype, heads_first, interleaved):
     call = packed_heads(device, width, heads_first, table_dtype)
     call = call.with_options(interleaved=interleaved)
@@ -58,13 +61,23 @@ def test_tables_may_broadcast_in_more_patterns_than_the_kernels_address(device):
     check(Call("rms_norm_rope", {"x": x, "cos": cos, "sin": sin}, {}))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("width", "rotary_width"),
-    [(128, 64), (256, 64), (128, 16), (128, 8), (80, 20), (72, 72), (120, 120), (9, 2), (64, 0)],
+@in_pairs(
+    fusion=ROPES,
+    widths=[
+        (128, 64),
+        (256, 64),
+        (128, 16),
+        (128, 8),
+        (80, 20),
+        (72, 72),
+        (120, 120),
+        (9, 2),
+        (64, 0),
+    ],
+    dtype=DTYPES,
 )
-@pytest.mark.parametrize("fusion", ROPES)
-def test_any_even_rotary_width(device, fusion, width, rotary_width, dtype):
+def test_any_even_rotary_width(device, fusion, widths, dtype):
+    width, rotary_width = widths
     check(make_call(fusion, (3, 7, width), dtype, device, rotary_width=rotary_width))
 
 
@@ -97,8 +110,7 @@ def test_narrow_tables_are_never_guessed_at(device, rotary_dim, message):
         call()
 
 
-@pytest.mark.parametrize("rounding", ["once", "stepwise"])
-@in_every_family(*ROPES)
+@in_every_family(*ROPES, rounding=["once", "stepwise"])
 def test_the_weight_may_be_offset_or_absent(case, rounding):
     check(case.call(BF16, weight_offset=1.0, rounding=rounding))
     check(case.call(BF16, operands={"weight": None}, rounding=rounding))
@@ -161,10 +173,9 @@ def test_tables_that_do_not_fit(device, shape):
 
 
 @pytest.mark.parametrize("across", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("heads", "size", "rotary_width"),
-    [
+@in_pairs(
+    fusion=ROPES,
+    sizes=[
         (12, 128, 128),
         (5, 96, 96),
         (40, 80, 32),
@@ -173,18 +184,16 @@ def test_tables_that_do_not_fit(device, shape):
         (1, 64, 64),
         (150, 128, 128),
     ],
+    dtype=DTYPES,
 )
-@pytest.mark.parametrize("fusion", ROPES)
-def test_heads_share_statistics_or_have_their_own_parameters(
-    device, fusion, heads, size, rotary_width, dtype, across
-):
+def test_heads_share_statistics_or_have_their_own_parameters(device, fusion, sizes, dtype, across):
+    heads, size, rotary_width = sizes
     call = make_call(fusion, (2, 2, heads * size), dtype, device, rotary_width=rotary_width)
     outcome = check(with_heads(call, heads, across))
     assert outcome.forward[0].is_unaligned == (size == 9)
 
 
-@pytest.mark.parametrize("rounding", ["once", "stepwise"])
-@in_every_family(*ROPES, combined=True)
+@in_every_family(*ROPES, combined=True, rounding=["once", "stepwise"])
 def test_heads_in_every_family(case, rounding):
     batch, length, width = case.shape
     call = case.call(BF16, (batch, length, width + -width % 5), rounding=rounding)

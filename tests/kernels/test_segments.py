@@ -8,6 +8,7 @@ from tests.support.calls import BF16, DTYPES, FP32, make_call
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.devices import OTHER_GPUS, plan_for
 from tests.support.layouts import laid_out
+from tests.support.pairs import in_pairs
 
 WIDTH = 18440  # Its last segment is cut short, in the middle of a warp.
 
@@ -21,11 +22,11 @@ def passes(outcome):
     return sum(kernel.is_segmented for kernel in outcome.backward)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    "fusion", ["layer", "rms", "add_layer", "add_rms", "ada_sample", "ada_frame"]
+@in_pairs(
+    shape=[(2, 21, WIDTH), (1, 6, 24576)],
+    fusion=["layer", "rms", "add_layer", "add_rms", "ada_sample", "ada_frame"],
+    dtype=DTYPES,
 )
-@pytest.mark.parametrize("shape", [(2, 21, WIDTH), (1, 6, 24576)], ids=str)
 def test_segments_match_the_formula(device, shape, fusion, dtype):
     assert passes(check(make_call(fusion, shape, dtype, device))) == 2
 

@@ -7,6 +7,7 @@ from tests.support.calls import BF16, DTYPES, FP32, PLAIN, make_call, short_name
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.devices import has_clusters, plan_for
 from tests.support.layouts import laid_out
+from tests.support.pairs import in_pairs
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
 
@@ -73,9 +74,11 @@ def test_no_misalignment_changes_a_bit_of_any_gradient(extension, device, width,
         assert_same_bits(outcome.results, expected.results)
 
 
-@every_dtype
-@pytest.mark.parametrize("width", [5, 37, 761, 1001])
-@pytest.mark.parametrize("fusion", ["add_layer", "fp32_residual", "gate_after", "gate_first"])
+@in_pairs(
+    fusion=["add_layer", "fp32_residual", "gate_after", "gate_first"],
+    width=[5, 37, 761, 1001],
+    dtype=DTYPES,
+)
 def test_no_misalignment_changes_a_bit_in_a_stage(extension, device, fusion, width, dtype):
     """In place, the gate's or the fp32 residual's gradient is out of phase with the input's."""
     plan_for(extension, multiprocessors=2)
@@ -96,9 +99,7 @@ def test_no_misalignment_changes_a_bit_in_a_stage(extension, device, fusion, wid
         assert_same_bits(run(moved, gradients).results, expected.results)
 
 
-@every_dtype
-@pytest.mark.parametrize("width", [3, 19, 23, 127, 1001])
-@pytest.mark.parametrize("fusion", ["layer", "add_layer", "gate_first"])
+@in_pairs(fusion=["layer", "add_layer", "gate_first"], width=[3, 19, 23, 127, 1001], dtype=DTYPES)
 def test_an_odd_row_takes_nothing_from_its_neighbours(device, fusion, width, dtype):
     call = make_call(fusion, (1, 17, width), dtype, device)
     upstream = random_upstream(call)

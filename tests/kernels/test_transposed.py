@@ -8,6 +8,7 @@ from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.devices import OTHER_GPUS, plan_for
 from tests.support.launches import Kernel, copies
 from tests.support.layouts import transposed
+from tests.support.pairs import in_pairs
 
 
 def copied_in_pieces(call, upstream):
@@ -17,10 +18,12 @@ def copied_in_pieces(call, upstream):
     return [kernel.copies_in_pieces for kernel in made]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("which", ["x", "gradient", "both"])
-@pytest.mark.parametrize("fusion", ["layer", "rms"])
-@pytest.mark.parametrize("shape", [(1, 20, 64), (3, 196, 96), (5, 12, 520), (2, 36, 768)], ids=str)
+@in_pairs(
+    shape=[(1, 20, 64), (3, 196, 96), (5, 12, 520), (2, 36, 768)],
+    fusion=["layer", "rms"],
+    which=["x", "gradient", "both"],
+    dtype=DTYPES,
+)
 def test_a_plain_norm_reads_them_in_place(extension, device, shape, fusion, which, dtype):
     plan_for(extension, multiprocessors=1)
     call = make_call(fusion, shape, dtype, device)
@@ -35,10 +38,13 @@ def test_a_plain_norm_reads_them_in_place(extension, device, shape, fusion, whic
     assert copies(call, upstream) == []
 
 
-@pytest.mark.parametrize("gpu", OTHER_GPUS)
-@pytest.mark.parametrize("width", [8, 16, 384, 1280, 4096])
-@pytest.mark.parametrize(("dtype", "out_dtype"), [(BF16, BF16), (FP32, BF16), (BF16, FP32)])
-def test_any_width_and_mix_of_dtypes(extension, device, gpu, width, dtype, out_dtype):
+@in_pairs(
+    dtypes=[(BF16, BF16), (FP32, BF16), (BF16, FP32)],
+    width=[8, 16, 384, 1280, 4096],
+    gpu=OTHER_GPUS,
+)
+def test_any_width_and_mix_of_dtypes(extension, device, gpu, width, dtypes):
+    dtype, out_dtype = dtypes
     plan_for(extension, multiprocessors=1, **OTHER_GPUS[gpu])
     call = make_call("layer", (3, 20, width), dtype, device, out_dtype=out_dtype)
     check(call.mapped(transposed, ["x"]), {"out": transposed(random_upstream(call)["out"])})

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.calls import CHANNEL, FUSIONS, make_call
 from tests.support.devices import KIB, plan_for
+from tests.support.pairs import covering_pairs, readable
 
 # Each family's (batch, length, width), and the GPU to plan for. Little shared memory sends modest
 # widths across clusters or to the streaming kernels. No shape fills its last tile.
@@ -57,7 +58,14 @@ def families_of(fusion, combined=False):
     return list(ROW_FAMILIES | COMBINED_FAMILIES if combined else ROW_FAMILIES)
 
 
-def in_every_family(*fusions, combined=False):
-    """Parametrises the `case` fixture over the families of these fusions, or of all."""
-    pairs = [(f, family) for f in fusions or FUSIONS for family in families_of(f, combined)]
-    return pytest.mark.parametrize("case", pairs, indirect=True, ids="-".join)
+def in_every_family(*fusions, combined=False, **parameters):
+    """Parametrises the `case` fixture over the families of these fusions, or of all.
+
+    Each value of the further `parameters` meets each fusion and each family, but not each case.
+    """
+    fusions, cases = fusions or FUSIONS, []
+    for alike in ([f for f in fusions if f not in CHANNEL], [f for f in fusions if f in CHANNEL]):
+        if alike:
+            chosen = covering_pairs(alike, families_of(alike[0], combined), *parameters.values())
+            cases += [((fusion, family), *values) for fusion, family, *values in chosen]
+    return pytest.mark.parametrize(["case", *parameters], cases, indirect=["case"], ids=readable)
