@@ -24,8 +24,7 @@ enum Access : unsigned {
   kOffset = 1 << 6,  // Backward: see access/offset.cuh. The rows must be one cohort.
 
   // The planner asks for these by name. Held and short kernels give the bits of the usual one, so
-  // it
-  // may choose them by the number of rows.
+  // it may choose them by the number of rows.
   kHeld = 1 << 7,          // Forward: x is the only full-size input, and waits in registers.
   kShort = 1 << 8,         // Every operand waits in registers. It is for calls of few rows.
   kChannelsLast = 1 << 9,  // Group kernels: a vector holds adjacent channels, not positions.

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fusednorm
 from tests.patch import norms
-from tests.support.launches import kernels_must_run, recorded_launches
+from tests.support.launches import kernels, kernels_must_run, recorded_launches
 
 WIDTH = 32
 
@@ -53,7 +53,7 @@ def stack(device, depth=3, **options):
 
 def count_fused(launches, stage="add"):
     """How many of the forward kernels have that stage."""
-    return sum("forward" in name and stage in name for name in launches)
+    return sum(kernel.is_forward and stage in kernel.words for kernel in kernels(launches))
 
 
 def adds(model, *inputs):

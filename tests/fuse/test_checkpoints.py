@@ -127,7 +127,7 @@ def test_both_passes_run_fused_with_the_stock_mask(device, reentrant, inside):
             out.square().sum().backward()
         if model is fused:
             for names in (forward, backward):
-                assert (count_fused(names), count_fused(names, "rot")) == (3, 3)
+                assert (count_fused(names), count_fused(names, "rotate")) == (3, 3)
         return out, leaf.grad, parameter_gradients(model)
 
     assert_same_story(fused, original, story)

@@ -270,7 +270,7 @@ def test_tables_in_double_precision_reach_the_kernel(device, dtype):
     assert_no_worse(fused, original, inputs)
     with kernels_must_run() as names:
         fused(*inputs)
-    assert count_fused(names, "rot") == len(names) == 1
+    assert count_fused(names, "rotate") == len(names) == 1
 
 
 def test_a_sum_of_constants_needs_no_gradient(device):

@@ -23,7 +23,8 @@ qwen3 = functools.partial(language, "qwen3")
 
 
 def stages(names):
-    return +Counter({stage: count_fused(names, stage) for stage in ("add", "rot", "mod", "act")})
+    stages = ("add", "rotate", "modulate", "activate")
+    return +Counter({stage: count_fused(names, stage) for stage in stages})
 
 
 def step(model, inputs, trains=True):
@@ -199,7 +200,7 @@ def test_checkpointing_keeps_its_saving_and_both_passes_run_fused(device, name, 
     unchecked = bytes_kept(*models.on_device(build, device))
     assert bytes_kept(fused, inputs) <= bytes_kept(stock, inputs) < unchecked / 2
     twice = Counter({stage: 2 * count for stage, count in bare_stages(build, device).items()})
-    assert_stays_fused(fused, stock, inputs, twice - Counter(mod=build is models.wan))
+    assert_stays_fused(fused, stock, inputs, twice - Counter(modulate=build is models.wan))
 
 
 def test_hidden_states_are_asked_for_between_the_passes(device):
@@ -292,7 +293,7 @@ def test_a_server_stops_capturing_and_goes_on_fusing(device, programs):
         if request == 100:
             programs.clear()
         ids = torch.randint(64, (choose.randint(1, 4), choose.randint(2, 40)), device=device)
-        assert step(model, {"input_ids": ids}, trains=False)[1] == {"add": 1, "rot": 2}
+        assert step(model, {"input_ids": ids}, trains=False)[1] == {"add": 1, "rotate": 2}
     assert not programs
 
 
@@ -305,7 +306,7 @@ def test_a_training_run_with_a_cache_and_changing_inputs(device):
         inputs, trains = {"input_ids": ids, "attention_mask": mask}, choose.random() < 0.7
         got, launched = step(fused.train(trains), inputs, trains)
         assert_agree(got, step(stock.train(trains), inputs, trains)[0])
-        assert launched == {"add": 2, "rot": 4}
+        assert launched == {"add": 2, "rotate": 4}
 
 
 def test_a_drop_path_rate_for_each_layer(device):
@@ -315,7 +316,7 @@ def test_a_drop_path_rate_for_each_layer(device):
         return model, {"x": torch.randn(4, 3, 32, 32)}
 
     fused, stock, inputs, _ = set_up_twice(build, torch.nn.Module.train, device, False)
-    assert_stays_fused(fused, stock, inputs, {"add": 10, "mod": 9})
+    assert_stays_fused(fused, stock, inputs, {"add": 10, "modulate": 9})
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -42,7 +42,7 @@ def candidates(extension):
             yield fusion, (1, 2, width - 1)
     plan_for(extension, **OTHER_GPUS["H200"])
     yield "rms", (1, 2, 1024)
-    # These have too many rows for the small kernels.
+    # These have too many rows for the short kernels.
     plan_for(extension, multiprocessors=1)
     for width, fusion in itertools.product(WIDTHS, PLAIN):
         yield fusion, (1, 2 + 2**15 // width, width)
@@ -113,7 +113,7 @@ def test_each_familys_problem_reaches_that_family(case, extension):
     for kernel in (outcome.forward[0], outcome.backward[0]):
         assert kernel.is_column == ("column" in case.family and "tall" not in case.family)
         assert kernel.is_streaming == ("streaming" in case.family)
-        assert kernel.is_small == (case.family == "small" and case.fusion == "layer")
+        assert kernel.is_short == (case.family == "short" and case.fusion == "layer")
         assert kernel.is_streaming or kernel.is_unaligned == ("unaligned" in case.family)
     dim = call.options.get("dim", -1)
     plan = fusednorm.explain(call.x, call.x.shape[dim], dim=dim)

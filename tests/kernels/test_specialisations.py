@@ -25,7 +25,7 @@ def per_row(outcome):
 @every_dtype
 @pytest.mark.parametrize("row_bytes", [64, 1536, 4096, 6144, 7168, 8192, 16384])
 @pytest.mark.parametrize("fusion", PLAIN)
-def test_a_small_call_gives_the_bits_of_a_large_one(extension, device, fusion, row_bytes, dtype):
+def test_a_short_call_gives_the_bits_of_a_large_one(extension, device, fusion, row_bytes, dtype):
     rows = 2**16 // row_bytes + 5
     call = make_call(fusion, (1, rows, row_bytes // dtype.itemsize), dtype, device)
     call.x[0, 1] += 100  # Needs a second pass for its variance.
@@ -39,14 +39,14 @@ def test_a_small_call_gives_the_bits_of_a_large_one(extension, device, fusion, r
         cancelling(call),
     ):
         plan_for(extension, multiprocessors=132)
-        small = run(variation, gradient)
+        short = run(variation, gradient)
         plan_for(extension, multiprocessors=1)
         large = run(variation, gradient)
-        assert small.forward[0].is_small
-        # Not every tile has a small backward.
-        assert small.backward[0].is_small or row_bytes == 6144 or small.backward[0].vectors == 4
-        assert not any(kernel.is_small for kernel in large.forward + large.backward)
-        assert_same_bits(per_row(small), per_row(large))
+        assert short.forward[0].is_short
+        # Not every tile has a short backward.
+        assert short.backward[0].is_short or row_bytes == 6144 or short.backward[0].vectors == 4
+        assert not any(kernel.is_short for kernel in large.forward + large.backward)
+        assert_same_bits(per_row(short), per_row(large))
 
 
 @pytest.mark.parametrize("width", [13679, 18440, 61448])

@@ -20,7 +20,7 @@ OTHER_GPUS = {
     "sm_120": {"shared_bytes": 99 * KIB, "clusters": True},
     "H200": {"bytes_per_cycle": 19},
 }
-# In bytes a cycle: so slow that a small backward is long enough for a second crew.
+# In bytes a cycle: so slow that a short backward is long enough for a second crew.
 SLOW_MEMORY = 0.125
 
 

@@ -63,7 +63,7 @@ class Kernel:
     is_unaligned = _has_word("unaligned")
     is_streaming = _has_word("streaming")
     is_segmented = _has_word("segmented")
-    is_small = _has_word("small")
+    is_short = _has_word("short")
     is_channels_last = _has_word("channels_last")
     reads_transposed = _has_word("transposed")
     copies_in_pieces = _has_word("pieces")

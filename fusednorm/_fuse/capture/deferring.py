@@ -109,7 +109,7 @@ class Deferrer:
         return tried >= _MOST_TRIES_AT_A_SITE and site not in tape.useful_sites
 
     def _should_start(self, site: Any, form: Form) -> bool:
-        """Whether a call that joins no bundle is to start one. Other sizes or dtypes get a new try."""
+        """Whether a call that joins no bundle starts one. Other sizes or dtypes get a new try."""
         tape = self._tape
         if tape.compiles or site in tape.useful_sites:
             return True

@@ -32,7 +32,7 @@ def flush(tape: Any, bundle: Bundle, demanded: int | None, exposes: bool) -> Non
     recipe, ambient = bundle.recipe, bundle.ambient
     lazies = [reference() for reference in bundle.lazies]
     held = tuple([lazy is not None for lazy in lazies])
-    # A compiled graph needs its saved tensors back with the same strides, which hooks need not keep.
+    # A compiled graph needs its saved tensors back with their strides, which hooks need not keep.
     has_users_hooks = ambient.settings.hooks and not bundle.journal
     compiles = tape.compiles and not (ambient.settings.dispatch_modes or has_users_hooks)
     # A norm that is written out has its eps among the numbers, so its plan holds only for those.

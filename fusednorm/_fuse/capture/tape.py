@@ -278,7 +278,7 @@ class Tape(OwnMode):
         self.leftovers = []
 
     def finish(self, passed: Any, block: torch.nn.Module) -> None:
-        """Its caller may now modify the block's state, and the arguments and results in `passed`."""
+        """Its caller may now modify the block's state, and the tensors in `passed`."""
         self.settle()
         if self.fragile:
             values = _leaves_of(passed, [])
@@ -325,8 +325,9 @@ _TENSORS = (Tensor, torch.nn.Parameter, Lazy)
 
 def _call_for_dynamo(func: Any, args: tuple, kwargs: dict) -> Any:
     """Some releases cannot trace into the methods of Tensor that are written in Python."""
-    if isinstance(func, FunctionType) and getattr(Tensor, func.__name__, None) is func:
-        return getattr(args[0], func.__name__)(*args[1:], **kwargs)
+    name = func.__name__ if isinstance(func, FunctionType) else ""
+    if getattr(Tensor, name, None) is func:
+        return getattr(args[0], name)(*args[1:], **kwargs)
     return func(*args, **kwargs)
 
 
