@@ -1,4 +1,10 @@
-"""One rule a fusion. Each guesses which of a region's leaves are which operands of a stage."""
+"""One rule for each stage of the kernels. A rule only guesses; growth.py checks each guess.
+
+A rule is given a site, a *region* of cheap nodes just before or after it, the region's last node
+`end`, and its `leaves`, which are the tensors that it reads from outside. It yields each way in
+which those leaves might be the operands of its stage. It judges by shapes alone, and never by how
+the region is spelt, which is why any spelling of a formula is found.
+"""
 
 import functools
 import itertools
@@ -27,7 +33,7 @@ def affine(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Gue
     if not _is_open(site) or site.has("bias") or not all(_is_vector(site, n, end) for n in leaves):
         return
     if site.has_rows and any(value(leaf).dim() > 1 for leaf in leaves):
-        return  # The modulation of a batch of one.
+        return  # These are the scale and the shift of a batch of one, which `modulation` takes.
     free = ["bias"] if site.has("weight") else ["weight", "bias"]
     for names in itertools.permutations(free, len(leaves)) if leaves else ():
         vectors = (Operand((leaf,), torch.flatten) for leaf in leaves)
@@ -36,7 +42,7 @@ def affine(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Gue
 
 def modulation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     """A gate first matches as a scale. If an activation made that, `peeled` makes it a gate."""
-    if not (_is_open(site) and (site.spec.groups or (site.has_rows and is_natural(end)))):
+    if not (site.takes("modulate") and _is_open(site) and (site.spec.groups or is_natural(end))):
         return
     operands: list[Any] = [_aligned(site, leaf, end) for leaf in leaves]
     if all(operands) and len({value(leaf).shape for leaf in leaves}) == 1:
@@ -45,7 +51,7 @@ def modulation(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
 
 
 def activation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
-    if leaves or site.spec.out_activation != "none" or not (_is_open(site) or site.spec.groups):
+    if leaves or not site.takes("activate"):
         return
     steps = [node for node in region if facts(node).kind is not Kind.COPY]
     names = [facts(node).name for node in steps]
@@ -61,7 +67,7 @@ def activation(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
 
 def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     *rows, head = value(end).shape
-    if not (leaves and _is_open(site) and site.has_rows):
+    if not (leaves and site.takes("rotate")):
         return
     tables = [value(leaf) for leaf in leaves]
     if not all(_is_table(table) and _broadcasts(table.shape[:-1], rows) for table in tables):
@@ -95,7 +101,7 @@ def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
 def rotation_by_matrices(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     """The leaves are the two columns of a 2 x 2 matrix for each pair, as in Flux's own code."""
     *rows, head = value(end).shape
-    if not (len(leaves) == 2 and _is_open(site) and site.has_rows and head == site.width):
+    if not (len(leaves) == 2 and site.takes("rotate") and head == site.width):
         return
     shape = value(leaves[0]).shape if is_served(leaves[0]) else ()
     is_alike = is_served(leaves[1]) and value(leaves[1]).shape == shape
@@ -132,7 +138,7 @@ def _unsigned(interleaved: bool, sin: Tensor) -> Tensor:
 
 
 def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
-    is_allowed = site.has_rows and not site.has("cos", "gate") and site.view is None
+    is_allowed = site.takes("add") and site.view is None
     if not (is_allowed and is_natural(end) and is_natural(site.end) and 2 <= len(leaves) <= 3):
         return
     numbers = [number for node in region for number in number_inputs(node)]
@@ -164,10 +170,10 @@ def pre_bias(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
     """A convolution's bias and a time embedding, which add up to one operand."""
     full = [leaf for leaf in leaves if _is_full(leaf, end)]
     terms: dict[Node, Any] = {n: _aligned(site, n, end) for n in leaves if n not in full}
-    if len(full) != 1 or not terms or not all(terms.values()):
+    if not site.takes("pre_bias") or len(full) != 1 or not terms or not all(terms.values()):
         return
     if not site.spec.groups:
-        if not (_is_open(site) and all(_is_vector(site, term, end) for term in terms)):
+        if not all(_is_vector(site, term, end) for term in terms):
             return
         terms = {term: Operand((term,), torch.flatten) for term in terms}
     steps = [term.prepare for term in terms.values()]
@@ -181,7 +187,7 @@ def pre_bias(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
 
 
 def gate_first(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
-    if site.has_rows and _is_open(site) and len(leaves) == 2 and is_natural(site.end):
+    if site.takes("gate") and len(leaves) == 2 and is_natural(site.end):
         for x, gate in itertools.permutations(leaves):
             if _is_full(x, end) and _is_full(gate, end) and is_gate(gate, region):
                 operands = {"x": Operand((x,)), "gate": Operand(tuple(tensor_inputs(gate)))}
@@ -189,7 +195,7 @@ def gate_first(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
 
 
 def peeled(site: Site) -> Site:
-    """With the `1 +` of a scale taken in, or the activation that makes it a gate."""
+    """Takes in the step that made the scale: a `1 +`, or an activation that makes it a gate."""
     if not site.has("scale") or site.spec.scale_offset:
         return site
     [scale], prepare = site.operands["scale"]

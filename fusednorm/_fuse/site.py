@@ -1,4 +1,8 @@
-"""One call of ours, and the nodes of a graph that it stands for."""
+"""A *site* is one call of ours, with the nodes of a bundle's graph that the call stands for.
+
+It starts as a bare norm, and growth.py adds one stage at a time. Sites never change: growing makes
+a new one, so the rewriter can fall back on a smaller site when a larger one fails a check.
+"""
 
 import dataclasses
 import itertools
@@ -9,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from .._op.combinations import Extent, combine
 from .._op.copies import contiguous
 from .._op.signature import KERNEL_DTYPES, OPERANDS, Call
 from .._torch.internals import counts_as_channels_last
@@ -16,13 +21,24 @@ from .nodes import value
 from .regions import order_of
 
 
+_STAGES_BY_OPERAND = {
+    "residual": "add",
+    "pre_bias": "pre_bias",
+    "gate": "gate",
+    "scale": "modulate",
+    "cos": "rotate",
+}
+
+
 def as_it_is(tensor: Tensor) -> Tensor:
     return tensor
 
 
 class Operand(NamedTuple):
+    """One operand of the call: `prepare` makes it from the values of `nodes`."""
+
     nodes: tuple[Node, ...]
-    prepare: Callable[..., Tensor] = as_it_is  # From their values.
+    prepare: Callable[..., Tensor] = as_it_is
 
 
 def inverse(order: Sequence[int]) -> list[int]:
@@ -35,16 +51,27 @@ def ranked(tensor: Tensor, rank: int) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    spec: Call  # Without its tensors.
+    spec: Call  # This holds the call's options, and none of its tensors.
     operands: dict[str, Operand]
-    end: Any  # The node of the output. Operands broadcast against its shape.
-    nodes: tuple[Node, ...] = ()
-    summed: Node | None = None
-    view: tuple[int, ...] | None = None  # If that shape is not x's, how its dimensions nest in x.
+    end: Any  # This is the node of the output. The operands broadcast against its shape.
+    nodes: tuple[Node, ...] = ()  # The call replaces these, which are in the graph's order.
+    summed: Node | None = None  # The node of the residual sum, which is a second output.
+    # If the output's shape is not x's, this says how the output's dimensions nest in x's memory.
+    view: tuple[int, ...] | None = None
     keeps_channels_last: bool = False
 
     def has(self, *names: str) -> bool:
         return not self.operands.keys().isdisjoint(names)
+
+    def takes(self, stage: str) -> bool:
+        """Whether the site lacks that stage, and some kernel runs it beside the site's others."""
+        spec = self.spec
+        used = {name for operand, name in _STAGES_BY_OPERAND.items() if self.has(operand)}
+        used |= {"l2"} if spec.l2 else set()
+        used |= {"activate"} if spec.out_activation != "none" else set()
+        extent = Extent.LAST_DIMENSION if spec.dim == -1 else Extent.OTHER_DIMENSION
+        extent = Extent.GROUPS if spec.groups else extent
+        return stage not in used and combine(extent, used | {stage})
 
     @property
     def has_rows(self) -> bool:
@@ -79,7 +106,10 @@ class Site:
         return prepare(value(node)).shape[self.spec.dim]
 
     def function(self, pipeline: Callable[[Call], Any]) -> Callable[..., tuple[Tensor, Any]]:
-        """From (the output's sizes, *inputs) to (out, summed). It keeps no node alive."""
+        """Returns a function from the output's sizes and the `inputs` to (out, summed).
+
+        `pipeline` runs the `Call`. The function refers to no node, so the graph can be freed.
+        """
         spec, view = self.spec, self.view
         view_back = inverse(view or ())
         view_is_natural = view_back == sorted(view_back)
@@ -112,9 +142,8 @@ class Site:
                 fields[at] = inputs[start] if prepare is as_it_is else prepare(*inputs[start:stop])
             if is_viewed:
                 fields[x_at] = laid_out(fields[x_at], sizes)
-            if (
-                has_wide_tables and fields[x_at].dtype in KERNEL_DTYPES
-            ):  # A trial is all in float64.
+            # The kernels take no float64 tables. A trial keeps them, since its x is float64 too.
+            if has_wide_tables and fields[x_at].dtype in KERNEL_DTYPES:
                 fields[cos_at], fields[sin_at] = fields[cos_at].float(), fields[sin_at].float()
             for at in tensors_at if permutes else ():
                 if fields[at].dim() != 1:
@@ -139,7 +168,7 @@ class Site:
         return fused_norm
 
     def evaluate(self, values: dict[Node, Any], pipeline: Callable[[Call], Any]) -> Any:
-        """On a trial's values, all in float64."""
+        """Runs the call on a trial's values, with every result in float64."""
 
         def run(call: Call) -> Any:
             summed_dtype = call.summed_dtype and torch.float64
@@ -151,7 +180,7 @@ class Site:
 
     @property
     def name(self) -> str:
-        """Of the public function that makes such a call."""
+        """The name of the public function that makes such a call, which the report shows."""
         spec, kind = self.spec, "layer" if self.spec.centre else "rms"
         if spec.l2:
             return "l2_norm"
