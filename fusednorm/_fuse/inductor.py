@@ -63,9 +63,7 @@ class Compiler:
         if self._frame is None:
             self._frame = self._make_frame()
         config = torch._dynamo.config
-        # A graph that reuses its saved tensors' memory would refuse a later `retain_graph=True`.
-        keeps_saved = torch._functorch.config.patch(donated_buffer=False)
-        with config.patch(internals.DYNAMO_SETTINGS), keeps_saved, internals.without_logging():
+        with config.patch(internals.DYNAMO_SETTINGS), internals.without_logging():
             torch._dynamo.run(self._frame)(*arguments)
             if self._problem is None and self._count_graphs < config.recompile_limit:
                 torch.compile(self._frame, backend=self._backend, fullgraph=True)(*arguments)

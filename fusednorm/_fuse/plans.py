@@ -126,7 +126,8 @@ class Plan:
         They are run after the rewrite, on its finished outputs, which spares it results that alias.
         """
         views = {at for at, form in enumerate(self.forms) if form.is_view}
-        views -= {*self.ancestors(self.held - views)}
+        computed = {*self.ancestors(self.held)} - views
+        views -= {*self.ancestors(computed)}
         found: dict[int, int] = {}
         for position in self.ancestors(self.held):
             base = self.sources[position][0]

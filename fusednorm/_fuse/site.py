@@ -20,7 +20,6 @@ from .._torch.internals import counts_as_channels_last
 from .nodes import value
 from .regions import order_of
 
-
 _STAGES_BY_OPERAND = {
     "residual": "add",
     "pre_bias": "pre_bias",

@@ -76,7 +76,10 @@ def _holders(tensor: Tensor) -> tuple:
     """How many references there are to the tensor's C++ object, its memory and its base."""
     base = tensor._base
     of_base = None if base is None else (use_count(base), sys.getrefcount(base))
-    return use_count(tensor), _storage_Use_Count(storage_of(tensor)), of_base
+    # Once a storage has had a Python object, that counts as a holder. So each is given one here.
+    storage = tensor.untyped_storage()
+    of_storage = _storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+    return use_count(tensor), of_storage, of_base
 
 
 def owns_memory(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ torch function. It lets most of them run, and puts off those that a norm might a
 products, casts and views (operations.py). Such a *step* returns a *lazy* tensor (lazy.py), which
 knows its shape and dtype (forms.py) but has no values yet. Steps that feed each other form a
 *bundle* (bundles.py). When something needs a lazy's values, its bundle is *flushed* (flush.py): it
-is rewritten once (../programs.py), the rewrite runs, and each lazy turns into an ordinary tensor.
+is rewritten once (../plans.py), the rewrite runs, and each lazy turns into an ordinary tensor.
 
 A rewrite skips some intermediate results and saves other tensors than the original did. Four files
 make sure that nobody can tell:

@@ -97,7 +97,9 @@ class BlockCall:
 
     def record(self, checkpoint: Any, function: Callable, args: tuple, kwargs: dict) -> Any:
         entry, lessons = self._entry, self._kind.lessons
-        mode = self._trains, type(function) is MethodType and function.__self__ is self._block
+        is_whole_block = type(function) is MethodType and function.__self__ is self._block
+        # What a saved-tensor hook does is not counted in a path, so its lessons are kept apart.
+        mode = self._trains, is_whole_block, checkpoints.current_pack_hook() is not None
         expected = entry.latest_paths.get(mode) or lessons.latest.get(mode) or Path()
         tape = Tape(self, self._kind.fusion.planner, lessons, expected)
         if checkpoint is not None:
