@@ -1,3 +1,5 @@
+// The autograd node of an eager call. It is written in C++ because a Python Function would take
+// several times as long on the host as a short call's kernels take on the GPU.
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -11,15 +13,16 @@ using at::Tensor;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// What the node remembers besides tensors. It is stored as one string, which costs a fraction of a
-// map entry per field, with four bits to a character, because compiled autograd reads it as UTF-8.
+// This is what the node remembers besides tensors. It is saved as one string, which is much cheaper
+// than an entry of `saved_data` for each field. Each character holds only four bits, because
+// compiled autograd reads the string as UTF-8.
 struct Record {
   Options options;
-  PerOperand<TorchDType> dtypes;
+  PerOperand<TorchDType> dtypes;  // An absent operand has kNone.
   bool in_place;
 
-  // The padding between the fields is never visited. Compiled autograd compares the text, and would
-  // take whatever the padding holds for another node.
+  // This skips the padding between the fields, whose bytes are arbitrary. Compiled autograd
+  // compares the strings, and would otherwise take two equal nodes for different ones.
   template <class Visit>
   void for_each_byte(Visit visit) {
     const auto field = [&](auto& value) {
@@ -42,7 +45,8 @@ struct Record {
   }
 };
 
-// Eager 16-bit norms happen to keep a widened copy of their input, so code may rely on one.
+// Returns the saved tensors, with a helpful error if one was modified. Eager 16-bit norms happen to
+// save a widened copy of their input, so code that modifies the input may have worked with them.
 variable_list saved_tensors(const AutogradContext* context) {
   try {
     return context->get_saved_variables();
@@ -57,7 +61,7 @@ variable_list saved_tensors(const AutogradContext* context) {
   }
 }
 
-// The dispatcher would show these calls to torch.profiler, under the same names.
+// This and `apply` bypass the dispatcher, so they tell torch.profiler the operators' names.
 Tensors run_backward(const Backward& b, bool in_place) {
   RECORD_FUNCTION("fusednorm::norm_backward", c10::ArrayRef<const c10::IValue>());
   return backward(b, in_place);
@@ -69,9 +73,10 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
   static variable_list forward(AutogradContext* context, const Call* call, bool in_place,
                                const Operands&...) {
     const Tensors& in = call->in;
-    Outputs outputs = fusednorm::forward(*call, true);
-    Record record{call->options, {}, in_place};
-    // `library.save` keeps the same tensors in the same order. A checkpoint matches them by
+    Outputs outputs = fusednorm::forward(*call, /*keep_stats=*/true);
+    Record record{call->options, /*dtypes=*/{}, in_place};
+    // The list has a place for each operand, then the statistics, and then the branch. Python's
+    // `derivatives.save` must keep the same list, because a checkpoint matches saved tensors by
     // position, and its two passes may take different routes.
     variable_list kept(Id::kCount + 2);
     for (int id = 0; id < Id::kCount; ++id) {
@@ -92,29 +97,33 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
   static variable_list backward(AutogradContext* context, const variable_list& grads_in) {
     Record record;
     record.read(context->saved_data["record"].toStringRef());
-    Backward b{{{}, record.options}, grads_in[0], grads_in.size() > 1 ? grads_in[1] : Tensor()};
-    variable_list result(2 + Id::kCount);
+    Backward b;
+    b.call.options = record.options;
+    b.grad_out = grads_in[0];
+    if (grads_in.size() > 1) b.grad_summed = grads_in[1];
+    constexpr int kFirstOperand = 2;  // Forward's arguments begin with `call` and `in_place`.
+    variable_list result(kFirstOperand + Id::kCount);
     if (!b.grad_out.defined() && !b.grad_summed.defined()) return result;
 
     variable_list kept = saved_tensors(context);
-    bool direct = b.grad_out.defined() && !at::GradMode::is_enabled() && in_plain_eager_mode() &&
-                  is_plain(b.grad_out) && is_plain(b.grad_summed) &&
-                  std::all_of(kept.begin(), kept.end(), is_plain);
+    bool uses_kernels = b.grad_out.defined() && !at::GradMode::is_enabled() &&
+                        in_plain_eager_mode() && is_plain(b.grad_out) && is_plain(b.grad_summed) &&
+                        std::all_of(kept.begin(), kept.end(), is_plain);
     for (int id = 0, edge = 0; id < Id::kCount; ++id) {
       b.call.in[id] = std::move(kept[id]);
       if (record.dtypes[id] == TorchDType::kNone || !context->needs_input_grad(edge++)) continue;
       b.wanted[id] = scalar_type(record.dtypes[id]);
-      direct &= kOperands[id].role < Role::kTable;
+      uses_kernels &= kOperands[id].role < Role::kTable;
     }
     b.stats = std::move(kept[Id::kCount]), b.branch = std::move(kept.back());
-    // A shift with a value for every element has the output's own gradient.
-    const bool passes_shift = direct && !record.in_place && !record.options.groups &&
+    // The gradient of a full-size shift equals the output's, so the kernels need not write it.
+    const bool passes_shift = uses_kernels && !record.in_place && !record.options.groups &&
                               b.wanted.shift == b.grad_out.scalar_type() &&
                               b.call.in.scale.sizes() == b.grad_out.sizes();
     if (passes_shift) b.wanted.shift.reset();
-    Tensors grads = direct ? run_backward(b, record.in_place) : backward_fallback(b);
+    Tensors grads = uses_kernels ? run_backward(b, record.in_place) : backward_fallback(b);
     if (passes_shift) grads.shift = b.grad_out;
-    for (int id = 0; id < Id::kCount; ++id) result[2 + id] = std::move(grads[id]);
+    for (int id = 0; id < Id::kCount; ++id) result[kFirstOperand + id] = std::move(grads[id]);
     return result;
   }
 };
@@ -152,10 +161,11 @@ bool needs_gradient(const Call& call) {
 
 Outputs apply(const Call& call, bool in_place) {
   RECORD_FUNCTION("fusednorm::norm", c10::ArrayRef<const c10::IValue>());
-  if (!needs_gradient(call)) return forward(call, false);
+  if (!needs_gradient(call)) return forward(call, /*keep_stats=*/false);
   variable_list outputs =
       record_node(call, in_place, std::make_integer_sequence<int, Id::kCount>());
-  return {std::move(outputs[0]), {}, outputs.size() > 1 ? std::move(outputs[1]) : Tensor()};
+  return {std::move(outputs[0]), /*stats=*/{},
+          outputs.size() > 1 ? std::move(outputs[1]) : Tensor()};
 }
 
 }  // namespace fusednorm

@@ -1,3 +1,4 @@
+// Implements binder.h: first the allocation of results, and then the binding of operands.
 #include "binding/binder.h"
 
 #include <ATen/Context.h>
@@ -13,7 +14,8 @@ namespace {
 
 using at::Tensor;
 
-// A meta tensor has no data, and serves only as a layout.
+// Describes a tensor to the code that includes no torch header. `dim` is negative. The tensor may
+// be a meta tensor, which has no data and serves only as a layout.
 View view_of(const Tensor& tensor, int64_t dim, DType dtype) {
   const int rank = static_cast<int>(tensor.dim());
   return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
@@ -48,7 +50,7 @@ DType kernel_dtype(at::ScalarType dtype) {
 }
 
 Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, const Tensor& x) {
-  // In deterministic mode at::empty also fills the tensor.
+  // In deterministic mode at::empty also fills the tensor, which the shortcut below would not do.
   if (!x.is_cuda() || at::globalContext().deterministicAlgorithms()) {
     return at::empty(sizes, x.options().dtype(dtype));
   }
@@ -84,7 +86,7 @@ Tensor empty_stats(const Tensor& out, const Options& options) {
   return stats;
 }
 
-// The output's dtype, which may be FP8, has no bearing on the order of its rows.
+// The output may be FP8, which is no `DType`. Any dtype gives the same order of rows.
 Binder::Binder(const Tensor& output, int64_t dim, Copies copies)
     : output_(output),
       dim_(dim),
@@ -95,17 +97,17 @@ bool Binder::has_contiguous_rows() const {
   return output_.size(dim_) == 1 || output_.stride(dim_) == 1;
 }
 
-// Whether the tensor is transposed with respect to the output, so that a warp's loads would not
-// coalesce.
+// Returns whether the tensor is transposed with respect to the output, so that a warp's loads would
+// not coalesce.
 bool Binder::runs_across_output(const Tensor& tensor) const {
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-  int64_t along = 0, least = INT64_MAX;
+  int64_t along_output = 0, least = INT64_MAX;
   for (size_t d = 0; d < sizes.size(); ++d) {
     if (sizes[d] == 1 || strides[d] == 0) continue;
     least = std::min(least, strides[d]);
-    if (output_.strides()[d] == 1) along = strides[d];
+    if (output_.strides()[d] == 1) along_output = strides[d];
   }
-  return along > least;
+  return along_output > least;
 }
 
 void Binder::input(Operand& operand, const Tensor& tensor) {
@@ -132,6 +134,7 @@ void Binder::trailing(Operand& operand, const Tensor& tensor, bool splits_cohort
   operand.placement = Placement::kShared;
 }
 
+// Binds RoPE's cos or sin, whose last dimension may be narrower than x's.
 void Binder::table(Operand& operand, const Tensor& tensor) {
   if (copying_ != Copies::kAll) return trailing(operand, tensor);
   at::DimVector sizes(output_.sizes());
@@ -141,14 +144,16 @@ void Binder::table(Operand& operand, const Tensor& tensor) {
   operand.placement = Placement::kShared;
 }
 
+// Binds a scale that may have just one value for each row.
 void Binder::factor(Operand& operand, const Tensor& tensor, bool splits_cohorts) {
   trailing(operand, tensor, splits_cohorts);
   if (operand.column_stride == 0) operand.placement = Placement::kOnePerRow;
 }
 
-// In forward, a sample's own factor has x's shape when the sample has one token. If it were then
-// taken as full-size, an fp32 one would need the mixed format, and that token's bits would differ
-// from those that it has in a sequence.
+// Returns whether a scale or shift is to be read like x, with a value for each element. A
+// per-sample one also has x's shape when each sample has one token. Forward must not take that as
+// full-size if its dtype differs from x's: the call would need the kernels for mixed dtypes, and
+// the token would get other bits than it does in a sequence.
 bool Binder::is_full_size(const Tensor& tensor, const Call& call, bool is_forward) const {
   const bool may_be_one_token = is_forward && tensor.scalar_type() != call.in.x.scalar_type() &&
                                 (tensor.dim() < 2 || tensor.size(-2) == 1);
@@ -170,12 +175,12 @@ void Binder::operands(KernelParams& p, const Call& call, const Tensors* grads) {
                (role != Role::kParameter && is_full_size(tensor, call, is_forward))) {
       input(p[id], tensor);
     } else if (role == Role::kFactor) {
-      // It needs cohorts only if its gradient is made of column sums.
+      // A factor splits the cohorts only if its gradient is made of column sums.
       const bool has_sums =
           grads && (*grads)[id].defined() && (*grads)[id].size(-1) == output_.size(dim_);
       factor(p[id], tensor, has_sums);
     } else {
-      trailing(p[id], tensor, !is_forward);
+      trailing(p[id], tensor, /*splits_cohorts=*/!is_forward);
     }
   }
   p.options = call.options;
@@ -188,7 +193,7 @@ void Binder::gradients(BackwardBase& p, const Tensors& grads) {
     if (p[kOperands[id].kept].is_full_size()) {
       output(p.grad[id], grads[id]);
     } else if (kOperands[id].role == Role::kFactor) {
-      factor(p.grad[id], grads[id], false);
+      factor(p.grad[id], grads[id], /*splits_cohorts=*/false);
     } else {
       trailing(p.grad[id], grads[id]);
     }

@@ -9,6 +9,7 @@ namespace {
 
 using at::Tensor;
 
+// Checks that a tensor's device, dtype and shape suit its role beside the call's x.
 void check_operand(const char* name, Role role, const Tensor& tensor, const Call& call) {
   if (!tensor.defined()) return;
   const Tensor& x = call.in.x;
@@ -40,6 +41,14 @@ void check_operand(const char* name, Role role, const Tensor& tensor, const Call
               tensor.scalar_type(), ", which do not fit an input of shape ", x.sizes());
 }
 
+void check_given_output(const Tensor& tensor, TorchDType dtype, const Call& call) {
+  if (!tensor.defined()) return;
+  check_operand("an output", Role::kFullSize, tensor, call);
+  TORCH_CHECK(torch_dtype(tensor.scalar_type()) == dtype && !call.options.groups,
+              "fusednorm: this call cannot write to the output that it was given");
+}
+
+// Checks all that forward and backward both require of the operands.
 void check_tensors(const Call& call) {
   const Tensors& in = call.in;
   const Options& options = call.options;
@@ -71,6 +80,7 @@ void check_tensors(const Call& call) {
   }
 }
 
+// Summarises a call for the stages and the planner, which cannot see tensors.
 Outline outline_of(const Call& call, bool is_forward) {
   const Options& options = call.options;
   const at::ScalarType out_dtype = scalar_type(options.out_dtype);
@@ -85,6 +95,7 @@ Outline outline_of(const Call& call, bool is_forward) {
   return outline;
 }
 
+// Checks each stage's options, and that some kernel has all of the stages that the call uses.
 void check_stages(const Outline& call) {
   unsigned used = 0;
   HostStages().each([&](auto& stage) {
@@ -111,27 +122,23 @@ Outline check_forward(const Call& call, const Outputs& given) {
   const Tensors& in = call.in;
   const Options& options = call.options;
   check_tensors(call);
-  const Outline outline = outline_of(call, true);
+  const Outline outline = outline_of(call, /*is_forward=*/true);
   check_stages(outline);
   TORCH_CHECK(
       !options.exact_sum || !given.summed.defined(),
       "fusednorm: a sum that is normalised before it is rounded cannot be written in place");
   TORCH_CHECK(!in.shift.defined() || in.shift.sizes() == in.scale.sizes(),
               "fusednorm: shift needs a scale of the same shape");
-  for (const auto& [tensor, dtype] :
-       {std::pair{&given.out, options.out_dtype}, {&given.summed, options.summed_dtype}}) {
-    check_operand("an output", Role::kFullSize, *tensor, call);
-    TORCH_CHECK(
-        !tensor->defined() || (torch_dtype(tensor->scalar_type()) == dtype && !options.groups),
-        "fusednorm: this call cannot write to the output that it was given");
-  }
+  check_given_output(given.out, options.out_dtype, call);
+  check_given_output(given.summed, options.summed_dtype, call);
   return outline;
 }
 
 Outline check_backward(const Backward& b) {
   const Tensors& in = b.call.in;
   check_tensors(b.call);
-  Outline outline = outline_of(b.call, false);
+  Outline outline = outline_of(b.call, /*is_forward=*/false);
+  // Forward does not keep the residual, so its presence is told from what it left behind.
   outline.has.residual = b.grad_summed.defined() || b.call.scales_branch() || b.wanted.residual;
   check_stages(outline);
   TORCH_CHECK(b.grad_out.defined(), "fusednorm: backward needs the output's gradient");

@@ -1,4 +1,5 @@
-// Copies between layouts. PyTorch's copy reads a transposed tensor one sector to an element.
+// Copies a tensor to another layout with our transpose kernel, where that applies. PyTorch's own
+// copy of a transposed tensor is slow, because it fetches a 32-byte sector for each element.
 #include <ATen/TensorIterator.h>
 
 #include "binding/binder.h"
@@ -7,9 +8,10 @@
 namespace fusednorm {
 
 at::Tensor copy_into(const at::Tensor& target, const at::Tensor& source) {
-  // Narrower matrices leave most of a tile empty.
+  // A narrower matrix would leave most of a tile empty, and is left to PyTorch.
   constexpr int64_t kLeastLength = 16;
-  // It merges what dimensions it can, and puts the target's innermost first.
+  // The iterator merges the dimensions that it can, and lists the target's innermost one first.
+  // Its strides are in bytes.
   const auto dims = at::TensorIteratorConfig().add_output(target).add_const_input(source).build();
   const at::IntArrayRef sizes = dims.shape(), to = dims.strides(0), from = dims.strides(1);
   const int size = static_cast<int>(target.element_size());
@@ -23,8 +25,10 @@ at::Tensor copy_into(const at::Tensor& target, const at::Tensor& source) {
         static_cast<char*>(dims.data_ptr(operand)), batched ? dims.strides(operand)[2] : 0,
         line_stride, static_cast<int>(length), Divisor(ceil_div(length, kTransposeSide))};
   };
-  launch_transpose({side(1, from[0], sizes[1]), side(0, to[1], sizes[0])}, batched ? sizes[2] : 1,
-                   size, target.get_device());
+  TransposeParams params;
+  params.source = side(/*operand=*/1, /*line_stride=*/from[0], /*length=*/sizes[1]);
+  params.target = side(/*operand=*/0, /*line_stride=*/to[1], /*length=*/sizes[0]);
+  launch_transpose(params, /*matrices=*/batched ? sizes[2] : 1, size, target.get_device());
   return target;
 }
 

@@ -1,4 +1,5 @@
-// The Python module. It is private: fusednorm's Python layer is its only caller.
+// Defines the Python module, whose functions convert Python's arguments and call those of ops.h.
+// The module is private: fusednorm's Python layer is its only caller.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
@@ -22,12 +23,13 @@ using at::Tensor;
 using MaybeDType = std::optional<at::ScalarType>;
 using Object = py::handle;
 
-// None stands for an undefined tensor, both ways.
+// In both directions, None stands for an undefined tensor.
 Tensor to_tensor(Object object) { return object.is_none() ? Tensor() : object.cast<Tensor>(); }
 py::object to_python(const Tensor& tensor) {
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
 }
 
+// Runs `work` without the GIL.
 template <class Work>
 auto unlocked(Work work) {
   const py::gil_scoped_release release;
@@ -40,7 +42,7 @@ Outputs apply_unlocked(const Call& call, bool in_place) {
   return unlocked([&] { return apply(call, in_place); });
 }
 
-// A lazily negated or all-zero tensor does not hold its values in memory.
+// A lazily negated or all-zero tensor does not hold its values in memory, so this copies it.
 Tensor to_readable(Object object) {
   const Tensor tensor = to_tensor(object);
   return tensor.defined() && (tensor.is_neg() || tensor._is_zerotensor()) ? tensor.clone() : tensor;
@@ -129,7 +131,7 @@ py::object plain(Object input, Object shape, Object weight, Object bias, Object 
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// An option of each type, from Python and back.
+// These convert an option of each type from Python, and back to it.
 template <class T>
 void parse(Object object, T& value) {
   value = object.cast<T>();
@@ -154,7 +156,8 @@ py::object to_python(TorchDType value) {
   return value == TorchDType::kNone ? py::none() : py::cast(scalar_type(value));
 }
 
-// With `only_plain`, empty if the kernels cannot simply read every operand.
+// Converts Python's `Call`. With `only_plain`, the result is empty unless `take_plain` accepts
+// every operand.
 std::optional<Call> to_call(const py::tuple& fields, bool only_plain) {
   Call call;
   size_t next = 0;
@@ -175,7 +178,8 @@ py::object to_python(const Outputs& outputs) {
                         to_python(outputs.summed));
 }
 
-// The eager path, with autograd. It returns None for anything but a plain call in plain eager mode.
+// Runs a call with autograd. It returns None, and leaves the call to Python, unless every operand
+// is plain and nothing needs to see the operators.
 py::object run_eagerly(const py::tuple& fields, bool in_place) {
   HANDLE_TH_ERRORS
   const std::optional<Call> call = in_plain_eager_mode() ? to_call(fields, true) : std::nullopt;
@@ -183,7 +187,7 @@ py::object run_eagerly(const py::tuple& fields, bool in_place) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// A contiguous copy with no autograd history, or None as for run_eagerly.
+// Returns a contiguous copy with no autograd history, or None where `run_eagerly` would.
 py::object contiguous_copy(Object object) {
   HANDLE_TH_ERRORS
   Tensor x;
@@ -194,6 +198,7 @@ py::object contiguous_copy(Object object) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// Implements the operator `norm`. With `explains`, it only returns a description of the plan.
 py::object run_forward(const py::tuple& fields, bool explains) {
   HANDLE_TH_ERRORS
   const at::NoGradGuard no_grad;
@@ -205,7 +210,7 @@ py::object run_forward(const py::tuple& fields, bool explains) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// As run_forward, but None as for run_eagerly.
+// Works like `run_forward`, but returns None where `run_eagerly` would.
 py::object run_if_plain(const py::tuple& fields) {
   HANDLE_TH_ERRORS
   const std::optional<Call> call = in_plain_eager_mode() ? to_call(fields, true) : std::nullopt;
@@ -214,6 +219,7 @@ py::object run_if_plain(const py::tuple& fields) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// Writes a call's results to the given tensors, whose overlaps Python has checked.
 void run_into(const py::tuple& fields, Object out, Object summed) {
   HANDLE_TH_ERRORS
   const at::NoGradGuard no_grad;
@@ -229,6 +235,7 @@ void run_into(const py::tuple& fields, Object out, Object summed) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// Implements the operator `norm_backward`. It returns a gradient, or None, for each operand.
 py::list run_backward(const py::tuple& fields, Object grad_out, Object grad_summed, Object stats,
                       Object branch, const std::array<MaybeDType, Id::kCount>& wanted) {
   HANDLE_TH_ERRORS
@@ -244,7 +251,7 @@ py::list run_backward(const py::tuple& fields, Object grad_out, Object grad_summ
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// `fallback` takes run_backward's arguments.
+// Sets `backward_fallback` to a Python function, which takes the arguments of `run_backward`.
 void use_backward_fallback(const py::object& fallback) {
   backward_fallback = [fallback](const Backward& b) {
     const py::gil_scoped_acquire acquire;
@@ -276,7 +283,8 @@ py::list combinations() {
   return all;
 }
 
-// (vectors, threads, rows, cluster, buffers, blocks per multiprocessor), or None for the planner's.
+// Makes the planner use this tile, for tuning. The numbers are the fields of `Tile`, in its order.
+// None gives the choice back to the planner.
 void force_tile(const std::optional<std::array<int, 6>>& numbers) {
   if (!numbers) return probes::force_tile({});
   const auto [vectors, threads, rows, cluster, stages, blocks] = *numbers;

@@ -1,3 +1,5 @@
+// Runs the operation forward and backward: it allocates the results, binds every tensor to the
+// kernels' parameters, asks the planner for a plan, and launches that.
 #include "binding/ops.h"
 
 #include <ATen/ops/empty.h>
@@ -13,20 +15,23 @@ namespace {
 
 using at::Tensor;
 
-// Calls attempt(out, copies) until it finds rows that it can address: in place, then with ever more
-// inputs copied to out's layout, then through a stand-in for `out` with contiguous rows.
+// Calls `attempt(out, copies)` until it returns true, which means that the kernels could address
+// every operand. The first attempt copies nothing, and later ones copy more and more inputs to the
+// layout of `out`. The last replaces `out` by a stand-in with contiguous rows, which is copied back
+// if `is_written`.
 template <class Attempt>
-void with_addressable_rows(const Tensor& out, int64_t dim, bool written, Attempt attempt) {
+void with_addressable_rows(const Tensor& out, int64_t dim, bool is_written, Attempt attempt) {
   for (const Copies copies : {Copies::kNone, Copies::kTransposed, Copies::kAll}) {
     if (attempt(out, copies)) return;
   }
   const Tensor stand_in = at::empty(out.movedim(dim, -1).sizes(), out.options()).movedim(-1, dim);
   TORCH_CHECK(attempt(stand_in, Copies::kAll),
               "fusednorm: the operands broadcast in too many patterns");
-  if (written) out.copy_(stand_in);
+  if (is_written) out.copy_(stand_in);
 }
 
-// Allocates the scales of an FP8 output, unless one is given.
+// Tells the kernels where an FP8 output goes. Unless the call has a static scale, this also
+// allocates the scales, as `outputs.stats`. A span is a run of columns that share one scale.
 Fp8Output fp8_output(const Call& call, Outputs& outputs) {
   const Tensor& x = call.in.x;
   const int span = call.options.fp8_group;
@@ -54,21 +59,22 @@ Fp8Output fp8_output(const Call& call, Outputs& outputs) {
   return q;
 }
 
+// Finds the memory for each gradient that is wanted.
 Tensors empty_gradients(const Backward& b, bool in_place) {
   const Tensor &x = b.call.in.x, &grad_out = b.grad_out;
   const int dim = b.call.options.dim;
   Tensors grads;
   if (b.wanted.x) {
-    // A rotation reads columns of grad_out that other threads own.
+    // A rotation cannot overwrite grad_out, because its threads read each other's columns.
     const bool reuse =
         in_place && !b.call.options.groups && !b.call.in.cos.defined() &&
         grad_out.scalar_type() == b.wanted.x &&
         (dim == -1 ? grad_out.is_contiguous()
                    : grad_out.is_non_overlapping_and_dense() && grad_out.strides() == x.strides());
-    if (reuse) grad_out.mutable_data_ptr();  // Gives a copy-on-write tensor its own memory.
+    if (reuse) grad_out.mutable_data_ptr();  // This gives a copy-on-write tensor its own memory.
     grads.x = reuse ? grad_out : empty_output(x, dim, *b.wanted.x);
   }
-  // None of these acts on the branch alone.
+  // x and the residual have the same gradient, unless some stage acts on x before the add.
   if (b.wanted.residual == b.wanted.x && !b.call.scales_branch() &&
       b.call.has_only({Id::x, Id::weight, Id::bias, Id::scale})) {
     grads.residual = grads.x;
@@ -80,6 +86,7 @@ Tensors empty_gradients(const Backward& b, bool in_place) {
   return grads;
 }
 
+// Returns false if the kernels cannot address the operands as they are laid out.
 bool bind_backward(Binder& binder, BackwardParams& p, const Backward& b, const Tensors& grads) {
   binder.operands(p, b.call, &grads);
   binder.input(p.grad_out, b.grad_out);
@@ -117,13 +124,15 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
     if (keep_stats && !quantises) outputs.stats.zero_();
     return outputs;
   }
-  if (options.groups)
-    return run_groups(call, outputs.stats, {}, outputs.out, {}, explanation), outputs;
+  if (options.groups) {
+    run_groups(call, outputs.stats, /*grad_out=*/{}, outputs.out, /*grads=*/{}, explanation);
+    return outputs;
+  }
 
-  with_addressable_rows(outputs.out, options.dim, true, [&](const Tensor& out, Copies copies) {
+  const auto attempt = [&](const Tensor& out, Copies copies) {
     ForwardParams p;
     Binder binder(out, options.dim, copies);
-    binder.operands(p, call, nullptr);
+    binder.operands(p, call, /*grads=*/nullptr);
     if (!quantises) binder.output(p.out, out), binder.trailing(p.stats, outputs.stats);
     binder.output(p.stages.add.summed, outputs.summed);
     if (!binder.layout().collapse(p.shape)) return false;
@@ -138,7 +147,8 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
       launch(*plan, &p, x.get_device());
     }
     return true;
-  });
+  };
+  with_addressable_rows(outputs.out, options.dim, /*is_written=*/true, attempt);
   return outputs;
 }
 
@@ -156,16 +166,18 @@ Tensors backward(const Backward& given, bool in_place) {
   }
 
   Backward b = given;
-  // A pair of statistics is read in one access.
+  // The kernels read a row's two statistics in one access, so those must be adjacent and aligned.
   if (!b.stats.is_non_overlapping_and_dense() || b.stats.stride(-1) != 1 ||
       b.stats.storage_offset() % 2 != 0) {
     b.stats = b.stats.clone(at::MemoryFormat::Contiguous);
   }
   if (b.call.options.groups) {
-    return run_groups(b.call, b.stats.contiguous(), b.grad_out, grads.x, grads, nullptr), grads;
+    run_groups(b.call, b.stats.contiguous(), b.grad_out, grads.x, grads, /*explanation=*/nullptr);
+    return grads;
   }
-  // The kernels sum either over rows or over columns. So a scale with one column first gets a
-  // gradient for each of its columns, or for each of x's rows, whichever takes less memory.
+  // A branch_scale with one column needs a sum over both rows and columns, and the kernels sum over
+  // only one of them. So they leave a value for each column or for each row, whichever takes less
+  // memory, and torch adds those up afterwards.
   Tensor& branch_scale = b.call.in.branch_scale;
   const int64_t width = x.size(-1);
   const bool sums_twice = b.wanted.branch_scale && branch_scale.size(-1) != width;
@@ -178,7 +190,7 @@ Tensors backward(const Backward& given, bool in_place) {
     targets.branch_scale = allocate(sizes, at::kFloat, x);
   }
 
-  // With no input gradient to write, only the layout that it would have matters.
+  // x's gradient sets the order of the rows. If it is not wanted, a meta tensor gives its layout.
   const Tensor order =
       b.wanted.x
           ? grads.x

@@ -1,4 +1,5 @@
-// The one operation, on tensors: its checks, its launches and its autograd node.
+// Declares the one operation in terms of torch's tensors. checks.cpp refuses a bad call, ops.cpp
+// and groups.cpp allocate and launch, and autograd.cpp records the node that runs backward.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,29 +10,35 @@
 
 namespace fusednorm {
 
-using Tensors = PerOperand<at::Tensor>;  // Absent ones are undefined.
+using Tensors = PerOperand<at::Tensor>;  // An absent operand is an undefined tensor.
 
+// The counterpart of Python's `Call`.
 struct Call {
   Tensors in;
   Options options;
 
-  // Whether there are no other operands than these.
+  // Returns whether every operand that is present is one of `ids`.
   bool has_only(std::initializer_list<int> ids) const;
+  // Returns whether x is multiplied by anything, or dropped out, before it joins the residual.
   bool scales_branch() const {
     return in.branch_scale.defined() || in.seed.defined() || options.branch_gain != 1;
   }
 };
 
-// With FP8 output, `stats` holds the scales, unless one was given.
 struct Outputs {
-  at::Tensor out, stats, summed;
+  at::Tensor out;
+  // These are the statistics that backward needs. An FP8 output has no backward, and puts its
+  // dynamic scales here.
+  at::Tensor stats;
+  at::Tensor summed;  // This is x plus the residual, and is undefined if there is no residual.
 };
 
-// `call` has the operands that backward keeps. Its x is the sum if there was a residual, and then
-// `branch` is forward's x, which only branch_scale's gradient needs.
+// The arguments of a backward pass.
 struct Backward {
-  Call call;
-  at::Tensor grad_out, grad_summed, stats, branch;
+  Call call;  // It has the operands that forward kept. If there was a residual, its x is the sum.
+  at::Tensor grad_out, grad_summed, stats;
+  at::Tensor branch;  // This is forward's own x, which only the gradient of branch_scale needs.
+  // This has the dtype of each gradient that is to be computed, and is empty for the others.
   PerOperand<std::optional<at::ScalarType>> wanted;
 };
 
@@ -42,37 +49,43 @@ constexpr TorchDType torch_dtype(at::ScalarType dtype) { return static_cast<Torc
 
 static_assert(scalar_type(TorchDType::kFloat32) == at::kFloat);
 
-// The operator can be called directly, so these refuse whatever the kernels could misread. The
-// outline that they return refers to the call's options.
+// These throw for any call that the kernels could misread. Python has usually checked it already,
+// but the operator can also be called directly. The outline that they return holds a reference to
+// the call's options.
 Outline check_forward(const Call& call, const Outputs& given);
 Outline check_backward(const Backward& backward);
 
-// With an `explanation` to fill in, nothing is launched. The caller answers for how the outputs
-// that are `given` overlap: `out` may be x, and `summed` the residual.
+// Checks and launches a call, and allocates the outputs that are not `given`. The caller must
+// ensure that a given output overlaps nothing, except that `out` may be x and `summed` the
+// residual. If there is an `explanation`, it receives a description of the plan, and nothing is
+// launched.
 Outputs forward(const Call& call, bool keep_stats, std::string* explanation = nullptr,
                 Outputs given = {});
 
-// The gradients of x and the residual are one tensor when they are equal.
+// Returns the wanted gradients. Those of x and the residual are one tensor when they are equal.
+// With `in_place`, x's gradient may be written over `grad_out`.
 Tensors backward(const Backward& backward, bool in_place);
 
-// Either direction of a checked call with `groups`. In backward, `out` is x's gradient, if wanted.
+// Runs a checked group norm: backward if `grad_out` is defined, and otherwise forward. In backward,
+// `out` receives x's gradient, and is undefined if that is not wanted.
 void run_groups(const Call& call, const at::Tensor& stats, const at::Tensor& grad_out,
                 const at::Tensor& out, const Tensors& grads, std::string* explanation);
 
-// Whether nothing (a mode, a transform, a tracer) expects to see the operators being called.
+// Returns false if a dispatch mode, a transform or a tracer expects to see the operators that run.
 bool in_plain_eager_mode();
 
-// Whether the kernels may read the tensor's memory and be done. True of an absent tensor.
+// Returns whether the tensor is no more than its values in memory. A wrapper, a lazily negated view
+// and a tensor with a tangent are more. An undefined tensor counts as plain.
 bool is_plain(const at::Tensor& tensor);
 
 bool needs_gradient(const Call& call);
 
-// Records a node only if a gradient is needed.
+// Runs forward, and records an autograd node if a gradient is needed.
 Outputs apply(const Call& call, bool in_place);
 
-// Takes over from backward() when that must itself be differentiable or visible to the dispatcher,
-// or must give cos and sin their gradients.
-// It is never destroyed: it holds a Python object, and the interpreter goes first.
+// The autograd node calls this in place of `backward` if the pass must itself be differentiable, be
+// visible to the dispatcher, or give cos and sin their gradients. It is never destroyed, because it
+// holds a Python object, and the interpreter ends before static objects do.
 inline auto& backward_fallback = *new std::function<Tensors(const Backward&)>;
 
 }  // namespace fusednorm

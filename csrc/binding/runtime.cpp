@@ -1,3 +1,5 @@
+// Implements core/runtime.h with CUDA's runtime: it queries devices, and launches kernels on
+// torch's current stream. The tests' emulator replaces this file.
 #include "core/runtime.h"
 
 #include <c10/cuda/CUDAException.h>
@@ -20,6 +22,7 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+// A kernel must opt in, once on each device, to use more than the default amount of shared memory.
 void allow_all_shared_memory(int device, const void* kernel) {
   static std::mutex mutex;
   static std::set<std::pair<int, const void*>> allowed;
@@ -30,7 +33,7 @@ void allow_all_shared_memory(int device, const void* kernel) {
   allowed.insert({device, kernel});
 }
 
-// `attributes` must outlive the result.
+// The result points into `attributes`, which must therefore outlive it.
 cudaLaunchConfig_t configure(int device, const Launch& launch,
                              cudaLaunchAttribute (&attributes)[2]) {
   if (launch.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(device, launch.kernel);
@@ -65,7 +68,7 @@ std::string probe(int device) {
                                   cudaErrorJitCompilationDisabled}) {
     if (error == unfit) return (void)cudaGetLastError(), cudaGetErrorString(error);
   }
-  C10_CUDA_CHECK(error);  // Such as a lack of memory, which may pass.
+  C10_CUDA_CHECK(error);  // Any other error, such as a lack of memory, may be temporary.
   return "";
 }
 
@@ -88,8 +91,10 @@ DeviceFacts query_device(int device) {
   // A cluster cannot span two groups of multiprocessors, whose sizes only the driver knows.
   for (unsigned size = 2; facts.clusters && size <= kMaxCluster; ++size) {
     cudaLaunchAttribute attributes[2];
-    const Launch widest{finalize_kernel(),  {1, size}, {kWarpSize, 1},
-                        facts.shared_bytes, true,      false};
+    // A block that takes all of the shared memory has its multiprocessor to itself.
+    Launch widest{finalize_kernel(), /*grid=*/{1, size}, /*block=*/{kWarpSize, 1}};
+    widest.shared_bytes = facts.shared_bytes;
+    widest.clustered = true;
     const cudaLaunchConfig_t config = configure(device, widest, attributes);
     int& resident = facts.resident_clusters[size];
     if (cudaOccupancyMaxActiveClusters(&resident, widest.kernel, &config) != cudaSuccess) {

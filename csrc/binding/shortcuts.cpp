@@ -24,18 +24,19 @@ namespace {
 namespace py = pybind11;
 using Object = py::handle;
 
-// What Python hands over once. None of it is ever released, because the interpreter ends first.
+// Python hands these objects over once. They are never released, because the interpreter ends
+// first.
 struct Known {
   Object lazy_type, step_type, bundle_type, forwarding_files;
-  Object queries;           // The set of the functions that only read a shape or the like.
-  Object run, skip, merge;  // The members of `Decision`.
+  Object queries;           // This is the set of functions that only read a shape or the like.
+  Object run, skip, merge;  // These are the members of `Decision`.
 } known;
 
-// The fields of Python's `Step` and `Deferral`.
+// These number the fields of Python's named tuples `Step` and `Deferral`.
 enum StepField { kOwner, kPosition, kLayout, kKept, kStepFields };
 enum DeferralField { kRecipe, kAmbient, kNewLeaves, kNumbers, kLayouts, kIsInPlace, kReturnsTuple };
 
-// An attribute's name as an interned string, which is quicker to look up.
+// Gives an attribute's name as an interned string, which is quicker to look up.
 #define NAME(text)                                                   \
   [] {                                                               \
     static PyObject* const name = PyUnicode_InternFromString(#text); \
@@ -51,11 +52,12 @@ Object field(Object tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), ind
 py::object step_of(Object lazy) { return py::getattr(lazy, NAME(_step)); }
 py::list list_of(Object bundle, Object name) { return py::getattr(bundle, name); }
 
-// All that the tape's decision about a call depends on.
+// A key holds everything that the tape's decision about a call depends on.
 class Key {
  public:
-  c10::SmallVector<Object, 8> tensors;  // Lazy and ordinary ones, in the order of the arguments.
-  c10::SmallVector<py::object, 2> bundles;
+  // These are the call's tensors, both lazy and ordinary, in the order of its arguments.
+  c10::SmallVector<Object, 8> tensors;
+  c10::SmallVector<py::object, 2> bundles;  // These own the lazy ones.
 
   // Returns false if the call has an argument, or runs in a setting, that Python must look at.
   bool describe(Object tape, Object func, Object args, Object kwargs, Object site) {
@@ -168,7 +170,8 @@ class Key {
     return true;
   }
 
-  // As `call_site` in Python: the first frame that does more than pass the call on.
+  // Adds the place of the first frame that does more than pass the call on, as Python's `call_site`
+  // finds it.
   void add_call_site() {
     auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     while (frame) {
@@ -201,6 +204,7 @@ class Key {
   std::optional<c10::Device> device_;
 };
 
+// Makes a `Lazy` without running Python. It stands for no step yet.
 py::object new_lazy() {
   const at::Tensor nothing(c10::make_intrusive<c10::TensorImpl>(
       c10::DispatchKeySet(c10::DispatchKey::Meta), caffe2::TypeMeta::Make<float>(),
@@ -223,6 +227,7 @@ py::object represent_next(py::object lazy, Object bundle, py::list& lazies, Obje
   return lazy;
 }
 
+// Puts the call off by adding it to its bundle, and returns the lazy tensors that stand for it.
 py::object defer(Object tape, const Key& key, Object deferral) {
   const Object ambient = field(deferral, kAmbient), layouts = field(deferral, kLayouts);
   const py::object bundle =
@@ -280,6 +285,7 @@ py::object call(Object func, Object args, Object kwargs) {
   return checked(PyObject_Call(func.ptr(), args.ptr(), kwargs.is_none() ? nullptr : kwargs.ptr()));
 }
 
+// Runs a call that is not to be put off, after computing the lazy tensors that it reads.
 py::object run_at_once(Object tape, Object func, Object args, Object kwargs, const Key& key) {
   bool has_lazy = false;
   for (const Object tensor : key.tensors) {
@@ -291,7 +297,8 @@ py::object run_at_once(Object tape, Object func, Object args, Object kwargs, con
                   : call(func, args, kwargs);
 }
 
-// As `Tape.decide`, which it calls for whatever it does not know. The tape is off.
+// Handles a call as `Tape.decide` would, and calls that if there is no shortcut. The tape must be
+// off torch's stack of modes.
 py::object follow(Object tape, Object func, Object args, Object kwargs) {
   if (PySet_Contains(known.queries.ptr(), func.ptr()) > 0 && PyTuple_GET_SIZE(args.ptr()) > 0 &&
       !has_type(field(args, 0), known.lazy_type)) {
@@ -309,7 +316,8 @@ py::object follow(Object tape, Object func, Object args, Object kwargs) {
   return found.is(known.run) ? run_at_once(tape, func, args, kwargs, key) : found;
 }
 
-// As `follow`, for a tape that is on. Torch takes it off only for the calls that it dispatches.
+// Works like `follow`, for a tape that is still on the stack. Torch takes a mode off only for the
+// calls that it dispatches itself.
 py::object follow_method(Object tape, Object func, Object args, Object kwargs) {
   const torch::overrides::StashTorchFunctionModeGuard tape_off;
   return follow(tape, func, args, kwargs);
@@ -320,7 +328,8 @@ py::object look_up_norm(Object tape, Object norm, Object tensors, Object place) 
   return look_up(tape, norm, tensors, py::none(), place, key);
 }
 
-// pybind11's own dispatch would take as long as the work.
+// Exposes a function through CPython's own interface, since pybind11's dispatch would take as long
+// as the function does.
 template <py::object (*kFunction)(Object, Object, Object, Object)>
 PyMethodDef with_four_arguments(const char* name) {
   const auto entry = +[](PyObject*, PyObject* const* given, Py_ssize_t count) -> PyObject* {
@@ -342,8 +351,14 @@ void define_shortcuts(py::module_& module) {
   if (PyModule_AddFunctions(module.ptr(), functions) < 0) throw py::error_already_set();
   module.def("set_up_shortcuts", [](const py::kwargs& given) {
     const auto kept = [&](const char* name) { return py::object(given[name]).release(); };
-    known = {kept("lazy_type"), kept("step_type"), kept("bundle_type"), kept("forwarding_files"),
-             kept("queries"),   kept("run"),       kept("skip"),        kept("merge")};
+    known.lazy_type = kept("lazy_type");
+    known.step_type = kept("step_type");
+    known.bundle_type = kept("bundle_type");
+    known.forwarding_files = kept("forwarding_files");
+    known.queries = kept("queries");
+    known.run = kept("run");
+    known.skip = kept("skip");
+    known.merge = kept("merge");
   });
 }
 

@@ -1,4 +1,4 @@
-// The host-side fast path of a fused block's tape. It launches nothing.
+// Adds to the Python module the functions with which a fused block's tape repeats its decisions.
 #pragma once
 
 #include <pybind11/pybind11.h>
