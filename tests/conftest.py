@@ -52,6 +52,15 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _nothing_is_recorded_yet():
+    """Whether a call is replayed must not depend on which tests ran before."""
+    from fusednorm import functional
+
+    for name in functional.__all__:
+        getattr(functional, name).memo.clear()
+
+
 @pytest.fixture
 def extension(request, monkeypatch):
     """The module whose kernels this test runs, recording its launches. Fallbacks raise."""

@@ -60,7 +60,12 @@ Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, const Tensor& x) {
 }
 
 Tensor empty_output(const Tensor& x, int64_t dim, at::ScalarType dtype) {
-  return dim == -1 ? allocate(x.sizes(), dtype, x) : at::empty_like(x, x.options().dtype(dtype));
+  if (dim == -1) return allocate(x.sizes(), dtype, x);
+  if (!x.is_non_overlapping_and_dense()) return at::empty_like(x, x.options().dtype(dtype));
+  // This gives what at::empty_like would, without its two passes through the dispatcher.
+  Tensor out = allocate(x.sizes(), dtype, x);
+  out.unsafeGetTensorImpl()->set_sizes_and_strides(x.sizes(), x.strides());
+  return out;
 }
 
 c10::SmallVector<int64_t, 6> stats_sizes(const Tensor& x, const Options& options) {

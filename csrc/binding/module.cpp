@@ -1,7 +1,5 @@
 // Defines the Python module, whose functions convert Python's arguments and call those of ops.h.
 // The module is private: fusednorm's Python layer is its only caller.
-#include <ATen/autocast_mode.h>
-#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
@@ -9,9 +7,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <limits>
-
 #include "binding/binder.h"
+#include "binding/replay.h"
 #include "binding/shortcuts.h"
 #include "families/dispatch.h"
 
@@ -29,17 +26,22 @@ py::object to_python(const Tensor& tensor) {
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
 }
 
-// Runs `work` without the GIL.
-template <class Work>
-auto unlocked(Work work) {
-  const py::gil_scoped_release release;
-  return work();
-}
-
-// The environment is read here, under the GIL, because the backward that needs it runs without.
-Outputs apply_unlocked(const Call& call, bool in_place) {
-  if (needs_gradient(call)) read_environment();
-  return unlocked([&] { return apply(call, in_place); });
+// Runs `function(call, given)`, which returns `Outputs`, as a step that a replay can repeat. The
+// step's inputs are the call's operands, followed by the outputs that are given.
+template <class Function>
+Outputs run_call_as_step(const Call& call, const Outputs& given, Function function) {
+  TensorVector inputs;
+  for (int id = 0; id < Id::kCount; ++id) inputs.push_back(call.in[id]);
+  inputs.append({given.out, given.summed});
+  const auto work = [function, options = call.options](c10::ArrayRef<Tensor> tensors) {
+    Call call{/*in=*/{}, options};
+    for (int id = 0; id < Id::kCount; ++id) call.in[id] = tensors[id];
+    Outputs outputs = function(call, {tensors[Id::kCount], /*stats=*/{}, tensors[Id::kCount + 1]});
+    return TensorVector{std::move(outputs.out), std::move(outputs.stats),
+                        std::move(outputs.summed)};
+  };
+  const TensorVector results = run_as_step(work, inputs);
+  return {results[0], results[1], results[2]};
 }
 
 // A lazily negated or all-zero tensor does not hold its values in memory, so this copies it.
@@ -57,78 +59,8 @@ bool take_plain(Object object, Tensor& tensor, bool is_seed = false) {
          (is_seed || is_supported(tensor.scalar_type())) && is_plain(tensor);
 }
 
-bool take_number(Object object, float& number) {
-  if (PyFloat_CheckExact(object.ptr())) {
-    number = PyFloat_AS_DOUBLE(object.ptr());
-    return std::isfinite(number);
-  }
-  if (!PyLong_CheckExact(object.ptr())) return false;
-  int overflow = 0;
-  number = static_cast<float>(PyLong_AsLongLongAndOverflow(object.ptr(), &overflow));
-  return !overflow;
-}
-
-// Whether `shape` is `width`, alone or as the one element of a tuple, torch.Size or list.
-bool names_width(Object shape, int64_t width) {
-  PyObject* item = shape.ptr();
-  if (PyTuple_Check(item) || PyList_CheckExact(item)) {
-    if (PySequence_Fast_GET_SIZE(item) != 1) return false;
-    item = PySequence_Fast_GET_ITEM(item, 0);
-  }
-  int overflow = 0;
-  return PyLong_CheckExact(item) && PyLong_AsLongLongAndOverflow(item, &overflow) == width;
-}
-
 bool is_string(Object object, const char* text) {
   return PyUnicode_Check(object.ptr()) && PyUnicode_CompareWithASCIIString(object.ptr(), text) == 0;
-}
-
-// The common call of layer_norm or rms_norm, from the user's own arguments. Anything else, bad
-// arguments included, gets None and goes through the Python layer's checks.
-py::object plain(Object input, Object shape, Object weight, Object bias, Object eps, bool centre,
-                 Object weight_offset, Object rounding, Object out_dtype, Object in_place) {
-  HANDLE_TH_ERRORS
-  Call call;
-  Tensors& in = call.in;
-  Options& options = call.options;
-  const Tensor& x = in.x;
-  if (!take_plain(input, in.x) || !x.defined() || x.dim() == 0 || !in_plain_eager_mode() ||
-      !take_plain(weight, in.weight) || !take_plain(bias, in.bias) ||
-      !PyBool_Check(in_place.ptr())) {
-    return py::none();
-  }
-  const int64_t width = x.size(-1);
-  if (!names_width(shape, width) || width == 0 || width > kMaxWidth ||
-      x.numel() / width > kMaxRows) {
-    return py::none();
-  }
-
-  at::ScalarType dtype = x.scalar_type();
-  const bool stepwise = !is_string(rounding, "once");
-  if (stepwise && !is_string(rounding, "stepwise")) return py::none();
-  options.step_dtype = stepwise ? torch_dtype(dtype) : TorchDType::kNone;
-  for (const Tensor* parameter : {&in.weight, &in.bias}) {
-    if (!parameter->defined()) continue;
-    if (parameter->dim() != 1 || parameter->size(0) != width || parameter->device() != x.device()) {
-      return py::none();
-    }
-    if (stepwise) dtype = c10::promoteTypes(dtype, parameter->scalar_type());
-  }
-  if (THPDtype_Check(out_dtype.ptr())) {
-    dtype = reinterpret_cast<THPDtype*>(out_dtype.ptr())->scalar_type;
-    if (!is_supported(dtype)) return py::none();
-  } else if (!out_dtype.is_none() || at::autocast::is_autocast_enabled(kernel_device_type())) {
-    return py::none();
-  }
-
-  options.centre = centre;
-  options.out_dtype = torch_dtype(dtype);
-  options.eps = std::numeric_limits<float>::epsilon();
-  if ((centre || !eps.is_none()) && !(take_number(eps, options.eps) && options.eps >= 0))
-    return py::none();
-  if (!take_number(weight_offset, options.weight_offset)) return py::none();
-  return to_python(apply_unlocked(call, in_place.ptr() == Py_True).out);
-  END_HANDLE_TH_ERRORS_PYBIND
 }
 
 // These convert an option of each type from Python, and back to it.
@@ -173,6 +105,12 @@ std::optional<Call> to_call(const py::tuple& fields, bool only_plain) {
   return call;
 }
 
+// The result is empty if the kernels cannot simply read the operands, or something must see the
+// call.
+std::optional<Call> to_plain_call(const py::tuple& fields) {
+  return in_plain_eager_mode() ? to_call(fields, /*only_plain=*/true) : std::nullopt;
+}
+
 py::object to_python(const Outputs& outputs) {
   return py::make_tuple(to_python(outputs.out), to_python(outputs.stats),
                         to_python(outputs.summed));
@@ -182,8 +120,12 @@ py::object to_python(const Outputs& outputs) {
 // is plain and nothing needs to see the operators.
 py::object run_eagerly(const py::tuple& fields, bool in_place) {
   HANDLE_TH_ERRORS
-  const std::optional<Call> call = in_plain_eager_mode() ? to_call(fields, true) : std::nullopt;
-  return call ? to_python(apply_unlocked(*call, in_place)) : py::none();
+  const std::optional<Call> call = to_plain_call(fields);
+  if (!call) return py::none();
+  // The environment is read here, under the GIL, because the backward that needs it runs without.
+  if (needs_gradient(*call)) read_environment();
+  const auto run = [in_place](const Call& call, const Outputs&) { return apply(call, in_place); };
+  return to_python(run_call_as_step(*call, /*given=*/{}, run));
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -192,9 +134,13 @@ py::object contiguous_copy(Object object) {
   HANDLE_TH_ERRORS
   Tensor x;
   if (!in_plain_eager_mode() || !take_plain(object, x)) return py::none();
-  const at::NoGradGuard no_grad;
-  const c10::DeviceGuard guard(x.device());
-  return to_python(unlocked([&] { return copy_into(at::empty(x.sizes(), x.options()), x); }));
+  const auto work = [](c10::ArrayRef<Tensor> inputs) {
+    const Tensor& source = inputs[0];
+    const at::NoGradGuard no_grad;
+    const c10::DeviceGuard guard(source.device());
+    return TensorVector{copy_into(allocate(source.sizes(), source.scalar_type(), source), source)};
+  };
+  return to_python(run_as_step(work, x)[0]);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -202,10 +148,10 @@ py::object contiguous_copy(Object object) {
 py::object run_forward(const py::tuple& fields, bool explains) {
   HANDLE_TH_ERRORS
   const at::NoGradGuard no_grad;
-  const Call call = *to_call(fields, false);
+  const Call call = *to_call(fields, /*only_plain=*/false);
   std::string text = "no kernel: the input is empty";
-  const Outputs outputs =
-      unlocked([&] { return forward(call, !explains, explains ? &text : nullptr); });
+  const Outputs outputs = run_unrecorded(
+      [&] { return forward(call, /*keep_stats=*/!explains, explains ? &text : nullptr); });
   return explains ? py::str(text) : to_python(outputs);
   END_HANDLE_TH_ERRORS_PYBIND
 }
@@ -213,25 +159,33 @@ py::object run_forward(const py::tuple& fields, bool explains) {
 // Works like `run_forward`, but returns None where `run_eagerly` would.
 py::object run_if_plain(const py::tuple& fields) {
   HANDLE_TH_ERRORS
-  const std::optional<Call> call = in_plain_eager_mode() ? to_call(fields, true) : std::nullopt;
+  const std::optional<Call> call = to_plain_call(fields);
+  if (!call) return py::none();
   const at::NoGradGuard no_grad;
-  return call ? to_python(unlocked([&] { return forward(*call, true, nullptr); })) : py::none();
+  return to_python(run_unrecorded([&] { return forward(*call, /*keep_stats=*/true); }));
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// Writes a call's results to the given tensors, whose overlaps Python has checked.
-void run_into(const py::tuple& fields, Object out, Object summed) {
+// Writes a call's results to the given tensors, whose overlaps Python has checked. Either may be
+// None, and is then allocated. It returns what `run_eagerly` does.
+py::object run_into(const py::tuple& fields, Object out, Object summed) {
   HANDLE_TH_ERRORS
-  const at::NoGradGuard no_grad;
-  const Call call = *to_call(fields, false);
-  const Outputs given{to_tensor(out), {}, to_tensor(summed)};
-  unlocked([&] {
-    // This gives a copy-on-write tensor its own memory.
-    for (const Tensor& output : {given.out, given.summed}) {
-      if (output.defined()) output.mutable_data_ptr();
+  const auto run = [](const Call& call, const Outputs& given) {
+    const at::NoGradGuard no_grad;
+    for (const Tensor* output : {&given.out, &given.summed}) {
+      // This gives a copy-on-write tensor its own memory.
+      if (output->defined()) output->mutable_data_ptr();
     }
-    return forward(call, false, nullptr, given);
-  });
+    Outputs outputs = forward(call, /*keep_stats=*/false, /*explanation=*/nullptr, given);
+    for (const Tensor* output : {&given.out, &given.summed}) {
+      // This tells autograd about the write. An inference tensor has no version.
+      if (output->defined() && !output->is_inference())
+        output->unsafeGetTensorImpl()->bump_version();
+    }
+    return outputs;
+  };
+  const Outputs given{to_tensor(out), /*stats=*/{}, to_tensor(summed)};
+  return to_python(run_call_as_step(*to_call(fields, /*only_plain=*/false), given, run));
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -240,11 +194,11 @@ py::list run_backward(const py::tuple& fields, Object grad_out, Object grad_summ
                       Object branch, const std::array<MaybeDType, Id::kCount>& wanted) {
   HANDLE_TH_ERRORS
   const at::NoGradGuard no_grad;
-  Backward b{*to_call(fields, false), to_readable(grad_out), to_readable(grad_summed),
-             to_readable(stats), to_readable(branch)};
+  Backward b{*to_call(fields, /*only_plain=*/false), to_readable(grad_out),
+             to_readable(grad_summed), to_readable(stats), to_readable(branch)};
   for (int id = 0; id < Id::kCount; ++id) b.wanted[id] = wanted[id];
   read_environment();
-  const Tensors grads = unlocked([&] { return backward(b, false); });
+  const Tensors grads = run_unrecorded([&] { return backward(b, /*in_place=*/false); });
   py::list result;
   for (int id = 0; id < Id::kCount; ++id) result.append(to_python(grads[id]));
   return result;
@@ -297,7 +251,6 @@ void force_tile(const std::optional<std::array<int, 6>>& numbers) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace fusednorm;
   module.attr("device_type") = runtime::kDeviceType;
-  module.def("plain", plain);
   module.def("apply", run_eagerly);
   module.def("contiguous_copy", contiguous_copy);
   module.def("forward", run_forward);
@@ -306,6 +259,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);
   module.def("probe", runtime::probe);
+  define_replay(module);
   define_shortcuts(module);
 
   module.def("kernel_names", kernel_names);

@@ -9,13 +9,11 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/SmallVector.h>
 #include <frameobject.h>
-#include <torch/csrc/Device.h>
-#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
-#include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/python_torch_function_mode.h>
 
+#include "binding/key.h"
 #include "binding/ops.h"
 
 namespace fusednorm {
@@ -53,78 +51,23 @@ py::object step_of(Object lazy) { return py::getattr(lazy, NAME(_step)); }
 py::list list_of(Object bundle, Object name) { return py::getattr(bundle, name); }
 
 // A key holds everything that the tape's decision about a call depends on.
-class Key {
+class Key : public CallKey {
  public:
-  // These are the call's tensors, both lazy and ordinary, in the order of its arguments.
-  c10::SmallVector<Object, 8> tensors;
-  c10::SmallVector<py::object, 2> bundles;  // These own the lazy ones.
+  Key() : CallKey(known.lazy_type) {}
+
+  c10::SmallVector<py::object, 2> bundles;  // These own the lazy tensors among `tensors`.
 
   // Returns false if the call has an argument, or runs in a setting, that Python must look at.
   bool describe(Object tape, Object func, Object args, Object kwargs, Object site) {
     if (!in_plain_eager_mode() || at::SavedTensorDefaultHooks::get_hooks()) return false;
     add(func.ptr());
-    if (!add_argument(args)) return false;
-    if (!kwargs.is_none()) {
-      for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(kwargs)) {
-        if (!add_argument(name) || !add_argument(value)) return false;
-      }
-    }
+    if (!add_arguments(args, kwargs)) return false;
     if (!add_lazies(tape) || !add_ordinary_tensors()) return false;
     if (bundles.empty()) site.is_none() ? add_call_site() : void(add_argument(site));
     return add_settings();
   }
 
-  py::bytes bytes() const {
-    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
-  }
-
  private:
-  void add(int64_t word) { words_.push_back(word); }
-  void add(const void* identity) { add(reinterpret_cast<int64_t>(identity)); }
-
-  bool add_argument(Object argument) {
-    PyObject* value = argument.ptr();
-    add(Py_TYPE(value));
-    if (has_type(argument, known.lazy_type) || THPVariable_CheckExact(value)) {
-      tensors.push_back(argument);
-    } else if (value == Py_None || value == Py_Ellipsis || PyBool_Check(value) ||
-               THPDtype_Check(value) || THPMemoryFormat_Check(value)) {
-      add(value);  // There is one object for each of their values.
-    } else if (PyLong_CheckExact(value)) {
-      int overflow = 0;
-      add(int64_t{PyLong_AsLongLongAndOverflow(value, &overflow)});
-      return !overflow;
-    } else if (PyFloat_CheckExact(value)) {
-      const double number = PyFloat_AS_DOUBLE(value);
-      std::memcpy(&words_.emplace_back(), &number, sizeof(number));
-    } else if (PyUnicode_CheckExact(value)) {
-      Py_ssize_t size = 0;
-      const char* text = PyUnicode_AsUTF8AndSize(value, &size);
-      if (!text) throw py::error_already_set();
-      add(int64_t{size});
-      const size_t start = words_.size();
-      words_.resize(start + size / sizeof(int64_t) + 1, 0);
-      std::memcpy(&words_[start], text, size);
-    } else if (THPDevice_Check(value)) {
-      add_device(reinterpret_cast<THPDevice*>(value)->device);
-    } else if (PySlice_Check(value)) {
-      const auto* slice = reinterpret_cast<PySliceObject*>(value);
-      return add_argument(slice->start) && add_argument(slice->stop) && add_argument(slice->step);
-    } else if (PyTuple_Check(value) || PyList_CheckExact(value)) {
-      add(int64_t{PySequence_Fast_GET_SIZE(value)});
-      for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
-        if (!add_argument(PySequence_Fast_GET_ITEM(value, i))) return false;
-      }
-    } else {
-      return false;
-    }
-    return true;
-  }
-
-  void add_device(c10::Device device) {
-    add(static_cast<int64_t>(device.type()) << 16 | static_cast<uint8_t>(device.index()));
-  }
-
   // A lazy's layout follows from its bundle's recipe and its position there.
   bool add_lazies(Object tape) {
     for (const Object tensor : tensors) {
@@ -160,11 +103,7 @@ class Key {
       add(int64_t{std::find_if(tensors.begin(), tensors.end(), is_it) - tensors.begin()});
       const auto slot = std::find_if(leaves.begin(), leaves.end(), is_it);
       add(slot == leaves.end() ? int64_t{-1} : int64_t{slot - leaves.begin()});
-      add(tensor.dim() << 16 | static_cast<int64_t>(tensor.scalar_type()) << 1 |
-          tensor.requires_grad());
-      words_.append(tensor.sizes().begin(), tensor.sizes().end());
-      words_.append(tensor.strides().begin(), tensor.strides().end());
-      add_device(tensor.device());
+      add_metadata(tensor);
       if (!device_) device_ = tensor.device();
     }
     return true;
@@ -200,7 +139,6 @@ class Key {
     return true;
   }
 
-  c10::SmallVector<int64_t, 64> words_;
   std::optional<c10::Device> device_;
 };
 

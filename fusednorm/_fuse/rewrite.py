@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .._op import library, reference, route
+from .._op.replay import replayed
 from .._op.signature import Call, uses_only
 from .._op.sums import run_with_separate_sum
 from . import growth, layout, nodes, norms, regions, views
@@ -103,10 +104,11 @@ class Rewriter:
             end.target, end.args = end.meta["as_called"]  # That takes less host time.
             return
         shape = site.view and nodes.real_shape(end)
+        function = site.function(pipeline)
+        if pipeline is route.run:  # The other pipelines do what no replay can repeat.
+            function = replayed(function)
         with graph.inserting_after(last):
-            call = graph.create_node(
-                "call_function", site.function(pipeline), (shape, *site.inputs), name="norm"
-            )
+            call = graph.create_node("call_function", function, (shape, *site.inputs), name="norm")
         call.meta["facts"] = nodes.Facts(name)
         outputs = [node for node in (end, site.summed) if node is not None]
         for index, node in enumerate(outputs):

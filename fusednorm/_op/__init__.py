@@ -11,6 +11,8 @@ signature.py declares the operation's operands and options as `Call`. The entry 
 - A call that the kernels cannot serve, such as one on the CPU or in float64, runs as plain PyTorch
   in reference.py. That formula also supplies higher derivatives.
 
+replay.py spares a repeated eager call all of its Python, from the argument checks to `route.run`.
+
 The other files each handle one special case. into.py writes to tensors that the caller gives, and
 overlap.py checks that those are safe to write. subclasses.py unwraps DTensors and nested tensors.
 compiler.py and inductor.py serve torch.compile. copies.py changes a tensor's layout quickly.

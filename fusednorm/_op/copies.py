@@ -32,4 +32,4 @@ def contiguous(x: Tensor) -> Tensor:
     copy = build.loaded.contiguous_copy(x)
     if copy is None:
         return x.contiguous()
-    return _Copy.apply(x, [copy]) if x.requires_grad else copy
+    return _Copy.apply(x, [copy]) if x.requires_grad and torch.is_grad_enabled() else copy

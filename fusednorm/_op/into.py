@@ -4,7 +4,8 @@ The kernels read each element before they write it, so `out` may be exactly the 
 `residual_out` exactly the residual. Any other overlap would be a race, and raises an error.
 
 An eager call writes directly. torch.compile and dispatch modes see the mutating operator
-`norm_into`. Export, transforms and DTensors get an ordinary call, followed by copies.
+`norm_into`, or for FP8 output `norm_fp8_into`, which writes only the sum and returns the values and
+their scales. Export, transforms and DTensors get an ordinary call, followed by copies.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,10 +19,18 @@ from .._torch import private
 from . import library, overlap, route, subclasses
 from .signature import FORWARD_SCHEMA, ArgumentError, Call, operands, replaced
 
-_ARGUMENTS = "str caller, bool is_compiled, Tensor(a!) out, Tensor(b!)? summed"
-library.LIBRARY.define(f"norm_into({_ARGUMENTS}, {', '.join(FORWARD_SCHEMA)}) -> ()")
+_CONTEXT = "str caller, bool is_compiled"
+_FIELDS = ", ".join(FORWARD_SCHEMA)
+library.LIBRARY.define(
+    f"norm_into({_CONTEXT}, Tensor(a!) out, Tensor(b!)? summed, {_FIELDS}) -> ()"
+)
+library.LIBRARY.define(
+    f"norm_fp8_into({_CONTEXT}, Tensor(a!) summed, {_FIELDS}) -> (Tensor, Tensor)"
+)
 # Each output may be exactly this one operand.
 _MAY_OVERWRITE = {"out": "x", "residual_out": "residual"}
+# The public functions have other names for these operands.
+_ARGUMENT_NAMES = {"x": "input", "fp8_scale": "scale"}
 
 
 def run(caller: str, call: Call, shape: Sequence[int], out: Any, summed: Any = None) -> Any:
@@ -33,6 +42,17 @@ def run(caller: str, call: Call, shape: Sequence[int], out: Any, summed: Any = N
         out = call.x.new_empty(shape, dtype=call.out_dtype)
     if summed is None and call.residual is not None:
         summed = call.x.new_empty(shape, dtype=call.summed_dtype)
+    _route(caller, call, out, summed)
+    return out, summed
+
+
+def run_fp8(caller: str, call: Call, summed: Tensor) -> tuple[Tensor, Any]:
+    """Fills `summed` for a call with FP8 output, and returns its new (values, scales)."""
+    return _route(caller, call, None, summed)
+
+
+def _route(caller: str, call: Call, out: Tensor | None, summed: Tensor | None) -> Any:
+    """Chooses how to write. Only for FP8 output is `out` None, and does the result matter."""
     written = _by_name(out, summed)
     tensors = operands(call) | written
     # A tracer has no addresses to compare, but it can still find one tensor in two roles.
@@ -44,27 +64,27 @@ def run(caller: str, call: Call, shape: Sequence[int], out: Any, summed: Any = N
         private.is_exporting() or torch.jit.is_tracing() or subclasses.is_distributed(out)
     )
     if must_be_functional or (not is_compiling() and private.are_transforms_active()):
-        _run_and_copy(call, out, summed)
-    elif (
-        is_compiling()
-        or private.count_dispatch_modes()
-        or not all(map(subclasses.is_ordinary, tensors.values()))
-    ):
-        torch.ops.fusednorm.norm_into.default(caller, is_compiling(), out, summed, *call)
-    else:
-        _norm_into(caller, False, out, summed, *call)
-    return out, summed
+        return _run_and_copy(call, out, summed)
+    is_seen = is_compiling() or private.count_dispatch_modes()
+    if not is_seen and all(map(subclasses.is_ordinary, tensors.values())):
+        return _write(caller, call, out, summed, is_compiled=False)
+    if out is None:
+        return torch.ops.fusednorm.norm_fp8_into.default(caller, is_compiling(), summed, *call)
+    return torch.ops.fusednorm.norm_into.default(caller, is_compiling(), out, summed, *call)
 
 
-def _by_name(out: Tensor, summed: Tensor | None) -> dict[str, Tensor]:
-    return {"out": out} if summed is None else {"out": out, "residual_out": summed}
+def _by_name(out: Tensor | None, summed: Tensor | None) -> dict[str, Tensor]:
+    given = {"out": out, "residual_out": summed}
+    return {name: tensor for name, tensor in given.items() if tensor is not None}
 
 
-def _norm_into(caller: str, is_compiled: bool, out: Tensor, summed: Any, *fields: Any) -> None:
-    """Implements the operator. Its tensors are real, so their addresses can be checked."""
-    call, written = Call(*fields), _by_name(out, summed)
-    if out.numel() == 0 or out.is_meta:
-        return
+def _write(
+    caller: str, call: Call, out: Tensor | None, summed: Tensor | None, *, is_compiled: bool
+) -> tuple[Tensor, Any]:
+    """Returns (out, stats). The tensors are real, so their addresses can be checked."""
+    written = _by_name(out, summed)
+    if call.x.numel() == 0 or call.x.is_meta:
+        return _run_and_copy(call, out, summed)
     # The kernels need outputs of x's shape. One that cannot be viewed so is left as it is, and
     # receives a copy below.
     for name, tensor in written.items():
@@ -82,17 +102,17 @@ def _norm_into(caller: str, is_compiled: bool, out: Tensor, summed: Any, *fields
     # The kernels address three dimensions of rows, and a strided sum of rank 5 may need more.
     is_addressable = summed is None or call.x.dim() <= 4 or summed.is_contiguous()
     if is_writable and is_addressable and (extension := library.extension_for(call)):
-        extension.forward_into(call, written["out"], written.get("residual_out"))
-        torch.autograd.graph.increment_version(list(written.values()))
-    else:
-        _run_and_copy(call, out, summed)
+        return extension.forward_into(call, written.get("out"), written.get("residual_out"))[:2]
+    return _run_and_copy(call, out, summed)
 
 
-def _run_and_copy(call: Call, out: Tensor, summed: Tensor | None) -> None:
-    new_out, _, new_summed = route.run(call)
-    out.copy_(new_out.reshape(out.shape))
+def _run_and_copy(call: Call, out: Tensor | None, summed: Tensor | None) -> tuple[Tensor, Any]:
+    new_out, stats, new_summed = route.run(call)
+    if out is not None:
+        out.copy_(new_out.reshape(out.shape))
     if summed is not None:
         summed.copy_(new_summed.reshape(summed.shape))
+    return new_out, stats
 
 
 def _forbidden_overlaps(
@@ -115,15 +135,29 @@ def _forbidden_overlaps(
 
 
 def _overlap_error(caller: str, name: str, other: str) -> ArgumentError:
-    if other == name:
-        other = "itself"
-    elif other == "x":
-        other = "input"
+    other = "itself" if other == name else _ARGUMENT_NAMES.get(other, other)
     return ArgumentError(
         f"{caller}: {name} overlaps {other}. out may be exactly the input, and residual_out "
         "exactly the residual"
     )
 
 
+def _norm_into(caller: str, is_compiled: bool, out: Tensor, summed: Any, *fields: Any) -> None:
+    _write(caller, Call(*fields), out, summed, is_compiled=is_compiled)
+
+
+def _norm_fp8_into(caller: str, is_compiled: bool, summed: Tensor, *fields: Any) -> tuple:
+    call = Call(*fields)
+    values, scales = _write(caller, call, None, summed, is_compiled=is_compiled)
+    return tuple(library.operator_outputs(call, values, scales, summed=None))
+
+
+def _fake_norm_fp8_into(caller: str, is_compiled: bool, summed: Tensor, *fields: Any) -> tuple:
+    values, scales, _ = library.empty_outputs(Call(*fields))
+    return values, scales
+
+
 library.LIBRARY.impl("norm_into", _norm_into, "CompositeExplicitAutograd")
+library.LIBRARY.impl("norm_fp8_into", _norm_fp8_into, "CompositeExplicitAutograd")
+torch.library.register_fake("fusednorm::norm_fp8_into", _fake_norm_fp8_into, lib=library.LIBRARY)
 torch.library.register_fake("fusednorm::norm_into", lambda *arguments: None, lib=library.LIBRARY)

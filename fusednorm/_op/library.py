@@ -64,7 +64,7 @@ def extension_for(call: Call, *other_dtypes: Any) -> Any:
 def _real_norm(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
     if (extension := extension_for(call)) is None:
-        return _copied_into(_empty_outputs(call), decompose_norm(*call))
+        return _copied_into(empty_outputs(call), decompose_norm(*call))
     return operator_outputs(call, *extension.forward(call, False))
 
 
@@ -81,10 +81,10 @@ def _fake_norm(*arguments: Any) -> list[Tensor]:
     if private.is_being_compiled():
         for prepare in on_compile:
             prepare()
-    return _empty_outputs(Call(*arguments))
+    return empty_outputs(Call(*arguments))
 
 
-def _empty_outputs(call: Call) -> list[Tensor]:
+def empty_outputs(call: Call) -> list[Tensor]:
     x = call.x
     summed = None if call.residual is None else x.new_empty(x.shape, dtype=call.summed_dtype)
     stats = _empty_stats(call)

@@ -5,7 +5,7 @@ and its shapes and strides must be ones that the formula can serve. Each functio
 if a test fails, and then the original `forward` runs.
 
 This is the hot path of a patched model. Every line costs host time on every call, so as much as
-possible is decided when the class is made.
+possible is decided when the class is made. The third test and the formula are replayed.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._build import extension as build
 from .._op import route
 from .._op.deferral import current_tape
+from .._op.replay import replayed
 from .._op.subclasses import has_overriding_mode, is_distributed, is_ordinary
 from .._torch.private import (
     is_any_autocast_enabled,
@@ -44,19 +44,11 @@ class PatchedNorm:
         # This is set if the original is one of torch's own modules, and not a norm written out.
         self.is_torchs = original.forward.__module__ in TORCH_NORMS
         self._findings = findings
-        self._width = formula.shape[-1] if formula.shape else None
-        self._fast_path_options = _fast_path_options(findings, kind)
-        # The fast path's output is contiguous. If this is set, so is the original's, always.
-        self._takes_any_strides = formula.layout != "input" and not formula.layout_sensitive_ops
+        # This takes (x, weight, bias, second), and returns None if the original must run.
+        self.run = replayed(self._run)
 
-    def __call__(self, x: Tensor, weight: Any, bias: Any, second: Any = None) -> Any:
-        """Returns the norm, or None if the original `forward` must run."""
-        extension, options = build.loaded, self._fast_path_options
-        if options and extension and (self._takes_any_strides or x.is_contiguous()):
-            out = extension.plain(x, self._width or x.shape[-1], weight, bias, *options)
-            if out is not None:
-                return out
-        # Under export or compilation the extension declines, and the original is to be traced.
+    def _run(self, x: Tensor, weight: Any, bias: Any, second: Any) -> Any:
+        # Under export or compilation the original is to be traced.
         if is_compiling():
             return None
         # The tensors must be all DTensors, or all ordinary.
@@ -80,26 +72,6 @@ class PatchedNorm:
         if route.exceeded_limit(x, shape):
             return None
         return evaluate(run, formula, x, weight, bias, second, findings.keep_channels_last)
-
-
-def _fast_path_options(findings: Findings, kind: CallKind) -> tuple | None:
-    """Returns the trailing arguments of the extension's `plain`, or None if that cannot serve.
-
-    It serves a layer or RMS norm of the last dimension alone, with no second input.
-    """
-    formula = findings.formulas[kind]
-    spec = formula.spec
-    if spec.dim != -1 or len(formula.shape) > 1 or formula.group_size or spec.groups:
-        return None
-    if kind.second or spec.l2:
-        return None
-    if any(s is not None and len(s) != 1 for s in (findings.weight_shape, findings.bias_shape)):
-        return None
-    if spec.step_dtype not in (None, kind.x):  # It cannot round to the weight's dtype, as T5 does.
-        return None
-    rounding = "once" if spec.step_dtype is None else "stepwise"
-    in_place = False
-    return spec.eps, spec.centre, spec.weight_offset, rounding, spec.out_dtype, in_place
 
 
 def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
@@ -141,7 +113,7 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
         if norm is None:
             return None
         if tape is None:
-            return norm(x, weight, bias, second)
+            return norm.run(x, weight, bias, second)
         return tape.call_patched(module, norm, (x, weight, bias, second))
 
     def under_a_mode(module: nn.Module, x: Any, second: Any) -> Any:

@@ -5,7 +5,8 @@
 
 Every function takes the same three steps. It checks its arguments, describes its work as a `Call`,
 and gives that to `route.run`. The kernels normalise one dimension and broadcast every operand in
-one way, so a function also takes whatever views turn its arguments into that form.
+one way, so a function also takes whatever views turn its arguments into that form. That Python
+runs only for the first call of each kind, and _op/replay.py repeats it for the later ones.
 
 Each feature has one file: plain.py, add.py, adaln.py, gated.py, rope.py, fp8.py, l2.py and
 group.py. It holds the feature's functions, their own checks, and its `Stage`, which is its step of
@@ -13,7 +14,7 @@ the formula in plain PyTorch. diagnosis.py has `explain`.
 
 The files with an underscore are shared. _checks.py and _common.py check arguments and build the
 `Call`. _activation.py, _dropout.py and _modulation.py handle options that several functions have.
-_tracers.py makes each function one node for torch.fx and TorchScript.
+_tracers.py makes each function one node for torch.fx and TorchScript, and has it replayed.
 
 Throughout, `caller` is the name of the public function, for error messages.
 """

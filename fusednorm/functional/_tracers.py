@@ -19,6 +19,7 @@ from torch.fx import Proxy
 
 from .._op import route
 from .._op.library import LIBRARY
+from .._op.replay import replayed, with_own_code
 from .._torch.private import is_fx_tracing, is_jit_tracing, register_builtin
 from . import _checks
 
@@ -36,12 +37,14 @@ _SCHEMA_TYPES: dict[Any, str] = {
 
 
 def one_node(function: _Function) -> _Function:
-    """Defines the function's TorchScript operator, and wraps it to look out for both tracers."""
+    """Defines the function's TorchScript operator, and wraps it to look out for both tracers.
+
+    It also makes the function `replayed`, so the function must meet that decorator's conditions.
+    """
     signature, name = inspect.signature(function), function.__name__
 
-    @functools.wraps(function)
-    def public(*args: Any, **kwargs: Any) -> Any:
-        # Every eager call passes here, so the test is written out and calls no Python of ours.
+    @with_own_code
+    def trace_or_run(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not (
             is_fx_tracing() or is_jit_tracing() or (args and type(args[0]) is Proxy)
         ):
@@ -49,13 +52,11 @@ def one_node(function: _Function) -> _Function:
         node = _record(public, signature.bind(*args, **kwargs).arguments)
         return function(*args, **kwargs) if node is None else node
 
+    public: Any = functools.wraps(function)(replayed(trace_or_run))
     LIBRARY.define(_schema(name, signature))
     LIBRARY.impl(name, function, "CompositeImplicitAutograd")
     register_builtin(public, f"fusednorm::{name}")
-    # Dynamo limits the compilations of each code object, so each function gets its own.
-    wrapper: Any = public
-    wrapper.__code__ = wrapper.__code__.replace()
-    return wrapper
+    return public
 
 
 def _schema(name: str, signature: inspect.Signature) -> str:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._op import derivatives, route, subclasses
+from .._op import derivatives, into, route, subclasses
 from .._op.reference import Stage, cast, empty_stats
 from .._op.signature import (
     FP8_DTYPES,
@@ -52,6 +52,7 @@ def layer_norm_fp8(
     out_dtype: torch.dtype = torch.float8_e4m3fn,
     scale_layout: ScaleLayout = "row_major",
     power_of_two: bool = False,
+    residual_out: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """`(values, scales)`, where `values` is `layer_norm(input, ...) * (1 / scales)` in FP8.
 
@@ -67,6 +68,7 @@ def layer_norm_fp8(
         scale_layout: With the leading dimensions as M rows, "column_major" gives dynamic scales
             the strides (1, M), and "column_major_aligned" rounds that M up to a multiple of 4.
         power_of_two: Round each dynamic scale up to a power of two.
+        residual_out: Where to write `summed`. It may be `residual`; any other overlap is an error.
 
     The other options are `add_layer_norm`'s.
     """
@@ -74,7 +76,7 @@ def layer_norm_fp8(
         "layer_norm_fp8", input, normalized_shape, weight, bias, eps, centre=True,
         residual=residual, scale=scale, group_size=group_size, residual_dtype=residual_dtype,
         weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
-        scale_layout=scale_layout, power_of_two=power_of_two,
+        scale_layout=scale_layout, power_of_two=power_of_two, residual_out=residual_out,
     )  # fmt: skip
 
 
@@ -95,6 +97,7 @@ def rms_norm_fp8(
     out_dtype: torch.dtype = torch.float8_e4m3fn,
     scale_layout: ScaleLayout = "row_major",
     power_of_two: bool = False,
+    residual_out: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """`(values, scales)`, where `values` is `rms_norm(input, ...) * (1 / scales)` in FP8.
 
@@ -104,7 +107,7 @@ def rms_norm_fp8(
         "rms_norm_fp8", input, normalized_shape, weight, bias, eps, centre=False,
         residual=residual, scale=scale, group_size=group_size, residual_dtype=residual_dtype,
         weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
-        scale_layout=scale_layout, power_of_two=power_of_two,
+        scale_layout=scale_layout, power_of_two=power_of_two, residual_out=residual_out,
     )  # fmt: skip
 
 
@@ -123,6 +126,7 @@ def _quantised(
     out_dtype: Any,
     scale_layout: Any,
     power_of_two: bool,
+    residual_out: Any,
     **options: Any,
 ) -> tuple[Tensor, ...]:
     """Runs both functions. The `options` go on to `checked_call`."""
@@ -135,7 +139,10 @@ def _quantised(
         raise ArgumentError(
             f"{caller}: residual_dtype is {residual_dtype}, but there is no residual"
         )
+    elif residual_out is not None:
+        raise ArgumentError(f"{caller}: residual_out is given, but there is no residual")
     call = checked_call(caller, x, shape, weight, bias, eps, out_dtype=None, **options)
+    _checks.outputs(caller, call, out=None, residual_out=residual_out)
     call = replaced(
         merged(caller, call, shape),
         out_dtype=out_dtype,
@@ -145,14 +152,17 @@ def _quantised(
         fp8_power_of_two=bool(power_of_two),
     )
     derivatives.refuse_fp8_derivatives(call)
-    for name, tensor in operands(call).items():
+    for name, tensor in (operands(call) | {"residual_out": residual_out}).items():
         if subclasses.is_distributed(tensor):
             name = derivatives.FP8_ARGUMENT_NAMES.get(name, name)
             raise ArgumentError(f"{caller}: {name} is a DTensor; pass its local rows")
-    values, scales, summed = route.run(call)
+    if residual_out is None:
+        values, scales, summed = route.run(call)
+    else:
+        (values, scales), summed = into.run_fp8(caller, call, residual_out), residual_out
     if len(shape) > 1:  # The call merged the normalised dimensions, so the results get them back.
         values = values.view(x.shape)
-        if summed is not None:
+        if summed is not residual_out:
             summed = summed.view(x.shape)
         if scale is None:
             per_row = (*shape[:-1], shape[-1] // group_size) if group_size else (1,) * len(shape)

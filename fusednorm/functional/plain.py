@@ -1,10 +1,4 @@
-"""`layer_norm` and `rms_norm`, the drop-in replacements for torch's functions.
-
-These are the commonest calls, and on small tensors their cost is all host time. So each first
-passes its raw arguments to the extension's `plain`, which checks them in C++. That returns None
-for anything unusual or wrong, and only then does `run_plain` check them in Python and build a
-`Call`. `plain` takes its arguments by position, and the sixth is `Call.centre`.
-"""
+"""`layer_norm` and `rms_norm`, the drop-in replacements for torch's functions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,14 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from .._build import extension as build
 from .._op import into, reference, route, subclasses
-from .._op.deferral import current_tape
 from .._op.signature import ArgumentError, Call, replaced, uses_only
 from .._torch import private
-from .._torch.private import is_function_mode_enabled
 from . import _checks
 from ._activation import Activation, activation_fields
 from ._common import Rounding, checked_call, merged, reshaped
@@ -78,14 +68,6 @@ def layer_norm(
         out: For inference, where to write the result. It may be `input`; any other overlap is an
             error. Autocast then has no effect.
     """
-    is_simple = dim is None and pre_bias is None and activation is None and out is None
-    if is_simple and (extension := _fast_path()):
-        result = extension.plain(
-            input, normalized_shape, weight, bias, eps, True,
-            weight_offset, rounding, out_dtype, in_place,
-        )  # fmt: skip
-        if result is not None:
-            return result
     return run_plain(
         "layer_norm", input, normalized_shape, weight, bias, eps, centre=True, dim=dim,
         pre_bias=pre_bias, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
@@ -117,26 +99,11 @@ def rms_norm(
     float32's epsilon (float64's for float64). The options are `layer_norm`'s. Hazard:
     `in_place=True` corrupts an output gradient that anything else reads.
     """
-    is_simple = dim is None and pre_bias is None and activation is None and out is None
-    if is_simple and (extension := _fast_path()):
-        result = extension.plain(
-            input, normalized_shape, weight, bias, eps, False,
-            weight_offset, rounding, out_dtype, in_place,
-        )  # fmt: skip
-        if result is not None:
-            return result
     return run_plain(
         "rms_norm", input, normalized_shape, weight, bias, eps, centre=False, dim=dim,
         pre_bias=pre_bias, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         in_place=in_place, out=out, **activation_fields("rms_norm", activation, negative_slope),
     )  # fmt: skip
-
-
-def _fast_path() -> Any:
-    """Returns the extension, or None if Dynamo or a block that `fuse` runs must see the call."""
-    if is_dynamo_compiling() or (is_function_mode_enabled() and current_tape()):
-        return None
-    return build.loaded
 
 
 def run_plain(
@@ -179,15 +146,8 @@ def run_plain(
             f"{caller}: nested tensors take no dim=, and only layer_norm with torch's arguments "
             "alone can normalise over a ragged dimension"
         )
-    if isinstance(x, Tensor) and is_like_torch:
-        if x.is_complex() and not centre and bias is None:  # Torch's rms_norm takes these.
-            return F.rms_norm(x, shape, weight, eps)
-        # Under autocast the fast path has declined, because it does not know the output's dtype.
-        if (extension := _fast_path()) and private.is_any_autocast_enabled():
-            dtype = _under_autocast(x.dtype, x, centre)
-            out = extension.plain(x, shape, weight, bias, eps, centre, 0, "once", dtype, in_place)
-            if out is not None:
-                return out
+    if isinstance(x, Tensor) and x.is_complex() and is_like_torch and not centre and bias is None:
+        return F.rms_norm(x, shape, weight, eps)  # Torch's function takes complex numbers.
 
     call = plain_call(caller, x, shape, weight, bias, eps, centre, **options)
     if call.dim != -1 and any(p is not None and p.dim() > 1 for p in (call.weight, call.bias)):

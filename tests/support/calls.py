@@ -13,6 +13,16 @@ TABLES = ("cos", "sin")
 SEED = 0x299F31D0A4093822  # Of every Call's dropout.
 
 
+@contextlib.contextmanager
+def _fixed_seed(function):
+    """The function's recordings are set aside, because a replay would draw a real seed."""
+    with (
+        mock.patch("torch.randint", lambda *_, device: torch.tensor([SEED], device=device)),
+        mock.patch.dict(function.memo, clear=True),
+    ):
+        yield
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     """`tensors` and `options` are keyed by argument name, with "x" for the first argument."""
@@ -33,9 +43,9 @@ class Call:
             arguments["normalized_shape"] = (self.x.shape[arguments.get("dim", -1)],)
         if self.function == "layer_norm_rope":
             arguments.setdefault("bias", None)
-        seeded = mock.patch("torch.randint", lambda *_, device: torch.tensor([SEED], device=device))
-        with seeded if "dropout_p" in arguments else contextlib.nullcontext():
-            result = getattr(fusednorm, self.function)(arguments.pop("x"), **arguments)
+        function = getattr(fusednorm, self.function)
+        with _fixed_seed(function) if "dropout_p" in arguments else contextlib.nullcontext():
+            result = function(arguments.pop("x"), **arguments)
         if "residual" in arguments:
             return dict(zip(("out", "summed"), result, strict=True))
         return {"out": result}

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._op import library, route
+from ..._op.replay import replayed
 from ..._op.signature import KERNEL_DTYPES, Call
 from ..._patch.forward import PatchedNorm
 from ..._torch import internals
@@ -33,7 +34,7 @@ class OfPatchedModule(NamedTuple):
     norm: PatchedNorm
 
     def __call__(self, x: Tensor, weight: Any, bias: Any) -> Any:
-        out = self.norm(x, weight, bias)
+        out = self.norm.run(x, weight, bias, None)
         if out is None:  # Torch may have given x other strides than its fake implementation did.
             out = self.norm.evaluate(route.run, x.contiguous(), weight, bias, None)
         return out
@@ -48,11 +49,16 @@ class OfPatchedModule(NamedTuple):
         return out, NormFacts(None if is_reshaped else formula.spec, keeps_input)
 
 
+@replayed
+def _run_ours(spec: Call, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    return route.run(spec._replace(x=x, weight=weight, bias=bias))[0]
+
+
 class OfOurs(NamedTuple):
     spec: Call
 
     def __call__(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
-        return route.run(self.spec._replace(x=x, weight=weight, bias=bias))[0]
+        return _run_ours(self.spec, x, weight, bias)
 
     def examine(self, x: Tensor, weight: Any, bias: Any) -> tuple[Any, NormFacts]:
         return _empty_result(self.spec._replace(x=x))[0], NormFacts(self.spec, True)

@@ -77,7 +77,7 @@ class Tape(OwnMode):
             result = self._call_norm(step, tensors[:3], place, id(module))
             if result is not _RUN:
                 return result
-        result = norm(*map(ordinary, tensors))
+        result = norm.run(*map(ordinary, tensors))
         if result is None:
             self.block.take_back(place)
         else:
