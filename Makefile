@@ -43,6 +43,7 @@ oldest: ## Run the tests of the Python layer on the oldest torch that is support
 
 bench: ## Race the kernels against their peers, and plot the results (needs a GPU)
 	@$(call python,bench) -m benchmarks.compare $(ARGS)
+	@$(if $(ARGS),true,$(call python,bench) -m benchmarks.latency)
 
 lint: ## Check style and types
 	@$(call python,lint) -m ruff check .

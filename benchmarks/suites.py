@@ -68,7 +68,11 @@ AWKWARD = [
     "rope:16384x16x72",
     "rope:16384x16x80",
 ]
-STANDARD = CORE + MORE_FUSIONS + IMAGES + AWKWARD
+SHORT = [
+    "rms:8x4096",
+    *(f"gnL:{sizes}" for sizes in ("2x1280x8x8", "2x1280x16x16", "2x640x32x32", "2x320x64x64")),
+]
+STANDARD = CORE + MORE_FUSIONS + IMAGES + AWKWARD + SHORT
 # Their backward is also timed beside another stream's kernel, as DDP and FSDP run it.
 BESIDE = ["rms:32768x4096", "ln:65536x768", "add:16384x4096", "gn:8x320x128x128"]
 HOST = ["rms:8x4096", "ln:8x4096"]

@@ -83,7 +83,7 @@ def extension(request, monkeypatch):
     yield module
 
     module.record_launches(False)
-    module.pretend_device(0, 0, True, 0)
+    module.pretend_device(0, 0, True, 0, 0)
     if not HAS_GPU:
         module.reverse_threads(False)
         build.install(previous)

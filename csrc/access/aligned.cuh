@@ -88,9 +88,10 @@ class AlignedRow : public Row<A> {
     return bits;
   }
 
-  FUSEDNORM_DEVICE void write(const Cursor& to, const Coordinate& at,
+  FUSEDNORM_DEVICE Bits write(const Cursor& to, const Coordinate& at,
                               Packed<P::kStorage> values) const {
     P::store(this->place(to, at), values.bits, to.operand.dtype);
+    return values.bits;
   }
 
  private:
@@ -121,6 +122,9 @@ class HeldRow : public AlignedRow<A> {
 
   FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
     const Cursor from = this->cursor(operand);
+    if constexpr (A::kIsShort) {
+      this->for_each_vector_together([&](const Coordinate& at) { keep(operand, at, Bits{}); });
+    }
     this->for_each_vector(
         [&](const Coordinate& at) { keep(operand, at, this->load_packed(from, at)); });
   }
@@ -131,7 +135,11 @@ class HeldRow : public AlignedRow<A> {
 
   FUSEDNORM_DEVICE auto read(const Operand& operand, const Coordinate& at) const {
     Bits& bits = held_[at.vector];
-    return A::Pack::unpack(A::kIsShort ? bits : arch::opaque_bits(bits), operand.dtype);
+    return A::Pack::unpack(arch::opaque_bits(bits), operand.dtype);
+  }
+
+  FUSEDNORM_DEVICE Packed<A::Pack::kStorage> packed(const Coordinate& at) const {
+    return {held_[at.vector]};
   }
 
  private:

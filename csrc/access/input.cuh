@@ -11,27 +11,50 @@
 
 namespace fusednorm {
 
+// Where an operand's row starts. A short kernel works that out before it waits for the previous
+// kernel, and keeps it. The others spare the registers, and work it out when it is needed.
+template <class Row>
+class Location {
+ public:
+  FUSEDNORM_DEVICE Location(const Row& row, const Operand& operand)
+      : row_(row), operand_(operand), start_(Row::kIsShort ? row.cursor(operand).start : nullptr) {}
+
+  // An output takes only the first of an `Input`'s steps.
+  FUSEDNORM_DEVICE void locate() const { arch::have_ready(start_); }
+  FUSEDNORM_DEVICE void fetch() const {}
+  FUSEDNORM_DEVICE void prefetch() const {}
+  FUSEDNORM_DEVICE void settle() const {}
+
+  FUSEDNORM_DEVICE Cursor cursor() const {
+    return Row::kIsShort ? Cursor{operand_, start_} : row_.cursor(operand_);
+  }
+
+ private:
+  const Row& row_;
+  const Operand& operand_;
+  char* start_;
+};
+
 // A thread's vectors of one operand, in a short kernel. In the others this is empty.
 template <class Row>
 class Registers {
  public:
-  // `where(coordinate)` is the coordinate or the `Gather` that each vector is loaded from.
-  template <class Where>
-  FUSEDNORM_DEVICE void load(const Row& row, const Cursor& from, Where where) {
-    row.for_each_vector(
-        [&](const Coordinate& at) { bits_[at.vector] = row.load_packed(from, where(at)); });
-  }
   FUSEDNORM_DEVICE void load(const Row& row, const Cursor& from) {
-    load(row, from, [](const Coordinate& at) { return at; });
+    const bool is_present = from.start != nullptr;
+    row.for_each_vector_together([&](const Coordinate& at) {
+      if (is_present & (at.remaining > 0)) bits_[at.vector] = row.load_packed(from, at);
+    });
   }
   FUSEDNORM_DEVICE void fill(Bits value) {
 #pragma unroll
     for (Bits& bits : bits_) bits = value;
   }
-  FUSEDNORM_DEVICE Bits operator[](const Coordinate& at) const { return bits_[at.vector]; }
+  FUSEDNORM_DEVICE Bits operator[](const Coordinate& at) const {
+    return arch::opaque_bits(bits_[at.vector]);
+  }
 
  private:
-  Bits bits_[Row::kIsShort ? Row::kVectors : 1];
+  mutable Bits bits_[Row::kIsShort ? Row::kVectors : 1] = {};
 };
 
 // An input of a stage. It may be absent, and must then not be read. With `kIsFactor` it may also
@@ -43,13 +66,13 @@ class Input {
  public:
   // An operand that is always full-size has no `number`.
   FUSEDNORM_DEVICE Input(const Row& row, const Operand& operand, Prefetch number = kNoPrefetch)
-      : row_(row), operand_(operand), number_(number) {}
+      : row_(row), operand_(operand), number_(number), location_(row, operand) {}
 
-  FUSEDNORM_DEVICE void locate() const { arch::have_ready(row_.address(operand_)); }
+  FUSEDNORM_DEVICE void locate() const { location_.locate(); }
 
   FUSEDNORM_DEVICE void fetch() {
     if constexpr (Row::kIsShort) {
-      if (operand_) held_.load(row_, cursor());
+      held_.load(row_, cursor());
     } else if (has_slots()) {
       row_.fetch(operand_);
     }
@@ -82,12 +105,13 @@ class Input {
   }
 
  private:
-  FUSEDNORM_DEVICE Cursor cursor() const { return row_.cursor(operand_); }
+  FUSEDNORM_DEVICE Cursor cursor() const { return location_.cursor(); }
   FUSEDNORM_DEVICE bool has_slots() const { return !Row::kIsHeld && operand_.is_full_size(); }
 
   const Row& row_;
   const Operand& operand_;
   Prefetch number_;
+  Location<Row> location_;
   Registers<Row> held_;
 };
 
@@ -102,7 +126,7 @@ class Parameter {
   FUSEDNORM_DEVICE Parameter(const KernelParams& p, const Row& row)
       : p_(p),
         row_(row),
-        from_(Row::kHasRowParameters ? row.cursor(operand()) : Cursor{operand(), operand().data}) {}
+        from_(Row::kHasRowParameters ? row.cursor(operand()) : Cursor{operand(), shared_start()}) {}
 
   // A short kernel spares the branches, and stands in for an absent one what changes no bit.
   FUSEDNORM_DEVICE explicit operator bool() const {
@@ -117,7 +141,7 @@ class Parameter {
   FUSEDNORM_DEVICE void fetch() {
     if constexpr (kIsCompiled && Row::kIsShort) {
       held_.fill(P::pack(splat<N>(kIsWeight ? 1.f : -0.f), dtype()));
-      if (operand()) held_.load(row_, from_);
+      held_.load(row_, from_);
     } else if constexpr (kIsCompiled && Row::kIsUnaligned && Row::kHasPlainParameters) {
       if (operand()) copy_end();
     }
@@ -142,11 +166,15 @@ class Parameter {
 
   template <class At>
   FUSEDNORM_DEVICE Packed<P::kStorage> packed(const At& at) const {
+    if constexpr (Row::kIsShort) return {held_[at]};
     return {row_.load_packed(from_, at)};
   }
 
  private:
   FUSEDNORM_DEVICE const Operand& operand() const { return kIsWeight ? p_.weight : p_.bias; }
+  FUSEDNORM_DEVICE char* shared_start() const {
+    return Row::kIsShort ? arch::opaque_global(operand().data) : operand().data;
+  }
   FUSEDNORM_DEVICE DType dtype() const { return P::resolve(operand().dtype); }
 
   // The parameter may end within a vector, which cannot be loaded whole. So that part is copied to

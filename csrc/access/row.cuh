@@ -45,6 +45,7 @@ class Row : public A {
   // Whether the calling thread is the one to store what the whole row has in common.
   FUSEDNORM_DEVICE bool leads() const { return exists() && threadIdx.x == 0 && blockIdx.y == 0; }
   FUSEDNORM_DEVICE char* address(const Operand& operand) const { return operand.row(index_); }
+  FUSEDNORM_DEVICE RowIndex index() const { return index_; }
   // The number that the row would have in a contiguous x. Only a call with a seed has that.
   FUSEDNORM_DEVICE uint32_t number() const { return p_.shape.number_of(index_); }
 
@@ -177,6 +178,13 @@ class Row : public A {
     return reinterpret_cast<Bits*>(slots_ + operand.shared_offset + at.vector * pitch);
   }
 
+  // Where a vector lies in a contiguous row whose elements have `size` bytes.
+  static FUSEDNORM_DEVICE char* place(char* start, int size, const Coordinate& at) {
+    // A constant distance from the thread's first vector becomes part of the instruction.
+    const int distance = A::kHasWholeWarps ? at.vector * Layout::step() : 0;
+    return start + byte_offset(at.column - distance, size) + distance * size;
+  }
+
  protected:
   FUSEDNORM_DEVICE const RowOf<A>& self() const { return static_cast<const RowOf<A>&>(*this); }
   FUSEDNORM_DEVICE int vectors() const { return Layout::vectors(p_); }
@@ -190,7 +198,7 @@ class Row : public A {
   }
 
   static FUSEDNORM_DEVICE char* place(const Cursor& row, const Coordinate& at) {
-    return row.start + byte_offset(at.column, P::element_bytes(row.operand.dtype));
+    return place(row.start, P::element_bytes(row.operand.dtype), at);
   }
 
   const KernelParams& p_;

@@ -32,7 +32,7 @@ struct ThreadLayout {
         arch::opaque((blockIdx.y * count * blockDim.x + in_block + lane_in_run()) * A::N);
     // A short kernel also serves tiles of fewer vectors than it has, and leaves its last ones
     // empty.
-    const int stretch_end = (in_block + count * run_lanes()) * A::N;
+    const int stretch_end = in_block * A::N + count * step();
     if (A::kIsShort && stretch_end < end) end = stretch_end;
   }
 
@@ -41,7 +41,9 @@ struct ThreadLayout {
   }
 
   // Columns from one of the thread's vectors to the next.
-  static FUSEDNORM_DEVICE int step() { return (A::kIsStreaming ? blockDim.x : run_lanes()) * A::N; }
+  static FUSEDNORM_DEVICE int step() {
+    return (A::kIsStreaming ? blockDim.x : A::kHasWholeWarps ? kWarpSize : run_lanes()) * A::N;
+  }
 
   // A sum over the row is gathered in this many parts: element i goes to part i % kParts.
   static constexpr int kParts = 1;

@@ -149,6 +149,31 @@ void Binder::table(Operand& operand, const Tensor& tensor) {
   operand.placement = Placement::kShared;
 }
 
+// Binds a table that is indexed by position. Its stage adds the distance between its rows.
+void Binder::first_row(Operand& operand, const Tensor& table) {
+  View view = view_of(table, -1);
+  view.rank = 1, view.column_dim = 0, ++view.sizes, ++view.strides;
+  layout_.bind(operand, view);
+  operand.placement = Placement::kShared;
+}
+
+// An operand has no dtype for integers. So they are bound as words of four bytes, and the column
+// stride says how wide they are.
+void Binder::positions(Operand& operand, const Tensor& given) {
+  if (copying_ == Copies::kAll) {
+    at::DimVector sizes(output_.sizes());
+    sizes.back() = 1;
+    copies_.push_back(given.expand(sizes).contiguous());
+  }
+  const Tensor& tensor = copying_ == Copies::kAll ? copies_.back() : given;
+  at::DimVector strides(tensor.strides());
+  for (int64_t& stride : strides) stride *= tensor.element_size() / sizeof(float);
+  View view = view_of(tensor, -1, DType::kFloat32);
+  view.strides = strides.data();
+  layout_.bind(operand, view);
+  operand.column_stride = tensor.element_size();
+}
+
 // Binds a scale that may have just one value for each row.
 void Binder::factor(Operand& operand, const Tensor& tensor, bool splits_cohorts) {
   trailing(operand, tensor, splits_cohorts);
@@ -175,7 +200,9 @@ void Binder::operands(KernelParams& p, const Call& call, const Tensors* grads) {
       p[id].data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
       if (role == Role::kSeed) layout_.keep_row_numbers(view_of(output_, dim_, DType::kFloat32));
     } else if (role == Role::kTable) {
-      table(p[id], tensor);
+      call.in.positions.defined() ? first_row(p[id], tensor) : table(p[id], tensor);
+    } else if (role == Role::kIndex) {
+      positions(p[id], tensor);
     } else if (role == Role::kFullSize ||
                (role != Role::kParameter && is_full_size(tensor, call, is_forward))) {
       input(p[id], tensor);

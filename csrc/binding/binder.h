@@ -61,6 +61,8 @@ class Binder {
   void factor(Operand& operand, const at::Tensor& tensor, bool splits_cohorts);
   bool is_full_size(const at::Tensor& tensor, const Call& call, bool is_forward) const;
   void table(Operand& operand, const at::Tensor& tensor);
+  void first_row(Operand& operand, const at::Tensor& table);
+  void positions(Operand& operand, const at::Tensor& tensor);
   bool runs_across_output(const at::Tensor& tensor) const;
 
   const at::Tensor& output_;

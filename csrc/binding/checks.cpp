@@ -15,7 +15,7 @@ void check_operand(const char* name, Role role, const Tensor& tensor, const Call
   const Tensor& x = call.in.x;
   TORCH_CHECK(tensor.device() == x.device(), "fusednorm: ", name, " is on ", tensor.device(),
               ", but the input is on ", x.device());
-  TORCH_CHECK(role == Role::kSeed || is_supported(tensor.scalar_type()), "fusednorm: ", name,
+  TORCH_CHECK(holds_integers(role) || is_supported(tensor.scalar_type()), "fusednorm: ", name,
               " has dtype ", tensor.scalar_type(),
               ", but the kernels take float16, bfloat16 and float32");
   // Sharded training frees a parameter's storage and keeps its shape.
@@ -28,14 +28,22 @@ void check_operand(const char* name, Role role, const Tensor& tensor, const Call
   } else if (role >= Role::kScalar) {
     fits = tensor.numel() == 1 &&
            tensor.scalar_type() == (role == Role::kSeed ? at::kLong : at::kFloat);
+  } else if (role == Role::kTable && call.in.positions.defined()) {
+    fits = tensor.dim() == 2 && tensor.size(1) > 0;
   } else if (fits) {
     for (int64_t d = -2; d >= -tensor.dim(); --d) {
       const bool may_vary = !call.options.groups || d == -x.dim();
       fits &= tensor.size(d) == 1 || (may_vary && tensor.size(d) == x.size(d));
     }
     const int64_t columns = tensor.size(-1), width = x.size(call.options.dim);
-    fits &= role == Role::kTable ? columns > 0 && columns % 2 == 0 && columns <= width
-                                 : columns == width || (role == Role::kFactor && columns == 1);
+    if (role == Role::kTable) {
+      fits &= columns > 0;
+    } else if (role == Role::kIndex) {
+      fits &=
+          columns == 1 && (tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong);
+    } else {
+      fits &= columns == width || (role == Role::kFactor && columns == 1);
+    }
   }
   TORCH_CHECK(fits, "fusednorm: ", name, " has shape ", tensor.sizes(), " and dtype ",
               tensor.scalar_type(), ", which do not fit an input of shape ", x.sizes());
@@ -67,8 +75,12 @@ void check_tensors(const Call& call) {
               x.numel() / width, " rows, but the limit is ", kMaxRows);
   TORCH_CHECK(!rounds_biased(options) || options.biased_dtype == torch_dtype(x.scalar_type()),
               "fusednorm: x + pre_bias can be rounded only to x's dtype");
-  TORCH_CHECK(!in.cos.defined() || !in.sin.defined() || in.cos.size(-1) == in.sin.size(-1),
-              "fusednorm: a rotation needs both cos and sin, of one width");
+  if (in.cos.defined() && in.sin.defined()) {
+    TORCH_CHECK(in.cos.size(-1) == in.sin.size(-1),
+                "fusednorm: a rotation needs both cos and sin, of one width");
+    TORCH_CHECK(!in.positions.defined() || in.cos.size(0) == in.sin.size(0),
+                "fusednorm: cos and sin must have the same number of positions");
+  }
   if (options.groups) {
     TORCH_CHECK(options.groups > 0 && options.dim == 1 - x.dim() && width % options.groups == 0,
                 "fusednorm: ", options.groups, " groups do not divide dimension 1 of ", x.sizes());
@@ -88,6 +100,11 @@ Outline outline_of(const Call& call, bool is_forward) {
   for (int id = 0; id < Id::kCount; ++id) outline.has[id] = call.in[id].defined();
   outline.width = call.in.x.size(options.dim);
   outline.table_columns = outline.has.cos ? call.in.cos.size(-1) : 0;
+  if (outline.has.positions && outline.has.cos && outline.has.sin) {
+    outline.table_rows = call.in.cos.size(0);
+    outline.cos_stride = call.in.cos.stride(0);
+    outline.sin_stride = call.in.sin.stride(0);
+  }
   if (!is_forward) return outline;
   outline.has_fp8_output = out_dtype == at::kFloat8_e4m3fn || out_dtype == at::kFloat8_e5m2;
   if (options.step_dtype != TorchDType::kNone)

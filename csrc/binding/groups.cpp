@@ -1,4 +1,5 @@
-// Binds a call with `groups` to the group kernels.
+// Runs a GroupNorm or InstanceNorm call, forward or backward. It brings the tensors into a layout
+// that the group kernels can read, describes them in GroupParams, and launches the plan.
 #include <ATen/ops/empty.h>
 
 #include "binding/binder.h"
@@ -9,6 +10,7 @@ namespace {
 
 using at::Tensor;
 
+// Whether the tensor is dense, with dimension 1 innermost and the others in their usual order.
 bool has_channels_last(const Tensor& tensor) {
   int64_t stride = tensor.size(1);
   bool fits = stride == 1 || tensor.stride(1) == 1;
@@ -18,17 +20,19 @@ bool has_channels_last(const Tensor& tensor) {
   return fits;
 }
 
-// The tensor, or a new one, in the kernels' layout. With `reads`, a new one is a copy.
-Tensor laid_out(const Tensor& tensor, bool channels_last, bool reads) {
+// Returns the tensor if it has the given layout, and otherwise a new one that does. If the kernels
+// are to read it, the values are copied into the new one.
+Tensor laid_out(const Tensor& tensor, bool channels_last, bool is_read) {
   if (!tensor.defined() || (channels_last ? has_channels_last(tensor) : tensor.is_contiguous()))
     return tensor;
   const Tensor fresh =
       channels_last ? at::empty(tensor.movedim(1, -1).sizes(), tensor.options()).movedim(-1, 1)
                     : at::empty(tensor.sizes(), tensor.options());
-  return reads ? copy_into(fresh, tensor) : fresh;
+  return is_read ? copy_into(fresh, tensor) : fresh;
 }
 
-// A per-channel operand has x's rank if it differs by sample.
+// Describes a tensor to the kernels. `rank` is x's, and a per-channel operand that has as many
+// dimensions may differ from sample to sample.
 Operand to_operand(const Tensor& tensor, int64_t rank) {
   Operand operand;
   if (!tensor.defined()) return operand;
@@ -71,8 +75,9 @@ void run_groups(const Call& call, const Tensor& stats, const Tensor& grad_out, c
     *explanation = describe(plan) + (x.is_same(in.x) ? "" : ", after a copy of the input");
     return;
   }
-  const Tensor scratch = allocate({place_scratch(p, nullptr)}, at::kFloat, x);
-  place_scratch(p, scratch.mutable_data_ptr<float>());
+  const int64_t floats = place_scratch(p, nullptr);
+  const Tensor scratch = floats ? allocate({floats}, at::kFloat, x) : Tensor();
+  if (floats) place_scratch(p, scratch.mutable_data_ptr<float>());
   PerOperand<Operand> summed;
   for (int id = Id::x + 1; id < Id::kCount; ++id) summed[id] = to_operand(grads[id], rank);
   launch_groups(p, plan, summed, x.get_device());

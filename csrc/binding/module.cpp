@@ -1,5 +1,6 @@
 // Defines the Python module, whose functions convert Python's arguments and call those of ops.h.
 // The module is private: fusednorm's Python layer is its only caller.
+#include <ATen/core/grad_mode.h>
 #include <c10/core/DeviceGuard.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
@@ -26,22 +27,58 @@ py::object to_python(const Tensor& tensor) {
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
 }
 
-// Runs `function(call, given)`, which returns `Outputs`, as a step that a replay can repeat. The
-// step's inputs are the call's operands, followed by the outputs that are given.
-template <class Function>
-Outputs run_call_as_step(const Call& call, const Outputs& given, Function function) {
+// Runs `function(calls, given)`, which returns the `Outputs` of each call, as a step that a replay
+// can repeat. The step's inputs are each call's operands, followed by the outputs that it is given.
+template <size_t kCalls, class Function>
+py::tuple run_calls_as_step(const std::array<Call, kCalls>& calls,
+                            const std::array<Outputs, kCalls>& given, Function function) {
   TensorVector inputs;
-  for (int id = 0; id < Id::kCount; ++id) inputs.push_back(call.in[id]);
-  inputs.append({given.out, given.summed});
-  const auto work = [function, options = call.options](c10::ArrayRef<Tensor> tensors) {
-    Call call{/*in=*/{}, options};
-    for (int id = 0; id < Id::kCount; ++id) call.in[id] = tensors[id];
-    Outputs outputs = function(call, {tensors[Id::kCount], /*stats=*/{}, tensors[Id::kCount + 1]});
-    return TensorVector{std::move(outputs.out), std::move(outputs.stats),
-                        std::move(outputs.summed)};
+  std::array<Options, kCalls> options;
+  for (size_t i = 0; i < kCalls; ++i) {
+    for (int id = 0; id < Id::kCount; ++id) inputs.push_back(calls[i].in[id]);
+    inputs.append({given[i].out, given[i].summed});
+    options[i] = calls[i].options;
+  }
+  const auto work = [function, options](c10::ArrayRef<Tensor> tensors) {
+    std::array<Call, kCalls> calls;
+    std::array<Outputs, kCalls> given;
+    const Tensor* next = tensors.begin();
+    for (size_t i = 0; i < kCalls; ++i) {
+      calls[i].options = options[i];
+      for (int id = 0; id < Id::kCount; ++id) calls[i].in[id] = *next++;
+      given[i].out = *next++;
+      given[i].summed = *next++;
+    }
+    TensorVector results;
+    for (Outputs& outputs : function(calls, given)) {
+      for (Tensor* each : {&outputs.out, &outputs.stats, &outputs.summed})
+        results.push_back(std::move(*each));
+    }
+    return results;
   };
   const TensorVector results = run_as_step(work, inputs);
-  return {results[0], results[1], results[2]};
+  py::tuple all(results.size());
+  for (size_t i = 0; i < results.size(); ++i) all[i] = to_python(results[i]);
+  return all;
+}
+
+// Runs `write()`, which fills the given outputs, with the bookkeeping of an in-place operation.
+template <size_t kCalls, class Write>
+auto writing_to(const std::array<Outputs, kCalls>& given, Write write) {
+  const auto for_each_given = [&](auto visit) {
+    for (const Outputs& outputs : given) {
+      if (outputs.out.defined()) visit(outputs.out);
+      if (outputs.summed.defined()) visit(outputs.summed);
+    }
+  };
+  const at::NoGradGuard no_grad;
+  // This gives a copy-on-write tensor its own memory.
+  for_each_given([](const Tensor& output) { output.mutable_data_ptr(); });
+  auto results = write();
+  for_each_given([](const Tensor& output) {
+    if (!output.is_inference()) output.unsafeGetTensorImpl()->bump_version();
+  });
+  return results;
 }
 
 // A lazily negated or all-zero tensor does not hold its values in memory, so this copies it.
@@ -51,12 +88,12 @@ Tensor to_readable(Object object) {
 }
 
 // Fills `tensor` and returns true if `object` is None or a tensor that the kernels can simply read.
-bool take_plain(Object object, Tensor& tensor, bool is_seed = false) {
+bool take_plain(Object object, Tensor& tensor, bool is_integer = false) {
   if (object.is_none()) return true;
   if (!THPVariable_CheckExact(object.ptr())) return false;
   tensor = THPVariable_Unpack(object.ptr());
   return tensor.device().type() == kernel_device_type() &&
-         (is_seed || is_supported(tensor.scalar_type())) && is_plain(tensor);
+         (is_integer || is_supported(tensor.scalar_type())) && is_plain(tensor);
 }
 
 bool is_string(Object object, const char* text) {
@@ -94,7 +131,7 @@ std::optional<Call> to_call(const py::tuple& fields, bool only_plain) {
   Call call;
   size_t next = 0;
   const auto take = [&](Object object, Tensor& tensor, Role role) {
-    return only_plain ? take_plain(object, tensor, role == Role::kSeed)
+    return only_plain ? take_plain(object, tensor, holds_integers(role))
                       : (tensor = to_readable(object), true);
   };
 #define FUSEDNORM_TAKE(name, role, kept) \
@@ -124,8 +161,22 @@ py::object run_eagerly(const py::tuple& fields, bool in_place) {
   if (!call) return py::none();
   // The environment is read here, under the GIL, because the backward that needs it runs without.
   if (needs_gradient(*call)) read_environment();
-  const auto run = [in_place](const Call& call, const Outputs&) { return apply(call, in_place); };
-  return to_python(run_call_as_step(*call, /*given=*/{}, run));
+  const auto run = [in_place](const auto& calls, const auto&) {
+    return std::array{apply(calls[0], in_place)};
+  };
+  return run_calls_as_step<1>({*call}, /*given=*/{}, run);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// Works like `run_eagerly`, and returns the first call's three outputs followed by the second's.
+py::object run_pair_eagerly(const py::tuple& first_fields, const py::tuple& second_fields) {
+  HANDLE_TH_ERRORS
+  const std::optional<Call> first = to_plain_call(first_fields),
+                            second = to_plain_call(second_fields);
+  if (!first || !second) return py::none();
+  if (needs_gradient(*first) || needs_gradient(*second)) read_environment();
+  const auto run = [](const Both<Call>& calls, const auto&) { return fusednorm::apply(calls); };
+  return run_calls_as_step<2>({*first, *second}, /*given=*/{}, run);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -170,22 +221,27 @@ py::object run_if_plain(const py::tuple& fields) {
 // None, and is then allocated. It returns what `run_eagerly` does.
 py::object run_into(const py::tuple& fields, Object out, Object summed) {
   HANDLE_TH_ERRORS
-  const auto run = [](const Call& call, const Outputs& given) {
-    const at::NoGradGuard no_grad;
-    for (const Tensor* output : {&given.out, &given.summed}) {
-      // This gives a copy-on-write tensor its own memory.
-      if (output->defined()) output->mutable_data_ptr();
-    }
-    Outputs outputs = forward(call, /*keep_stats=*/false, /*explanation=*/nullptr, given);
-    for (const Tensor* output : {&given.out, &given.summed}) {
-      // This tells autograd about the write. An inference tensor has no version.
-      if (output->defined() && !output->is_inference())
-        output->unsafeGetTensorImpl()->bump_version();
-    }
-    return outputs;
+  const auto run = [](const auto& calls, const auto& given) {
+    return writing_to(given, [&] {
+      return std::array{forward(calls[0], /*keep_stats=*/false, /*explanation=*/nullptr, given[0])};
+    });
   };
   const Outputs given{to_tensor(out), /*stats=*/{}, to_tensor(summed)};
-  return to_python(run_call_as_step(*to_call(fields, /*only_plain=*/false), given, run));
+  return run_calls_as_step<1>({*to_call(fields, /*only_plain=*/false)}, {given}, run);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// Works like `run_into`, for a pair of calls.
+py::object run_pair_into(const py::tuple& first, const py::tuple& second, Object first_out,
+                         Object second_out) {
+  HANDLE_TH_ERRORS
+  const auto run = [](const Both<Call>& calls, const Both<Outputs>& given) {
+    return writing_to(given, [&] { return forward(calls, /*keep_stats=*/false, given); });
+  };
+  const Both<Call> calls{*to_call(first, /*only_plain=*/false),
+                         *to_call(second, /*only_plain=*/false)};
+  const Both<Outputs> given{Outputs{to_tensor(first_out)}, Outputs{to_tensor(second_out)}};
+  return run_calls_as_step(calls, given, run);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -241,8 +297,8 @@ py::list combinations() {
 // None gives the choice back to the planner.
 void force_tile(const std::optional<std::array<int, 6>>& numbers) {
   if (!numbers) return probes::force_tile({});
-  const auto [vectors, threads, rows, cluster, stages, blocks] = *numbers;
-  probes::force_tile(Tile{vectors, threads, rows, cluster, stages, blocks});
+  const auto [vectors, threads, rows, cluster, buffers, blocks] = *numbers;
+  probes::force_tile(Tile{vectors, threads, rows, cluster, buffers, blocks});
 }
 
 }  // namespace
@@ -252,10 +308,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace fusednorm;
   module.attr("device_type") = runtime::kDeviceType;
   module.def("apply", run_eagerly);
+  module.def("apply_pair", run_pair_eagerly);
   module.def("contiguous_copy", contiguous_copy);
   module.def("forward", run_forward);
   module.def("forward_if_plain", run_if_plain);
   module.def("forward_into", run_into);
+  module.def("forward_pair_into", run_pair_into);
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);
   module.def("probe", runtime::probe);

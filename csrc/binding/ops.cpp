@@ -86,15 +86,83 @@ Tensors empty_gradients(const Backward& b, bool in_place) {
   return grads;
 }
 
-// Returns false if the kernels cannot address the operands as they are laid out.
-bool bind_backward(Binder& binder, BackwardParams& p, const Backward& b, const Tensors& grads) {
+// Allocates the outputs that were not given, and returns where an FP8 one goes.
+Fp8Output complete_outputs(const Call& call, const Outline& outline, bool keep_stats,
+                           Outputs& outputs) {
+  const Tensor& x = call.in.x;
+  const Options& options = call.options;
+  if (!outputs.out.defined())
+    outputs.out = empty_output(x, options.dim, scalar_type(options.out_dtype));
+  if (call.in.residual.defined() && !outputs.summed.defined()) {
+    outputs.summed = empty_output(x, options.dim, scalar_type(options.summed_dtype));
+  }
+  if (outline.has_fp8_output) return fp8_output(call, outputs);
+  if (keep_stats || options.groups) outputs.stats = empty_stats(outputs.out, options);
+  return {};
+}
+
+// These two fill in `planned`, or return false if the kernels cannot address the operands as they
+// are laid out.
+
+bool plan(Planned<ForwardParams>& planned, Binder& binder, const Call& call, const Outline& outline,
+          const Outputs& outputs) {
+  ForwardParams& p = planned.params;
+  binder.operands(p, call, /*grads=*/nullptr);
+  if (!outline.has_fp8_output) {
+    binder.output(p.out, outputs.out);
+    binder.trailing(p.stats, outputs.stats);
+  }
+  binder.output(p.stages.add.summed, outputs.summed);
+  if (!binder.layout().collapse(p.shape)) return false;
+  // Only the row kernels add or rotate, and they can write outputs of any layout.
+  const bool by_rows = binder.has_contiguous_rows() || outline.has.residual || outline.has.cos;
+  const auto found = plan_forward(outline, p, by_rows, device_facts(call.in.x.get_device()));
+  if (found) planned.plan = *found;
+  return found.has_value();
+}
+
+bool plan(Planned<BackwardParams>& planned, Binder& binder, const Backward& b,
+          const Outline& outline, const Tensors& grads) {
+  BackwardParams& p = planned.params;
   binder.operands(p, b.call, &grads);
   binder.input(p.grad_out, b.grad_out);
   binder.input(p.stages.add.grad_summed, b.grad_summed);
   if (b.wanted.branch_scale) binder.input(p.stages.add.branch, b.branch);
   binder.trailing(p.stats, b.stats);
   binder.gradients(p, grads);
-  return binder.layout().collapse(p.shape);
+  if (!binder.layout().collapse(p.shape)) return false;
+  const auto found =
+      plan_backward(outline, p, binder.layout().cohort_rows(), binder.has_contiguous_rows(),
+                    device_facts(b.call.in.x.get_device()));
+  if (found) planned.plan = *found;
+  return found.has_value();
+}
+
+// A rotation reads other threads' columns of x. Unless a row lies aligned in one warp, it reads
+// them from global memory, where their results may already be.
+bool would_overwrite_partners(const Planned<ForwardParams>& planned) {
+  const auto& [p, plan] = planned;
+  const bool stays_on_chip =
+      plan.tile.threads <= kWarpSize && !(plan.kernel.traits().access & kUnaligned);
+  return p.cos && p.out.data == p.x.data && !stays_on_chip;
+}
+
+// The kernels read a row's two statistics in one access, so those must be adjacent and aligned.
+bool has_readable_stats(const Backward& b) {
+  return b.stats.is_non_overlapping_and_dense() && b.stats.stride(-1) == 1 &&
+         b.stats.storage_offset() % 2 == 0;
+}
+
+// Calls `launch(scratch)`, with that many floats of scratch memory.
+template <class Launch>
+void with_scratch(int64_t floats, const Tensor& x, Launch launch) {
+  const Tensor scratch = floats ? allocate({floats}, at::kFloat, x) : Tensor();
+  launch(floats ? scratch.mutable_data_ptr<float>() : nullptr);
+}
+
+bool may_pair(const Call& first, const Call& second) {
+  const auto rotates_rows = [](const Call& c) { return c.in.cos.defined() && c.in.x.numel() > 0; };
+  return rotates_rows(first) && rotates_rows(second) && first.in.x.device() == second.in.x.device();
 }
 
 }  // namespace
@@ -110,18 +178,10 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
   const Outline outline = check_forward(call, outputs);
   const Tensor& x = call.in.x;
   const Options& options = call.options;
-  const at::ScalarType dtype = scalar_type(options.out_dtype);
-  const bool quantises = outline.has_fp8_output;
   const c10::DeviceGuard guard(x.device());
-  if (!outputs.out.defined()) outputs.out = empty_output(x, options.dim, dtype);
-  if (call.in.residual.defined() && !outputs.summed.defined()) {
-    outputs.summed = empty_output(x, options.dim, scalar_type(options.summed_dtype));
-  }
-  const Fp8Output fp8 = quantises ? fp8_output(call, outputs) : Fp8Output{};
-  if ((keep_stats || options.groups) && !quantises)
-    outputs.stats = empty_stats(outputs.out, options);
+  const Fp8Output fp8 = complete_outputs(call, outline, keep_stats, outputs);
   if (x.numel() == 0) {
-    if (keep_stats && !quantises) outputs.stats.zero_();
+    if (keep_stats && !outline.has_fp8_output) outputs.stats.zero_();
     return outputs;
   }
   if (options.groups) {
@@ -130,21 +190,17 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
   }
 
   const auto attempt = [&](const Tensor& out, Copies copies) {
-    ForwardParams p;
+    Planned<ForwardParams> planned;
+    planned.params.stages.quantise.output = fp8;
     Binder binder(out, options.dim, copies);
-    binder.operands(p, call, /*grads=*/nullptr);
-    if (!quantises) binder.output(p.out, out), binder.trailing(p.stats, outputs.stats);
-    binder.output(p.stages.add.summed, outputs.summed);
-    if (!binder.layout().collapse(p.shape)) return false;
-    p.stages.quantise.output = fp8;
-    // Only the row kernels add, and they can write a sum of any layout.
-    const bool by_rows = binder.has_contiguous_rows() || outputs.summed.defined();
-    const auto plan = plan_forward(outline, p, by_rows, device_facts(x.get_device()));
-    if (!plan) return false;
+    if (!plan(planned, binder, call, outline, {out, outputs.stats, outputs.summed})) return false;
     if (explanation) {
-      *explanation = describe(*plan) + (binder.copied() ? ", after a copy of the input" : "");
+      *explanation =
+          describe(planned.plan) + (binder.copied() ? ", after a copy of the input" : "");
+    } else if (would_overwrite_partners(planned)) {
+      out.copy_(forward(call, /*keep_stats=*/false).out);
     } else {
-      launch(*plan, &p, x.get_device());
+      launch_forward(planned, x.get_device());
     }
     return true;
   };
@@ -166,11 +222,7 @@ Tensors backward(const Backward& given, bool in_place) {
   }
 
   Backward b = given;
-  // The kernels read a row's two statistics in one access, so those must be adjacent and aligned.
-  if (!b.stats.is_non_overlapping_and_dense() || b.stats.stride(-1) != 1 ||
-      b.stats.storage_offset() % 2 != 0) {
-    b.stats = b.stats.clone(at::MemoryFormat::Contiguous);
-  }
+  if (!has_readable_stats(b)) b.stats = b.stats.clone(at::MemoryFormat::Contiguous);
   if (b.call.options.groups) {
     run_groups(b.call, b.stats.contiguous(), b.grad_out, grads.x, grads, /*explanation=*/nullptr);
     return grads;
@@ -197,16 +249,12 @@ Tensors backward(const Backward& given, bool in_place) {
           : empty_output(at::empty_strided(x.sizes(), x.strides(), x.options().device(at::kMeta)),
                          dim, x.scalar_type());
   with_addressable_rows(order, dim, b.wanted.x.has_value(), [&](const Tensor& out, Copies copies) {
-    BackwardParams p;
+    Planned<BackwardParams> planned;
     Binder binder(out, dim, copies);
     if (b.wanted.x && !out.is_same(order)) targets.x = out;
-    if (!bind_backward(binder, p, b, targets)) return false;
-    const auto plan = plan_backward(outline, p, binder.layout().cohort_rows(),
-                                    binder.has_contiguous_rows(), device_facts(x.get_device()));
-    if (!plan) return false;
-    const int64_t floats = scratch_floats(p, *plan);
-    const Tensor scratch = floats ? allocate({floats}, at::kFloat, x) : Tensor();
-    launch_backward(p, *plan, floats ? scratch.mutable_data_ptr<float>() : nullptr, x.get_device());
+    if (!plan(planned, binder, b, outline, targets)) return false;
+    with_scratch(scratch_floats(planned.params, planned.plan), x,
+                 [&](float* scratch) { launch_backward(planned, scratch, x.get_device()); });
     return true;
   });
   if (sums_twice)
@@ -215,6 +263,54 @@ Tensors backward(const Backward& given, bool in_place) {
     b.grad_out.unsafeGetTensorImpl()->bump_version();
   }
   return grads;
+}
+
+Both<Outputs> forward(const Both<Call>& calls, bool keep_stats, Both<Outputs> outputs) {
+  Both<Outline> outlines{check_forward(calls[0], outputs[0]), check_forward(calls[1], outputs[1])};
+  const c10::DeviceGuard guard(calls[0].in.x.device());
+  Both<Planned<ForwardParams>> planned;
+  const auto is_ready = [&](int i) {
+    const Tensor& other = calls[1 - i].in.x;
+    outlines[i].rows_beside = other.numel() / other.size(-1);
+    complete_outputs(calls[i], outlines[i], keep_stats, outputs[i]);
+    Binder binder(outputs[i].out, /*dim=*/-1, Copies::kNone);
+    return plan(planned[i], binder, calls[i], outlines[i], outputs[i]) &&
+           !would_overwrite_partners(planned[i]);
+  };
+  if (may_pair(calls[0], calls[1]) && is_ready(0) && is_ready(1) &&
+      can_share_launch(planned[0].plan, planned[1].plan)) {
+    launch_forward(planned[0], planned[1], calls[0].in.x.get_device());
+    return outputs;
+  }
+  for (const int i : {0, 1})
+    outputs[i] = forward(calls[i], keep_stats, /*explanation=*/nullptr, outputs[i]);
+  return outputs;
+}
+
+Both<Tensors> backward(const Both<Backward>& backwards) {
+  const Both<Outline> outlines{check_backward(backwards[0]), check_backward(backwards[1])};
+  const Tensor& x = backwards[0].call.in.x;
+  const c10::DeviceGuard guard(x.device());
+  Both<Tensors> grads;
+  Both<Planned<BackwardParams>> planned;
+  const auto is_ready = [&](int i) {
+    const Backward& b = backwards[i];
+    if (!b.wanted.x || !has_readable_stats(b)) return false;
+    grads[i] = empty_gradients(b, /*in_place=*/false);
+    Binder binder(grads[i].x, /*dim=*/-1, Copies::kNone);
+    return plan(planned[i], binder, b, outlines[i], grads[i]);
+  };
+  if (may_pair(backwards[0].call, backwards[1].call) && is_ready(0) && is_ready(1) &&
+      can_share_launch(planned[0].plan, planned[1].plan)) {
+    int64_t floats = 0;
+    for (const auto& each : planned) floats += scratch_floats(each.params, each.plan);
+    with_scratch(floats, x, [&](float* scratch) {
+      launch_backward(planned[0], planned[1], scratch, x.get_device());
+    });
+    return grads;
+  }
+  grads = {};
+  return {backward(backwards[0], /*in_place=*/false), backward(backwards[1], /*in_place=*/false)};
 }
 
 }  // namespace fusednorm

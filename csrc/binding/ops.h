@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <string>
 
 #include "stages/host.h"
@@ -66,6 +67,14 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation = nu
 // With `in_place`, x's gradient may be written over `grad_out`.
 Tensors backward(const Backward& backward, bool in_place);
 
+// These are for two calls with a rotation, such as a layer's queries and keys. They give the
+// results of the two calls made one by one, in one launch if the plans agree. No given output may
+// overlap anything of the other call's.
+template <class T>
+using Both = std::array<T, 2>;
+Both<Outputs> forward(const Both<Call>& calls, bool keep_stats, Both<Outputs> given = {});
+Both<Tensors> backward(const Both<Backward>& backwards);
+
 // Runs a checked group norm: backward if `grad_out` is defined, and otherwise forward. In backward,
 // `out` receives x's gradient, and is undefined if that is not wanted.
 void run_groups(const Call& call, const at::Tensor& stats, const at::Tensor& grad_out,
@@ -82,6 +91,7 @@ bool needs_gradient(const Call& call);
 
 // Runs forward, and records an autograd node if a gradient is needed.
 Outputs apply(const Call& call, bool in_place);
+Both<Outputs> apply(const Both<Call>& calls);
 
 // The autograd node calls this in place of `backward` if the pass must itself be differentiable, be
 // visible to the dispatcher, or give cos and sin their gradients. It is never destroyed, because it

@@ -78,6 +78,7 @@ DeviceFacts query_device(int device) {
   DeviceFacts facts;
   facts.l2_bytes = attribute(cudaDevAttrL2CacheSize, device);
   facts.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device);
+  facts.resident_threads = attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device);
   facts.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   facts.has_dependent_launch = compiled.ptxVersion >= 90;
   facts.clusters = compiled.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device);

@@ -98,6 +98,7 @@ class Key : public CallKey {
       if (has_type(object, known.lazy_type)) continue;
       const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
       if (!is_plain(tensor)) return false;
+      add(int64_t{tensor.storage().resizable()});  // Other memory may be NumPy's: see forms.py.
       // It matters which of them are one object, and which the bundle reads already.
       const auto is_it = [&](Object other) { return other.is(object); };
       add(int64_t{std::find_if(tensors.begin(), tensors.end(), is_it) - tensors.begin()});

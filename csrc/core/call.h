@@ -43,7 +43,9 @@
   OPTION(int, head_size, 0)                             \
   OPTION(int, fp8_column_multiple, 0)                   \
   OPTION(bool, fp8_power_of_two, false)                 \
-  OPTION(bool, exact_sum, false)
+  OPTION(bool, exact_sum, false)                        \
+  OPTION(bool, pair_tables, false)                      \
+  OPERAND(positions, kIndex, positions)
 
 namespace fusednorm {
 
@@ -55,9 +57,12 @@ enum class Role {
   kModulation,  // It is either full-size or a parameter.
   kFactor,      // It is full-size, a parameter, or has one value for each row.
   kTable,       // It has a width of its own.
+  kIndex,       // It has one int32 or int64 for each row, which picks a row of the tables.
   kScalar,      // It is one fp32 number.
   kSeed,        // It is one int64, and makes the kernels keep track of each row's number.
 };
+
+constexpr bool holds_integers(Role role) { return role == Role::kIndex || role == Role::kSeed; }
 
 enum class Activation : int8_t { kNone, kSilu, kSigmoid, kRelu, kLeakyRelu, kGelu, kGeluTanh };
 inline constexpr const char* kActivationNames[] = {"none",       "silu", "sigmoid",  "relu",

@@ -17,6 +17,7 @@ namespace fusednorm {
   FEATURE(kStepwise, "stepwise")              /* Forward: intermediate results are rounded. */ \
   FEATURE(kBiasGradient, "bias_gradient")     /* Backward: it gathers kGradSum. */             \
   FEATURE(kAdd, "add")                        /* There is a residual. */                       \
+  FEATURE(kBranchScale, "branch_scale")       /* Forward: there is a branch_scale. */          \
   FEATURE(kDropout, "dropout")                /* The branch passes through dropout. */         \
   FEATURE(kBranchGain, "branch_gain")         /* The branch is multiplied by a number. */      \
   FEATURE(kRowScale, "row_scale")             /* branch_scale has one value for each row. */   \
@@ -30,7 +31,9 @@ namespace fusednorm {
   FEATURE(kActivate, "activate")                                                               \
   FEATURE(kRotate, "rotate")                                                                   \
   FEATURE(kHeads, "heads") /* The rotation starts again within a row. */                       \
-  FEATURE(kQuantise, "quantise")
+  FEATURE(kQuantise, "quantise")                                                               \
+  FEATURE(kFoundScale, "found_scale") /* No FP8 scale is given, so the kernel finds them. */   \
+  FEATURE(kE5m2, "e5m2")
 
 #define FUSEDNORM_BIT(constant, word) constant = 1u << FeatureIndex::constant,
 #define FUSEDNORM_WORD(constant, word) word,

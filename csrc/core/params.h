@@ -41,6 +41,7 @@ enum class Placement : int32_t {
   kScalar,      // It is one value, or it is absent.
   kOnePerRow,   // It has one value for all the columns of a row, as DropPath's factor does.
   kShared,      // It has values along a row, and several rows may share them.
+  kQuads,       // It is shared, and the kernels read at most four elements of it at a time.
   kFullSize,    // It has a value for every element.
   kTransposed,  // It is full-size, and its adjacent elements belong to adjacent rows.
 };
@@ -65,6 +66,19 @@ struct Operand {
            index.inner * row_strides[2];
   }
 };
+
+// Whether the operand has one row for each cohort, and those lie back to back in their order.
+inline bool has_dense_rows(const Operand& operand, const Shape& shape, uint32_t cohort_rows) {
+  const uint32_t inside[] = {shape.rows, shape.middle.value * shape.inner.value, shape.inner.value,
+                             1};
+  for (int dim = 0; dim < kRowDims; ++dim) {
+    const int64_t cohorts = inside[dim + 1] / cohort_rows;
+    if (inside[dim] > inside[dim + 1] &&
+        operand.row_strides[dim] != cohorts * shape.width * size_of(operand.dtype))
+      return false;
+  }
+  return true;
+}
 
 // How a block divides its work. In the column kernels `threads` split the channels, and `rows`
 // counts the lanes that lie along adjacent rows.
@@ -106,6 +120,11 @@ FUSEDNORM_INLINE constexpr int transposed_vector_pitch(int vector_size, int colu
          kTransposedPieceBytes;
 }
 
+// Forward: each of the first `blocks` blocks asks L2 for the tile of x that lies `lead` further on.
+struct Lookahead {
+  uint32_t blocks = 0, lead = 0, tile_bytes = 0;
+};
+
 // How a persistent block that runs ahead of the others is held back: see device/ring.cuh.
 struct Pace {
   float cycles = 0.f;         // How long it idles for each step of its lead.
@@ -121,6 +140,7 @@ struct KernelHeader {
   // The blocks before this index prefetch the weight and the bias. Forward reads it as it starts,
   // so it lies beside the tile: one more miss in the constant cache would delay the call.
   uint32_t cold_blocks = 0;
+  int unspread_threads = 0;  // In a spread kernel, the threads that the row usually has.
   Pace pace;
   Options options;
   int piece_rows = 0;  // In unaligned column kernels, this many adjacent rows move in one access.
@@ -140,6 +160,7 @@ struct Rounding {
 
 struct ForwardBase : KernelParams {
   Rounding rounding;
+  Lookahead lookahead;
   Operand out;
 };
 
@@ -166,6 +187,14 @@ struct Partials {
   FUSEDNORM_INLINE float* of_block(int sum, uint32_t block) const {
     return sums[sum] + int64_t{block} * pitch;
   }
+};
+
+// The arguments of a kernel that is `kPaired`. The blocks from `second_block` on run the second
+// call.
+template <class Params>
+struct Pair {
+  uint32_t second_block;
+  Params first, second;
 };
 
 // Here `x` is what forward normalised, which may be a result of its first stages.

@@ -19,6 +19,7 @@ struct DeviceFacts {
   int spare_multiprocessors = 0;  // Those that other streams' kernels may take from backward.
   // By cluster size: how many clusters fit at once with one block on each multiprocessor.
   int resident_clusters[kMaxCluster + 1] = {};
+  int resident_threads = 2048;  // The most that one multiprocessor can hold.
 };
 
 struct Launch {

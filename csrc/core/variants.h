@@ -30,11 +30,20 @@ enum Access : unsigned {
   kChannelsLast = 1 << 9,  // Group kernels: a vector holds adjacent channels, not positions.
   kSegmented = 1 << 10,    // Backward, in place of streaming: see access/segment.cuh.
   kTransposed = 1 << 11,   // An input runs across the rows: see access/transposed.cuh.
+  kSlab = 1 << 12,         // Group kernels: whole groups stay on chip, and are read once.
+
+  // One launch can run two calls, such as a layer's queries and keys. It runs a single one too.
+  kPaired = 1 << 13,
+  // The row has at least a warp, so the distance between a thread's vectors is a constant.
+  kWholeWarps = 1 << 14,
 };
 inline constexpr const char* kAccessWords[] = {
-    "unaligned", "streaming", "row_parameters", "plain",         "uniform",   "packed",
-    "offset",    "held",      "short",          "channels_last", "segmented", "transposed"};
+    "unaligned", "streaming",  "row_parameters", "plain",  "uniform",
+    "packed",    "offset",     "held",           "short",  "channels_last",
+    "segmented", "transposed", "slab",           "paired", "whole_warps"};
 constexpr unsigned kNeededAccess = kUnaligned | kStreaming | kRowParameters;
+constexpr unsigned kShortUniform = kShort | kUniform;
+constexpr unsigned kShortWide = kShortUniform | kWholeWarps;
 constexpr unsigned kGeneral = kUnaligned | kRowParameters;
 
 enum class Family {
@@ -87,7 +96,12 @@ struct Variant {
   }
 };
 
-constexpr int kMostHeldThreads = 576;  // Two such blocks fit in a multiprocessor's registers.
+// A short kernel of one vector is *spread*: it gives each vector of a narrow row a lane of its own,
+// and adds their sums in the order of the row's usual tile.
+constexpr int kSpreadVectors = 1;
+
+constexpr int kMostHeldThreads = 576;   // Two such blocks fit in a multiprocessor's registers.
+constexpr int kMostShortThreads = 512;  // Each thread has 128 registers, for its operands.
 constexpr int kMaxForwardThreads = 1024;
 constexpr int kMaxBackwardThreads = 512;  // Each thread has 128 registers, for its column sums.
 
@@ -95,19 +109,28 @@ constexpr int kMaxBackwardThreads = 512;  // Each thread has 128 registers, for 
 constexpr unsigned kAnyNorm = kCentre | kWeightOffset | kBias | kStepwise;
 constexpr unsigned kAnyUnoffsetNorm = kAnyNorm & ~kWeightOffset;
 constexpr unsigned kLayerGradient = kCentre | kBiasGradient;
-constexpr unsigned kAnyAdd = kAdd | kBranchExtras;
+constexpr unsigned kScaledAdd = kAdd | kBranchScale;
+constexpr unsigned kAnyAdd = kScaledAdd | kBranchExtras;
+constexpr unsigned kAnyFp8 = kQuantise | kFoundScale | kE5m2;
 constexpr unsigned kAdaGradient = kLayerGradient | kAdd | kBranchGradient | kFullScale;
 constexpr unsigned kSegmentedFeatures = kLayerGradient | kAdd;
+
+// Whether a forward row kernel takes a `Lookahead`. In the others, its instructions would cost more
+// than it gains.
+FUSEDNORM_INLINE constexpr bool looks_ahead(unsigned features, unsigned access) {
+  return !(features & ~(kAnyNorm | kScaledAdd | kGate)) &&
+         !(access & (kUnaligned | kTransposed | kShort));
+}
 
 constexpr Formats kRare = Formats::kMixedOnly, kNarrow = Formats::kNarrowOnly;
 
 // clang-format off
 inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kAnyNorm, 0},
-    {Family::kRowForward, kAnyNorm | kAdd, 0},
+    {Family::kRowForward, kAnyNorm | kScaledAdd, 0},
     {Family::kRowForward, kAnyNorm | kGate, kRowParameters},
     {Family::kRowForward, kAnyNorm | kModulate, 0},
-    {Family::kRowForward, kAnyNorm | kAdd | kModulate, 0},
+    {Family::kRowForward, kAnyNorm | kScaledAdd | kModulate, 0},
     {Family::kRowForward, kAnyNorm | kAnyAdd | kModulate, 0},
     {Family::kRowForward, kAnyUnoffsetNorm, kUnaligned | kPlainParameters},
     {Family::kRowForward, kAnyNorm | kAnyAdd | kGate | kModulate, kGeneral},
@@ -115,21 +138,37 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kAnyNorm | kImageStages, 0},
     {Family::kRowForward, kAnyNorm | kImageStages, kGeneral, {0}, kRare},
     {Family::kRowForward, kAnyNorm | kImageStages, kGeneral | kStreaming, {0}, kRare},
-    {Family::kRowForward, kRotate, kUniform, {0}, kNarrow},
-    {Family::kRowForward, kRotate | kStepwise, kUniform | kPacked, {0}, kNarrow},
-    {Family::kRowForward, kRotate | kStepwise | kWeightOffset, 0},
+    {Family::kRowForward, kRotate, kUniform | kPaired, {0}, kNarrow},
+    {Family::kRowForward, kRotate | kStepwise, kUniform | kPacked | kPaired, {0}, kNarrow},
+    {Family::kRowForward, kRotate | kStepwise | kWeightOffset, kPaired},
     {Family::kRowForward, kAnyNorm | kRotate | kHeads, kRowParameters},
     {Family::kRowForward, kAnyNorm | kRotate | kHeads, kGeneral, {0}, kRare},
     {Family::kRowForward, kAnyNorm | kRotate | kHeads, kGeneral | kStreaming, {0}, kRare},
-    {Family::kRowForward, kAnyUnoffsetNorm | kQuantise, kPlainParameters},
-    {Family::kRowForward, kAnyNorm | kAdd | kQuantise, 0},
-    {Family::kRowForward, kAnyNorm | kAdd | kQuantise, kUnaligned},
-    {Family::kRowForward, kAnyNorm | kAdd | kQuantise, kUnaligned | kStreaming, {0}, kRare},
+    {Family::kRowForward, kAnyUnoffsetNorm | kAnyFp8, kPlainParameters},
+    {Family::kRowForward, kAnyNorm | kScaledAdd | kAnyFp8, 0},
+    {Family::kRowForward, kAnyNorm | kScaledAdd | kAnyFp8, kUnaligned},
+    {Family::kRowForward, kAnyNorm | kScaledAdd | kAnyFp8, kUnaligned | kStreaming, {0}, kRare},
     {Family::kRowForward, kAnyUnoffsetNorm, kHeld | kPlainParameters, {2, 3, 4}},
     {Family::kRowForward, kAnyUnoffsetNorm | kModulate, kHeld | kPlainParameters, {2, 3, 4}},
-    {Family::kRowForward, kAnyUnoffsetNorm | kQuantise, kHeld | kPlainParameters, {4}},
-    {Family::kRowForward, kAnyNorm, kShort | kUniform, {2, 4}},
+    {Family::kRowForward, kAnyUnoffsetNorm | kAnyFp8, kHeld | kPlainParameters, {4}},
     {Family::kRowForward, kAnyNorm, kTransposed},
+
+    // In a short call each branch on an option shows, so serving's RMSNorms have kernels with none.
+    {Family::kRowForward, 0, kShortWide, {2, 4}, kNarrow},
+    {Family::kRowForward, kStepwise, kShortWide | kPacked, {2, 4}, kNarrow},
+    {Family::kRowForward, kAdd, kShortWide, {2, 4}, kNarrow},
+    {Family::kRowForward, kAdd | kStepwise, kShortWide | kPacked, {2, 4}, kNarrow},
+    {Family::kRowForward, kQuantise, kShortWide, {2, 4}, kNarrow},
+    {Family::kRowForward, kAdd | kQuantise, kShortWide, {2, 4}, kNarrow},
+    {Family::kRowForward, kRotate, kShortUniform | kPaired, {kSpreadVectors}, kNarrow},
+    {Family::kRowForward, kAnyNorm, kShortWide, {2, 4}},
+    {Family::kRowForward, kAnyNorm, kShortUniform, {kSpreadVectors}},
+    {Family::kRowForward, kAnyNorm | kScaledAdd, kShortWide, {4}, kNarrow},
+    {Family::kRowForward, kAnyNorm | kGate, kShortWide, {4}, kNarrow},
+    {Family::kRowForward, kAnyNorm | kGate, kShortUniform, {kSpreadVectors}, kNarrow},
+    {Family::kRowForward, kAnyNorm | kModulate, kShortWide, {4}, kNarrow},
+    {Family::kRowForward, kAnyNorm | kAdd | kAnyFp8, kShortWide, {4}, kNarrow},
+    {Family::kRowForward, kAnyNorm | kRotate, kShort | kPlainParameters | kPaired, {kSpreadVectors}, kNarrow},
 
     {Family::kRowBackward, 0, 0, {2, 3, 4}},
     {Family::kRowBackward, kLayerGradient, 0, {2, 3, 4}},
@@ -147,15 +186,15 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kLayerGradient | kImageStages, 0, {2}},
     {Family::kRowBackward, kLayerGradient | kImageStages, kUnaligned, {2}, kRare},
     {Family::kRowBackward, kLayerGradient | kImageStages, kUnaligned | kStreaming, {0}, kRare},
-    {Family::kRowBackward, kRotate, 0, {2, 3}},
+    {Family::kRowBackward, kRotate, kPaired, {2, 3}},
     {Family::kRowBackward, kRotate | kHeads, 0, {2, 3}},
     {Family::kRowBackward, kLayerGradient | kRotate | kHeads, 0, {2}},
     {Family::kRowBackward, kLayerGradient | kRotate | kHeads, kUnaligned, {1}, kRare},
     {Family::kRowBackward, kLayerGradient | kRotate | kHeads, kUnaligned | kStreaming, {0}, kRare},
     {Family::kRowBackward, kSegmentedFeatures, kSegmented, {3}},
     {Family::kRowBackward, kLayerGradient, kTransposed, {2, 3}},
-    {Family::kRowBackward, 0, kShort | kUniform, {2, 3, 4}},
-    {Family::kRowBackward, kLayerGradient, kShort | kUniform, {2, 3}},
+    {Family::kRowBackward, 0, kShortUniform, {2, 3, 4}},
+    {Family::kRowBackward, kLayerGradient, kShortUniform, {2, 3}},
 
     {Family::kColumnForward, kAnyNorm, 0},
     {Family::kColumnForward, kAnyNorm | kImageStages, 0},
@@ -172,10 +211,14 @@ inline constexpr Variant kVariants[] = {
     {Family::kGroupForward, 0, kChannelsLast},
     {Family::kGroupForward, 0, kUnaligned},
     {Family::kGroupForward, 0, kUnaligned | kChannelsLast, {0}, kRare},
+    {Family::kGroupForward, 0, kSlab},
+    {Family::kGroupForward, 0, kSlab | kChannelsLast},
     {Family::kGroupBackward, 0, 0},
     {Family::kGroupBackward, 0, kChannelsLast},
     {Family::kGroupBackward, 0, kUnaligned},
     {Family::kGroupBackward, 0, kUnaligned | kChannelsLast, {0}, kRare},
+    {Family::kGroupBackward, 0, kSlab},
+    {Family::kGroupBackward, 0, kSlab | kChannelsLast},
 };
 // clang-format on
 constexpr int kVariantCount = static_cast<int>(std::size(kVariants));

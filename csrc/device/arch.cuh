@@ -171,6 +171,14 @@ FUSEDNORM_DEVICE void prefetch_to_l1([[maybe_unused]] void* target,
 #endif
 }
 
+// Asks L2 for whole aligned vectors. It is a hint, which only sm_90 and newer take.
+FUSEDNORM_DEVICE void bring_to_l2([[maybe_unused]] const char* start,
+                                  [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+#endif
+}
+
 FUSEDNORM_DEVICE void end_copy_batch() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -239,6 +247,29 @@ FUSEDNORM_DEVICE void init_mbarriers(MBarrier* mbarriers, int count, bool opens)
   __syncthreads();
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                    : "memory");
+#endif
+}
+
+// These two are init_mbarriers in halves, so that a block can do other work while the rest of its
+// cluster starts. The block must also synchronise before it uses its own mbarriers.
+FUSEDNORM_DEVICE void open_mbarriers(MBarrier* mbarriers, int count, bool opens) {
+#if __CUDA_ARCH__ >= 900
+  if (opens) {
+    for (int i = 0; i < count; ++i) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mbarriers + i))
+                   : "memory");
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+#endif
+}
+
+FUSEDNORM_DEVICE void wait_for_open_mbarriers() {
+#if __CUDA_ARCH__ >= 900
+  __syncwarp();
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 #endif
 }
 

@@ -204,25 +204,25 @@ struct Pack {
 // is rounded to that format, as an eager operation's is.
 template <Format kFormat>
 struct Packed {
-  using Pair = std::conditional_t<kFormat == DType::kFloat16, __half2, __nv_bfloat162>;
+  using Two = std::conditional_t<kFormat == DType::kFloat16, __half2, __nv_bfloat162>;
   Bits bits;
 
   template <class Operation>
   FUSEDNORM_DEVICE Packed pairwise(Packed other, Operation operation) const {
     const auto word = [&](uint32_t a, uint32_t b) {
-      return bit_cast<uint32_t>(operation(bit_cast<Pair>(a), bit_cast<Pair>(b)));
+      return bit_cast<uint32_t>(operation(bit_cast<Two>(a), bit_cast<Two>(b)));
     };
     const Bits &a = bits, &b = other.bits;
     return {{word(a.x, b.x), word(a.y, b.y), word(a.z, b.z), word(a.w, b.w)}};
   }
   FUSEDNORM_DEVICE Packed operator+(Packed other) const {
-    return pairwise(other, [](Pair a, Pair b) { return __hadd2_rn(a, b); });
+    return pairwise(other, [](Two a, Two b) { return __hadd2_rn(a, b); });
   }
   FUSEDNORM_DEVICE Packed operator-(Packed other) const {
-    return pairwise(other, [](Pair a, Pair b) { return __hsub2_rn(a, b); });
+    return pairwise(other, [](Two a, Two b) { return __hsub2_rn(a, b); });
   }
   FUSEDNORM_DEVICE Packed operator*(Packed other) const {
-    return pairwise(other, [](Pair a, Pair b) { return __hmul2_rn(a, b); });
+    return pairwise(other, [](Two a, Two b) { return __hmul2_rn(a, b); });
   }
 };
 

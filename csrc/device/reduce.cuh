@@ -32,6 +32,19 @@ FUSEDNORM_DEVICE Value reduce_lanes(Value value, int lanes, Combine combine) {
   return value;
 }
 
+// The sum over a spread row (core/variants.h), where `value` is that of the lane's one vector. The
+// vectors that would have been one thread's are added first, in their order.
+FUSEDNORM_DEVICE float sum_spread(float value, int unspread_threads) {
+  const int lanes = blockDim.x, first = threadIdx.x & (unspread_threads - 1);
+  float total = 0.f;
+#pragma unroll
+  for (int v = 0; v < kMostVectors; ++v) {
+    const float of_vector = arch::shuffle(value, first + v * unspread_threads, lanes);
+    if (v * unspread_threads < lanes) total += of_vector;
+  }
+  return reduce_lanes(total, unspread_threads, Sum{});
+}
+
 // Sums over the threads of a row. Every thread of the cluster must make the same calls.
 class RowReducer {
  public:
@@ -85,20 +98,14 @@ class RowReducer {
 
     const float2* shares = reinterpret_cast<const float2*>(shares_) + buffer * buffer_shares;
     const auto share = [&](int i) { return *reinterpret_cast<const Value*>(shares + i); };
-    if (count <= 4) {
-      value = combine(share(0), share(1));
-      if (count > 2) value = combine(value, share(2));
-      return count > 3 ? combine(value, share(3)) : value;
-    }
-    if (is_short_ && count <= 8) {
-      // This gives the bits of the shuffles below, sooner but in more registers.
-      const auto or_zero = [&](int i) { return i <= 4 || i < count ? share(i) : Value{}; };
-      const auto four = [&](int i) {
-        return combine(combine(or_zero(i), or_zero(i + 1)),
-                       combine(or_zero(i + 2), or_zero(i + 3)));
-      };
-      return combine(combine(four(0), four(4)), Value{});
-    }
+    // These two give the bits of the shuffles below, and sooner.
+    const auto four = [&](int first) {
+      const auto or_zero = [&](int i) { return i < 2 || i < count ? share(i) : Value{}; };
+      return combine(combine(or_zero(first), or_zero(first + 1)),
+                     combine(or_zero(first + 2), or_zero(first + 3)));
+    };
+    if (is_short_ && count <= 8) return combine(four(0), four(4));
+    if (!is_short_ && count <= 4) return four(0);
     // Each run of eight lanes combines all the shares.
     value = Value{};
 #pragma unroll 1

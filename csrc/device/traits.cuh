@@ -23,7 +23,11 @@ struct Traits {
   static constexpr bool kIsPacked = kAccess & kPacked;
   static constexpr bool kIsOffset = kAccess & kOffset;
   static constexpr bool kIsShort = kAccess & kShort;
+  static constexpr bool kIsSpread = kIsShort && kVectors == kSpreadVectors;
+  static constexpr bool kIsPaired = kAccess & kPaired;
+  static constexpr bool kHasWholeWarps = kAccess & kWholeWarps;
   static constexpr bool kIsHeld = kAccess & (kHeld | kShort);
+  static constexpr bool kLooksAhead = looks_ahead(kFeatureBits, kAccess);
   static constexpr bool kIsSegmented = kAccess & kSegmented;
   static constexpr bool kIsTransposed = kAccess & kTransposed;
   // In backward, the planner gives the other kernels only rows that share all their parameters.

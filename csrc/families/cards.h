@@ -12,6 +12,8 @@ struct CardTuning {
 
   // Row forward: the vectors that a thread should have, with one main stream and with two.
   double forward_vectors[2];
+  // How many cycles of memory traffic it asks L2 for ahead of time; 0 if it does not.
+  float lookahead_cycles;
   // From this many vectors on, a rotated row takes at least four lanes.
   int rotated_vectors_for_four_lanes;
   // Column forward: whether narrow plain norms take the small blocks that the image stages do.
@@ -46,6 +48,7 @@ inline constexpr CardTuning kMemoryBound = [] {
   card.uses_measured_tiles = true;
   card.forward_vectors[0] = 3;
   card.forward_vectors[1] = 2;
+  card.lookahead_cycles = 0;
   card.rotated_vectors_for_four_lanes = 8;
   card.prefers_small_column_blocks = false;
   card.step_overhead = 0.5;
@@ -70,6 +73,7 @@ inline constexpr CardTuning kIssueBound = [] {
   card.uses_measured_tiles = false;
   card.forward_vectors[0] = 4;
   card.forward_vectors[1] = 4;
+  card.lookahead_cycles = 1600;
   card.rotated_vectors_for_four_lanes = 10;
   card.prefers_small_column_blocks = true;
   card.step_overhead = 2;

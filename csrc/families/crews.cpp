@@ -72,9 +72,9 @@ std::optional<Split> split_for_other_streams(const Problem& problem, const Tile&
 
 }  // namespace
 
-// One multiprocessor can simply be left idle, which costs nothing and serves short calls too.
 int64_t resident_blocks(const Problem& problem, const Tile& tile, const DeviceFacts& device) {
-  return blocks_beside(std::min(device.spare_multiprocessors, 1), problem, tile, device);
+  return blocks_beside(device.multiprocessors - usable_multiprocessors(device), problem, tile,
+                       device);
 }
 
 uint32_t choose_slices(int64_t cohorts, int64_t tiles, int64_t resident) {

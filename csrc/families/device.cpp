@@ -19,6 +19,7 @@ struct Pretence {
   int multiprocessors = 0, shared_bytes = 0;
   bool clusters = true;
   float bytes_per_cycle = 0.f;
+  int resident_threads = 0;
 } pretence;
 
 // What `read_environment` found last: a number of multiprocessors to spare, or one of these.
@@ -36,6 +37,7 @@ DeviceFacts device_facts(int device) {
   DeviceFacts facts = known[index];
   facts.clusters &= pretence.clusters;
   if (pretence.bytes_per_cycle) facts.bytes_per_cycle = pretence.bytes_per_cycle;
+  if (pretence.resident_threads) facts.resident_threads = pretence.resident_threads;
   if (pretence.shared_bytes) {
     facts.shared_bytes = std::min(facts.shared_bytes, pretence.shared_bytes);
   }
@@ -87,8 +89,9 @@ std::vector<std::string> take_launches() {
   return std::exchange(launches, {});
 }
 
-void pretend_device(int multiprocessors, int shared_bytes, bool clusters, float bytes_per_cycle) {
-  pretence = {multiprocessors, shared_bytes, clusters, bytes_per_cycle};
+void pretend_device(int multiprocessors, int shared_bytes, bool clusters, float bytes_per_cycle,
+                    int resident_threads) {
+  pretence = {multiprocessors, shared_bytes, clusters, bytes_per_cycle, resident_threads};
 }
 
 void force_tile(const std::optional<Tile>& tile) { tile_for_tuning = tile; }

@@ -25,7 +25,8 @@ void record(std::string kernel_name);
 std::vector<std::string> take_launches();
 
 // Plans for another device, which is no larger than the real one. Zero keeps the real figure.
-void pretend_device(int multiprocessors, int shared_bytes, bool clusters, float bytes_per_cycle);
+void pretend_device(int multiprocessors, int shared_bytes, bool clusters, float bytes_per_cycle,
+                    int resident_threads);
 
 void force_tile(const std::optional<Tile>& tile);
 const std::optional<Tile>& forced_tile();

@@ -1,6 +1,7 @@
 #include "families/dispatch.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "families/finalize/finalize.h"
@@ -28,6 +29,35 @@ void launch_named(Launch launch, const void* params, int device, Name name) {
   runtime::launch(device, launch, params);
 }
 
+void launch(const Plan& plan, const void* params, int device) {
+  const Tile& tile = plan.tile;
+  Launch launch{entry_point_of(plan.kernel),
+                {plan.blocks, tile.cluster * plan.segments},
+                {static_cast<unsigned>(tile.threads), static_cast<unsigned>(tile.rows)},
+                plan.shared.bytes};
+  launch.clustered = tile.cluster > 1;
+  if (plan.along_rows) std::swap(launch.block[0], launch.block[1]);
+  launch_named(launch, params, device, [&] { return plan.kernel.name(); });
+}
+
+bool is_paired(const Plan& plan) { return plan.kernel.traits().access & kPaired; }
+
+template <class Params>
+void launch_alone(const Plan& plan, const Params& params, int device) {
+  if (!is_paired(plan)) return launch(plan, &params, device);
+  const Pair<Params> pair{plan.blocks, params, params};
+  launch(plan, &pair, device);
+}
+
+template <class Params>
+void launch_together(const Planned<Params>& first, const Planned<Params>& second, int device) {
+  const Pair<Params> pair{first.plan.blocks, first.params, second.params};
+  Plan both = first.plan;
+  both.blocks += second.plan.blocks;
+  both.shared.bytes = std::max(both.shared.bytes, second.plan.shared.bytes);
+  launch(both, &pair, device);
+}
+
 bool is_segmented(const Plan& plan) { return plan.kernel.traits().access & kSegmented; }
 
 // The first of a segmented plan's two launches finds each row's sums, and writes no gradient.
@@ -44,24 +74,36 @@ void sum_segments(BackwardParams& p, const Plan& plan, float* sums, int device) 
   p.has_segment_sums = true;
 }
 
-// Calls `leave_sums`, and then launches finalize. That is planned first, because it may refuse the
-// call.
+// Calls `leave_sums`, and then launches finalize for the sums of all the calls. That is planned
+// first, because it may refuse a call.
 template <class LeaveSums>
-void finalize_after(LeaveSums leave_sums, const BackwardBase& p, int device) {
-  const SummedGradients gradients = summed_gradients(p);
+void finalize_after(LeaveSums leave_sums, std::initializer_list<const BackwardBase*> calls,
+                    int device) {
   FinalizeParams finalize;
-  plan_finalize(gradients, p.shape, p.partials, finalize);
+  for (const BackwardBase* p : calls) {
+    if (p) plan_finalize(summed_gradients(*p), p->shape, p->partials, finalize);
+  }
   leave_sums();
-  const unsigned jobs = gradients.size();
-  if (jobs == 0) return;
+  if (finalize.count == 0) return;
 
   unsigned blocks = 0;
-  for (unsigned i = 0; i < jobs; ++i) {
+  for (unsigned i = 0; i < finalize.count; ++i) {
     blocks = std::max(blocks, finalize.jobs[i].kept * finalize.jobs[i].column_blocks.value);
   }
   constexpr int kSharedBytes = kFinalizeThreads * kFinalizeColumns * sizeof(float);
-  launch_named({finalize_kernel(), {blocks, jobs}, {kFinalizeThreads, 1}, kSharedBytes}, &finalize,
-               device, [] { return "finalize"; });
+  launch_named({finalize_kernel(), {blocks, finalize.count}, {kFinalizeThreads, 1}, kSharedBytes},
+               &finalize, device, [] { return "finalize"; });
+}
+
+// Gives the column sums their place in the scratch memory, and returns what is left of that.
+float* place_sums(BackwardParams& p, const Plan& plan, float* scratch) {
+  const SummedGradients gradients = summed_gradients(p);
+  for (int sum = 0; sum < kColumnSums && plan.finalizes; ++sum) {
+    if (!gradients.needs(sum)) continue;
+    p.partials.sums[sum] = scratch;
+    scratch += int64_t{plan.blocks} * p.partials.pitch;
+  }
+  return scratch;
 }
 
 void clear_counters(const GroupParams& p, int device) {
@@ -74,15 +116,23 @@ void clear_counters(const GroupParams& p, int device) {
 
 }  // namespace
 
-void launch(const Plan& plan, const void* params, int device) {
-  const Tile& tile = plan.tile;
-  Launch launch{entry_point_of(plan.kernel),
-                {plan.blocks, tile.cluster * plan.segments},
-                {static_cast<unsigned>(tile.threads), static_cast<unsigned>(tile.rows)},
-                plan.shared.bytes};
-  launch.clustered = tile.cluster > 1;
-  if (plan.along_rows) std::swap(launch.block[0], launch.block[1]);
-  launch_named(launch, params, device, [&] { return plan.kernel.name(); });
+bool can_share_launch(const Plan& first, const Plan& second) {
+  const auto identity = [](const Plan& plan) {
+    const auto& [format, variant, vectors] = plan.kernel;
+    return std::tuple(format, variant, vectors, plan.tile.threads, plan.tile.rows,
+                      plan.tile.cluster);
+  };
+  return is_paired(first) && identity(first) == identity(second) &&
+         int64_t{first.blocks} + second.blocks <= kMaxRows;
+}
+
+void launch_forward(const Planned<ForwardParams>& call, int device) {
+  launch_alone(call.plan, call.params, device);
+}
+
+void launch_forward(const Planned<ForwardParams>& first, const Planned<ForwardParams>& second,
+                    int device) {
+  launch_together(first, second, device);
 }
 
 int64_t scratch_floats(const BackwardParams& p, const Plan& plan) {
@@ -94,28 +144,39 @@ int64_t scratch_floats(const BackwardParams& p, const Plan& plan) {
   return floats;
 }
 
-void launch_backward(BackwardParams& p, const Plan& plan, float* scratch, int device) {
-  const SummedGradients gradients = summed_gradients(p);
-  for (int sum = 0; sum < kColumnSums && plan.finalizes; ++sum) {
-    if (!gradients.needs(sum)) continue;
-    p.partials.sums[sum] = scratch;
-    scratch += int64_t{plan.blocks} * p.partials.pitch;
-  }
+void launch_backward(Planned<BackwardParams>& call, float* scratch, int device) {
+  auto& [p, plan] = call;
+  float* rest = place_sums(p, plan, scratch);
   const auto run = [&] {
-    if (is_segmented(plan)) sum_segments(p, plan, scratch, device);
-    launch(plan, &p, device);
+    if (is_segmented(call.plan)) sum_segments(call.params, call.plan, rest, device);
+    launch_alone(call.plan, call.params, device);
   };
-  plan.finalizes ? finalize_after(run, p, device) : run();
+  finalize_after(run, {plan.finalizes ? &p : nullptr}, device);
+}
+
+void launch_backward(Planned<BackwardParams>& first, Planned<BackwardParams>& second,
+                     float* scratch, int device) {
+  place_sums(second.params, second.plan, place_sums(first.params, first.plan, scratch));
+  Crew* crews = second.params.crews;
+  crews[0].first_block += first.plan.blocks;
+  if (crews[1].rows) crews[1].first_block += first.plan.blocks;
+  uint32_t& paced = second.params.pace.blocks;
+  if (paced) paced = std::min(paced, second.plan.blocks) + first.plan.blocks;
+  const auto unfinished = [](const auto& call) {
+    return call.plan.finalizes ? &call.params : nullptr;
+  };
+  finalize_after([&] { launch_together(first, second, device); },
+                 {unfinished(first), unfinished(second)}, device);
 }
 
 void launch_groups(const GroupParams& p, const Plan& plan, const PerOperand<Operand>& grads,
                    int device) {
   const auto run = [&] {
-    clear_counters(p, device);
+    if (p.visits_twice()) clear_counters(p, device);
     launch(plan, &p, device);
   };
   if (!p.grad_out) return run();
-  // To finalize, each sample is a cohort of one row, whose sums one block has left.
+  // To finalize, each sample is a cohort of one row, whose sums one block or one cluster has left.
   BackwardBase sums;
   static_cast<PerOperand<Operand>&>(sums) = p;
   sums.options = p.options;
@@ -125,7 +186,7 @@ void launch_groups(const GroupParams& p, const Plan& plan, const PerOperand<Oper
   sums.shape.rows = p.samples;
   sums.shape.width = p.channels;
   sums.shape.inner = Divisor(p.samples);
-  finalize_after(run, sums, device);
+  finalize_after(run, {&sums}, device);
 }
 
 void launch_transpose(const TransposeParams& p, int64_t matrices, int element_bytes, int device) {

@@ -8,12 +8,25 @@
 
 namespace fusednorm {
 
-// Launches the plan's own kernel alone, which is all that a forward call takes.
-void launch(const Plan& plan, const void* params, int device);
+// A call that is ready to be launched.
+template <class Params>
+struct Planned {
+  Params params;
+  Plan plan;
+};
 
-// Backward needs this many floats of scratch memory.
+// Whether two calls may be given to one of the functions below together.
+bool can_share_launch(const Plan& first, const Plan& second);
+
+void launch_forward(const Planned<ForwardParams>& call, int device);
+void launch_forward(const Planned<ForwardParams>& first, const Planned<ForwardParams>& second,
+                    int device);
+
+// Backward needs this many floats of scratch memory, and two calls need the sum of theirs.
 int64_t scratch_floats(const BackwardParams& params, const Plan& plan);
-void launch_backward(BackwardParams& params, const Plan& plan, float* scratch, int device);
+void launch_backward(Planned<BackwardParams>& call, float* scratch, int device);
+void launch_backward(Planned<BackwardParams>& first, Planned<BackwardParams>& second,
+                     float* scratch, int device);
 
 // In backward, `grads` are the gradients of the operands that have a value for each channel.
 void launch_groups(const GroupParams& params, const Plan& plan, const PerOperand<Operand>& grads,

@@ -28,6 +28,10 @@ const void* kernel_of() {
     return address(column_forward<Columns>);
   } else if constexpr (family == Family::kColumnBackward) {
     return address(column_backward<Columns>);
+  } else if constexpr (family == Family::kGroupForward && variant.access & kSlab) {
+    return address(group_slab_forward<GroupPack, kLast>);
+  } else if constexpr (family == Family::kGroupBackward && variant.access & kSlab) {
+    return address(group_slab_backward<GroupPack, kLast>);
   } else if constexpr (family == Family::kGroupForward) {
     return address(group_forward<GroupPack, kLast>);
   } else {

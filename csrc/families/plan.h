@@ -1,6 +1,7 @@
 // The planners: pure functions from a problem and a device's facts to a kernel, a tile and a grid.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,13 +25,15 @@ struct Problem {
 
   int width = 0;
   uint32_t rows = 0;
+  uint32_t rows_beside = 0;  // These are the rows of another call, which may share the launch.
   uint32_t cohort_rows = 0;
   bool is_one_cohort = true;  // All the rows share their parameters, and go in the output's order.
   int streams = 0;            // How many inputs are full-size.
   int main_streams = 1;       // See `Needs`.
   int transposed_streams = 0;
-  int piece_bytes = 0;    // The column kernels move this much of x in one access.
-  int least_threads = 1;  // A row needs this many, which is a power of two up to a warp.
+  int64_t dense_row_bytes = 0;  // Forward: a row's size, if x's rows lie aligned and back to back.
+  int piece_bytes = 0;          // The column kernels move this much of x in one access.
+  int least_threads = 1;        // A row needs this many, which is a power of two up to a warp.
   const CardTuning* card = &kMemoryBound;
 
   bool is_odd() const { return width % vector_size(format) != 0; }
@@ -52,10 +55,12 @@ struct Plan {
   Tile tile;
   SharedLayout shared = {};
   Pace pace = {};
+  Lookahead lookahead = {};
   bool along_rows = false;   // Whether threadIdx.x counts the tile's rows, and not its threads.
   int stream_bytes = 0;      // What one full-size input takes of one warp's buffer.
   uint32_t blocks = 0;       // This counts neither a cluster's ranks nor a row's segments.
   uint32_t cold_blocks = 0;  // Forward: the blocks that prefetch the weight and the bias.
+  int unspread_threads = 0;  // Forward: see `KernelHeader`.
   uint32_t slices = 0;       // Backward: how many blocks each cohort has.
   Crew crews[2] = {};        // Backward: which rows those blocks take.
   uint32_t segments = 1;     // Backward: how many blocks share a row without being a cluster.
@@ -82,6 +87,11 @@ std::optional<Kernel> special_kernel(const Problem& problem, Access special, int
                                      int most_vectors);
 
 int largest_cluster(const DeviceFacts& device);
+
+// One multiprocessor can simply be left to another stream, which costs nothing.
+inline int usable_multiprocessors(const DeviceFacts& device) {
+  return std::max(1, device.multiprocessors - std::min(device.spare_multiprocessors, 1));
+}
 
 // What a cohort's persistent blocks deal out. A crew starts and steps by multiples of `unit`.
 struct Workload {

@@ -56,6 +56,7 @@ bool moves_in_vectors(const Operand& operand, const int64_t& step, int count) {
 // in pieces of adjacent rows instead, none of which may leave the innermost dimension.
 bool aligns_for_rows(const Operand& operand, const Shape& shape, int count) {
   if (operand.is_one_per_row()) return true;
+  if (operand.placement == Placement::kQuads) count = 4;
   if (operand.placement != Placement::kTransposed)
     return moves_in_vectors(operand, operand.column_stride, count);
   const int rows = kTransposedPieceBytes / size_of(operand.dtype);
@@ -153,6 +154,7 @@ std::optional<Plan> plan_call(Problem problem, KernelParams& p, const Operands& 
   p.shared = plan->shared;
   p.pace = plan->pace;
   p.cold_blocks = plan->cold_blocks;
+  p.unspread_threads = plan->unspread_threads;
   place_in_buffers(operands, *plan, problem.transposed_streams);
   return plan;
 }
@@ -194,7 +196,12 @@ std::optional<Plan> plan_forward(const Outline& call, ForwardParams& p, bool con
   Problem problem{contiguous_rows ? Family::kRowForward : Family::kColumnForward};
   if (varies_by_row(p.weight) || varies_by_row(p.bias)) problem.needed_access = kRowParameters;
   problem.cohort_rows = p.shape.rows;
-  return plan_call(problem, p, operands, needs, device);
+  problem.rows_beside = call.rows_beside;
+  if (has_dense_rows(p.x, p.shape, 1) && moves_in_vectors(p.x, p.x.column_stride, kVectorBytes))
+    problem.dense_row_bytes = int64_t{p.shape.width} * size_of(p.x.dtype);
+  const std::optional<Plan> plan = plan_call(problem, p, operands, needs, device);
+  if (plan) p.lookahead = plan->lookahead;
+  return plan;
 }
 
 std::optional<Plan> plan_backward(const Outline& call, BackwardParams& p, uint32_t cohort_rows,

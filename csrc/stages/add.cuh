@@ -25,28 +25,32 @@ struct AddForward : ForwardHooks<Row> {
   FUSEDNORM_DEVICE AddForward(const ForwardParams& p, const Row& row)
       : ForwardHooks<Row>(p, row),
         residual_(row, p.residual),
-        scale_(row, p.branch_scale, kBranchScalePrefetch) {}
+        scale_(row, p.branch_scale, kBranchScalePrefetch),
+        summed_(row, p.stages.add.summed) {}
 
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_input(Visit visit) {
     visit(residual_);
-    visit(scale_);
+    visit(summed_);
+    if constexpr (Row::has(kBranchScale)) visit(scale_);
   }
 
   FUSEDNORM_DEVICE void replace_x(const Operand*& x) const {
     if (!p.residual) return;
     const AddHost& add = p.stages.add;
-    const auto residual = residual_.reader();
-    const auto scale = scale_.reader();
-    const Cursor summed = row.cursor(add.summed);
-    row.for_each_vector([&](const Coordinate& at) {
-      Vector branch = row.read(*x, at);
-      const Vector stream = residual(at);
-      branch = damped(branch, p, row, at);
-      if (p.branch_scale) branch = Row::round(branch * scale(at), add.scale_rounding);
-      const Bits rounded = row.write(summed, at, stream + branch);
-      if (!is_exact()) row.keep(add.summed, at, rounded);
-    });
+    const auto sum = summer();
+    const Cursor summed = summed_.cursor();
+    if constexpr (kAddsPacked) {
+      // The zeros past the row's end stay zeros, so only the stores need a test.
+      row.for_each_vector_together(
+          [&](const Coordinate& at) { row.keep(add.summed, at, sum(*x, at).bits); });
+      row.for_each_vector([&](const Coordinate& at) { row.write(summed, at, row.packed(at)); });
+    } else {
+      row.for_each_vector([&](const Coordinate& at) {
+        const Bits rounded = row.write(summed, at, sum(*x, at));
+        if (!is_exact()) row.keep(add.summed, at, rounded);
+      });
+    }
     if constexpr (Row::kIsStreaming) arch::sync_warp();
     if (!is_exact()) x = &add.summed;
   }
@@ -59,10 +63,34 @@ struct AddForward : ForwardHooks<Row> {
   }
 
  private:
+  // A plain sum of 16-bit numbers has the same bits in that format's own arithmetic, which takes a
+  // seventh of the instructions.
+  static constexpr bool kAddsPacked =
+      Row::kIsShort && Row::Pack::kStorage != kMixed && !Row::has(kBranchScale);
+
+  // Returns a function from x and a coordinate to the sum.
+  FUSEDNORM_DEVICE auto summer() const {
+    if constexpr (kAddsPacked) {
+      return [this, residual = residual_.packed_reader()](const Operand&, const Coordinate& at) {
+        return residual(at) + row.packed(at);
+      };
+    } else {
+      return [this, residual = residual_.reader(), scale = scale_.reader()](const Operand& x,
+                                                                            const Coordinate& at) {
+        Vector branch = row.read(x, at);
+        const Vector stream = residual(at);
+        branch = damped(branch, p, row, at);
+        if (p.branch_scale) branch = Row::round(branch * scale(at), p.stages.add.scale_rounding);
+        return stream + branch;
+      };
+    }
+  }
+
   FUSEDNORM_DEVICE bool is_exact() const { return Row::has(kExactSum) && p.options.exact_sum; }
 
   Input<Row> residual_;
   Input<Row, true> scale_;
+  Location<Row> summed_;
 };
 
 template <class Row>

@@ -32,6 +32,7 @@ struct AddHost : HostHooks {
 
   void set_up_forward(const Outline& call, ForwardBase& p, Needs& needs) {
     needs.features |= used_by(call);
+    needs.add(kBranchScale, call.has.branch_scale);
     needs.add(kRowScale, p.branch_scale.is_one_per_row());
     needs.main_streams = 2;
     if (!call.step_dtype) return;

@@ -37,6 +37,9 @@ struct ForwardHooks {
   // Returns a function of (values, coordinate) that runs before the statistics, in every pass.
   FUSEDNORM_DEVICE auto before() const { return unchanged(); }
 
+  // May make the row's moments NaN, and with them all its results and gradients.
+  FUSEDNORM_DEVICE OnlyForRows spoil(Moments&) const { return {}; }
+
   // Returns the moments that normalise the row, given those that were found and are saved.
   FUSEDNORM_DEVICE Moments applied(Moments found) const { return found; }
 

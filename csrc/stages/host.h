@@ -16,7 +16,11 @@ struct Outline {
   const Options& options;
   bool is_forward;
   PerOperand<bool> has;  // In backward, `residual` says whether forward had one.
-  int64_t width, table_columns;
+  int64_t width;
+  int64_t table_columns;
+  // With positions, the tables have this many rows, and these strides between them, in elements.
+  int64_t table_rows, cos_stride, sin_stride;
+  uint32_t rows_beside;  // These are the rows of another call, which may share the launch.
   bool has_fp8_output;
   std::optional<DType> step_dtype;  // Stepwise rounding rounds to this, and backward has none.
 };

@@ -148,9 +148,10 @@ template <class Row>
 FUSEDNORM_DEVICE void refuse_row_hooks(const ForwardParams& p, const Row& row) {
   const Operand* x = &p.x;
   const auto unused = unchanged();
+  Moments moments;
   ForwardStages<Row>(p, row).each([&](auto& stage) {
-    must_be_defaults(stage.for_each_input(unused), stage.replace_x(x), stage.mix(unused, unused),
-                     stage.store(unused, unused));
+    must_be_defaults(stage.for_each_input(unused), stage.replace_x(x), stage.spoil(moments),
+                     stage.mix(unused, unused), stage.store(unused, unused));
   });
 }
 

@@ -37,10 +37,10 @@ FUSEDNORM_DEVICE Bits to_fp8(const Values<N>& values) {
 }
 
 template <bool kIsUnaligned, int N>
-FUSEDNORM_DEVICE void store_fp8(char* row, const Coordinate& at, const Values<N>& values,
+FUSEDNORM_DEVICE void store_fp8(char* place, const Coordinate& at, const Values<N>& values,
                                 bool e5m2) {
   const Bits bits = e5m2 ? to_fp8<__NV_E5M2>(values) : to_fp8<__NV_E4M3>(values);
-  char* target = arch::as_global(row + static_cast<unsigned>(at.column));
+  char* target = arch::as_global(place);
   if (!kIsUnaligned || (at.remaining >= N && reinterpret_cast<uintptr_t>(target) % N == 0)) {
     store_bytes<N>(target, bits);
   } else {
@@ -52,21 +52,6 @@ FUSEDNORM_DEVICE void store_fp8(char* row, const Coordinate& at, const Values<N>
   }
 }
 
-// The scale that the caller gave, if any, with the steps of an `Input`.
-struct GivenScale {
-  const ForwardParams& p;
-  float value = 1.f;
-
-  FUSEDNORM_DEVICE void locate() const {
-    arch::have_ready(p.stages.quantise.output.values, p.fp8_scale.data, p.stages.quantise.scaling);
-  }
-  FUSEDNORM_DEVICE void fetch() {
-    if (p.fp8_scale) value = *arch::as_global(reinterpret_cast<const float*>(p.fp8_scale.data));
-  }
-  FUSEDNORM_DEVICE void prefetch() const {}
-  FUSEDNORM_DEVICE void settle() const {}
-};
-
 // The values are first rounded to x's dtype, as the unfused norm's are.
 template <class Row>
 struct QuantiseForward : ForwardHooks<Row> {
@@ -76,28 +61,46 @@ struct QuantiseForward : ForwardHooks<Row> {
   static constexpr int N = P::kSize;
 
   FUSEDNORM_DEVICE QuantiseForward(const ForwardParams& p, const Row& row)
-      : ForwardHooks<Row>(p, row), given_{p} {}
+      : ForwardHooks<Row>(p, row), early_values_(Row::kIsShort ? own_values() : nullptr) {}
 
+  // The stage stands in as its own `Input`, for the scale that the caller gave.
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_input(Visit visit) {
-    visit(given_);
+    visit(*this);
   }
+  FUSEDNORM_DEVICE void locate() const { arch::have_ready(early_values_, p.fp8_scale.data); }
+  FUSEDNORM_DEVICE void fetch() {
+    if (scaling() == Scaling::kGiven)
+      given_ = *arch::as_global(reinterpret_cast<const float*>(p.fp8_scale.data));
+  }
+  FUSEDNORM_DEVICE void prefetch() const {}
+  FUSEDNORM_DEVICE void settle() { inverse_of_given_ = 1.f / given_; }
 
   template <class Values>
   FUSEDNORM_DEVICE void store(RowReducer& reducer, Values values) const {
-    const QuantiseHost& q = p.stages.quantise;
-    const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
-    char* out = arch::opaque_global(q.output.values +
-                                    uint64_t{index} * static_cast<unsigned>(p.shape.width));
+    const Fp8Output& output = p.stages.quantise.output;
+    char* out = Row::kIsShort ? early_values_ : own_values();
     const auto write = [&](const Coordinate& at, const Vector& y, float inverse_scale) {
-      store_fp8<Row::kIsUnaligned>(out, at, y * splat<N>(inverse_scale), q.output.e5m2);
+      store_fp8<Row::kIsUnaligned>(Row::place(out, 1, at), at, y * splat<N>(inverse_scale),
+                                   Row::has(kE5m2) && output.e5m2);
     };
-    float* scales = q.output.scales + uint64_t{index} * q.output.row_stride;
-    if (q.scaling == Scaling::kPerRow) return store_with_row_scale(reducer, values, write, scales);
-    store_in_one_pass(values, write, scales);
+    float* scales = output.scales + row_number() * output.row_stride;
+    if (scaling() == Scaling::kPerRow) return store_with_row_scale(reducer, values, write, scales);
+    if (Row::has(kFoundScale)) return store_in_one_pass(values, write, scales);
+    row.for_each_vector(
+        [&](const Coordinate& at) { write(at, rounded(values(at)), inverse_of_given_); });
   }
 
  private:
+  FUSEDNORM_DEVICE Scaling scaling() const {
+    return Row::has(kFoundScale) ? p.stages.quantise.scaling : Scaling::kGiven;
+  }
+  static FUSEDNORM_DEVICE uint64_t row_number() { return blockIdx.x * blockDim.y + threadIdx.y; }
+  FUSEDNORM_DEVICE char* own_values() const {
+    return arch::opaque_global(p.stages.quantise.output.values +
+                               row_number() * static_cast<unsigned>(p.shape.width));
+  }
+
   FUSEDNORM_DEVICE Vector rounded(const Vector& y) const {
     return P::round(y, P::resolve(p.x.dtype));
   }
@@ -126,10 +129,10 @@ struct QuantiseForward : ForwardHooks<Row> {
   FUSEDNORM_DEVICE void store_in_one_pass(Values values, Write write, float* scales) const {
     constexpr int kSpanLanes = kScaleSpan / N;
     const QuantiseHost& q = p.stages.quantise;
-    float inverse = 1.f / given_.value;
+    float inverse = inverse_of_given_;
     row.for_each_vector_together([&](const Coordinate& at) {
       const Vector y = at.remaining > 0 ? rounded(values(at)) : splat<N>(0.f);
-      if (q.scaling == Scaling::kPerSpan) {
+      if (scaling() == Scaling::kPerSpan) {
         const float scale = scale_for(reduce_lanes(largest_magnitude(y), kSpanLanes, Larger{}), q);
         if (at.remaining > 0 && threadIdx.x % kSpanLanes == 0) {
           const uint64_t span = static_cast<unsigned>(at.column) / kScaleSpan;
@@ -141,7 +144,8 @@ struct QuantiseForward : ForwardHooks<Row> {
     });
   }
 
-  GivenScale given_;
+  char* early_values_;  // As in a `Location`.
+  float given_ = 1.f, inverse_of_given_ = 1.f;
 };
 
 }  // namespace fusednorm

@@ -23,8 +23,8 @@ struct Fp8Output {
 struct QuantiseHost : HostHooks {
   Fp8Output output;
   Scaling scaling = Scaling::kGiven;
-  uint32_t rounded_up =
-      0;  // These bits of a scale that the kernel finds are rounded away, upwards.
+  // These bits of a scale that the kernel finds are rounded away, upwards.
+  uint32_t rounded_up = 0;
 
   static unsigned used_by(const Outline& call) { return call.has_fp8_output ? kQuantise : 0u; }
 
@@ -37,7 +37,9 @@ struct QuantiseHost : HostHooks {
 
   void set_up_forward(const Outline& call, ForwardBase&, Needs& needs) {
     needs.features |= kQuantise;
+    needs.add(kE5m2, output.e5m2);
     if (call.has.fp8_scale) return;
+    needs.features |= kFoundScale;
     scaling = call.options.fp8_group ? Scaling::kPerSpan : Scaling::kPerRow;
     rounded_up = call.options.fp8_power_of_two ? 0x7fffff : 0;
     needs.adjacent_columns = call.options.fp8_group;

@@ -7,7 +7,8 @@ plans.py decides how a bundle runs. The first time that it meets one of a new pa
 the bundle (miniature.py), builds its graph (graph.py), and hands that to rewrite.py. There each
 norm becomes a `Site` (norms.py; inline.py for one that is written out). A site grows over its
 neighbours (growth.py) by guessing which stage of the kernels they compute (rules.py) and checking
-each guess on random numbers (regions.py). layout.py keeps the channels last between norms and
+each guess on random numbers (regions.py). pairs.py joins the sites of queries and keys,
+layout.py keeps the channels last between norms and
 convolutions, and inductor.py compiles what is left, if the user asked for that.
 """
 

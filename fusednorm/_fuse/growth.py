@@ -113,7 +113,8 @@ def _joined(site: Site) -> Site | None:
         is_shared = table.dim() < -dim or table.shape[dim] == 1
         return table if is_shared else table.narrow(dim, sum(sizes[:-1]), sizes[-1])
 
-    options = {n: getattr(whole.spec, n) for n in ("interleaved", "step_dtype", "out_dtype")}
+    names = ("interleaved", "pair_tables", "step_dtype", "out_dtype")
+    options = {name: getattr(whole.spec, name) for name in names}
     inputs = [part.operands["x"].nodes[0] for part in parts]
     for index, part in enumerate(parts):
         tables = {

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -12,7 +12,7 @@ from .._op import library, reference, route
 from .._op.replay import replayed
 from .._op.signature import Call, uses_only
 from .._op.sums import run_with_separate_sum
-from . import growth, layout, nodes, norms, regions, views
+from . import growth, layout, nodes, norms, pairs, regions, views
 from .capture.norm_calls import OfTorch
 from .capture.operations import Kind
 from .nodes import facts, memory, tensor_inputs, value
@@ -26,6 +26,11 @@ _LEFT_TO_INDUCTOR = Outcome(remark="Inductor fuses it with its neighbours")
 _SAVE_INPUTS = {"mul", "addcmul", "silu", "gelu"}
 
 
+class _Placed(NamedTuple):
+    site: Site
+    call: Node  # The node that runs it.
+
+
 class Rewriter:
     """Its attributes are the fields of `Program` that have their names."""
 
@@ -35,16 +40,22 @@ class Rewriter:
         self.useful: set[int] = set()
         self.fragile: set[int] = set()
         self.is_fused = self.has_chosen_layouts = False
+        self._unpaired: _Placed | None = None  # The site that was last put into the graph.
 
     def run(self) -> None:
         joined: dict[Node, Outcome] = {}
         for position, node in norms.lift(self._graph).items():
+            earlier, self._unpaired = self._unpaired, None
             if node is None:
                 outcome = _HAS_NO_SITE
             elif node in joined:
                 outcome = joined[node]._replace(is_part=True)
             else:
                 site, outcome = self._rewrite(node.meta["site"])
+                if self._pair(earlier, self._unpaired):
+                    at, first = self.outcomes[-1]
+                    self.outcomes[-1] = at, first._replace(function="qk_norm_rope")
+                    outcome = outcome._replace(function="qk_norm_rope", is_part=True)
                 joined |= dict.fromkeys(site.nodes if isinstance(site, Joined) else (), outcome)
             self.outcomes.append((position, outcome))
             self.useful |= {position} if outcome.function or outcome.reason else set()
@@ -78,6 +89,17 @@ class Rewriter:
             before = regions.before(site.operands["x"].nodes[0])
             self.useful.update(_positions(before[0] if before else []))
         return site, Outcome(site.name if len(site.nodes) > 1 else None, reason)
+
+    def _pair(self, first: _Placed | None, second: _Placed | None) -> bool:
+        """Replaces the calls of two sites by one, if they are queries and keys."""
+        if not (first and second and pairs.can_pair(first.site, second.site)):
+            return False
+        first.call.target = replayed(pairs.function(first.site, second.site))
+        first.call.args = (*first.call.args, *second.call.args)
+        second.site.end.args = (first.call, 1)
+        nodes.erase_unused([second.call])
+        self._unpaired = None
+        return True
 
     def _pipeline_for(self, site: Site) -> Callable[[Call], Any]:
         if site.summed is None or not value(site.end).requires_grad or nodes.bypass(site.summed):
@@ -119,6 +141,7 @@ class Rewriter:
             node.meta.pop("autocast", None)
             call.append(node)
         nodes.erase_unused(set(site.nodes) - set(outputs))
+        self._unpaired = _Placed(site, call) if name == "ours" else None
 
 
 def _not_after(norm: Node, steps: Sequence[Node]) -> list[Node]:

@@ -6,7 +6,6 @@ which those leaves might be the operands of its stage. It judges by shapes alone
 the region is spelt, which is why any spelling of a formula is found.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..functional._modulation import is_addressable
+from ..functional.rope import packed
 from .capture.operations import Kind
 from .nodes import facts, is_cast, is_served, number_inputs, tensor_inputs, value
 from .regions import is_natural, order_of
@@ -85,17 +85,17 @@ def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
     entries = tables[0].shape[-1]
     if tables[-1].shape[-1] != entries:
         return
-    for reading, interleaved, repeats in itertools.product(readings, (False, True), (1, 2)):
-        if entries * repeats <= head and entries * repeats % 2 == 0:
+    for reading, interleaved, by_pair in itertools.product(readings, (False, True), (False, True)):
+        rotated = entries * (2 if by_pair else 1)
+        if rotated <= head and rotated % 2 == 0:
             cos, sin = (
-                Operand((leaf,), functools.partial(_table, read, repeats, interleaved))
-                for leaf, read in reading
+                Operand((leaf,), _packing(read) if by_pair else read) for leaf, read in reading
             )
-            options = {"interleaved": interleaved, "head_size": head * (head != site.width)}
+            options: dict[str, Any] = {"interleaved": interleaved, "pair_tables": by_pair}
+            options["head_size"] = head * (head != site.width)
             yield {"cos": cos, "sin": sin}, options
-            if repeats == 1 and len(tables) == 2:
-                signed = Operand(sin.nodes, functools.partial(_unsigned, interleaved))
-                yield {"cos": cos, "sin": signed}, options
+            if not by_pair and len(tables) == 2:
+                yield {"cos": cos, "sin": Operand(sin.nodes, _unsigning(interleaved))}, options
 
 
 def rotation_by_matrices(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
@@ -124,17 +124,18 @@ def _is_table(t: Any) -> bool:
     return isinstance(t, Tensor) and t.dim() > 0 and (t.is_floating_point() or t.is_complex())
 
 
-def _table(read: Callable, repeats: int, interleaved: bool, table: Tensor) -> Tensor:
-    if repeats == 1:
-        return read(table)
-    # Autocast refuses to stack some dtypes.
-    return read(table).repeat_interleave(2, -1) if interleaved else read(table).tile((2,))
+def _packing(read: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda table: packed(read(table))
 
 
-def _unsigned(interleaved: bool, sin: Tensor) -> Tensor:
+def _unsigning(interleaved: bool) -> Callable[[Tensor], Tensor]:
     """For code that only swaps each pair, and keeps the minus sign in its table."""
-    places = torch.arange(sin.shape[-1], device=sin.device)
-    return torch.where(places % 2 == 0 if interleaved else places < len(places) // 2, -sin, sin)
+
+    def unsigned(sin: Tensor) -> Tensor:
+        places = torch.arange(sin.shape[-1], device=sin.device)
+        return torch.where(places % 2 == 0 if interleaved else places < len(places) // 2, -sin, sin)
+
+    return unsigned
 
 
 def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:

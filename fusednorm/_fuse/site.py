@@ -109,6 +109,16 @@ class Site:
 
         `pipeline` runs the `Call`. The function refers to no node, so the graph can be freed.
         """
+        make_call, finish = self.halves()
+
+        def fused_norm(sizes: Sequence[int], *inputs: Tensor) -> tuple[Tensor, Any]:
+            out, _, summed = pipeline(make_call(sizes, *inputs))
+            return finish(out), summed
+
+        return fused_norm
+
+    def halves(self) -> tuple[Callable[..., Call], Callable[[Tensor], Tensor]]:
+        """What `function` does before the call, and what it does to the call's output."""
         spec, view = self.spec, self.view
         view_back = inverse(view or ())
         view_is_natural = view_back == sorted(view_back)
@@ -135,7 +145,7 @@ class Site:
         tensors_at = [at for at, *_ in steps if Call._fields[at] in OPERANDS]
 
         # This runs in every call, so it fills in the fields by their positions.
-        def fused_norm(sizes: Sequence[int], *inputs: Tensor) -> tuple[Tensor, Any]:
+        def make_call(sizes: Sequence[int], *inputs: Tensor) -> Call:
             fields: list[Any] = list(spec)
             for at, start, stop, prepare in steps:
                 fields[at] = inputs[start] if prepare is as_it_is else prepare(*inputs[start:stop])
@@ -151,10 +161,12 @@ class Site:
                 fields[x_at] = fields[x_at].flatten(-2)
                 for at in (cos_at, sin_at):
                     fields[at] = fields[at].squeeze(-2) if fields[at].dim() > 1 else fields[at]
-            out, _, summed = pipeline(tuple.__new__(Call, fields))
+            return tuple.__new__(Call, fields)
+
+        def finish(out: Tensor) -> Tensor:
             if spec.head_size:
                 out = out.view(*out.shape[:-1], -1, spec.head_size)
-            return out.permute(back) if permutes else out, summed
+            return out.permute(back) if permutes else out
 
         def laid_out(x: Tensor, sizes: Sequence[int]) -> Tensor:
             if view is not None:
@@ -164,7 +176,7 @@ class Site:
                 x = contiguous(x) if is_natural else contiguous(x.permute(order)).permute(back)
             return x
 
-        return fused_norm
+        return make_call, finish
 
     def evaluate(self, values: dict[Node, Any], pipeline: Callable[[Call], Any]) -> Any:
         """Runs the call on a trial's values, with every result in float64."""

@@ -14,7 +14,8 @@ signature.py declares the operation's operands and options as `Call`. The entry 
 replay.py spares a repeated eager call all of its Python, from the argument checks to `route.run`.
 
 The other files each handle one special case. into.py writes to tensors that the caller gives, and
-overlap.py checks that those are safe to write. subclasses.py unwraps DTensors and nested tensors.
+overlap.py checks that those are safe to write. pair.py runs two calls in one launch.
+subclasses.py unwraps DTensors and nested tensors. combinations.py says which stages go together.
 compiler.py and inductor.py serve torch.compile. copies.py changes a tensor's layout quickly.
 deferral.py and sums.py serve `fuse` and `patch`.
 """

@@ -29,6 +29,7 @@ library.LIBRARY.define(
 )
 # Each output may be exactly this one operand.
 _MAY_OVERWRITE = {"out": "x", "residual_out": "residual"}
+_RULE = "out may be exactly the input, and residual_out exactly the residual"
 # The public functions have other names for these operands.
 _ARGUMENT_NAMES = {"x": "input", "fp8_scale": "scale"}
 
@@ -52,25 +53,47 @@ def run_fp8(caller: str, call: Call, summed: Tensor) -> tuple[Tensor, Any]:
 
 
 def _route(caller: str, call: Call, out: Tensor | None, summed: Tensor | None) -> Any:
-    """Chooses how to write. Only for FP8 output is `out` None, and does the result matter."""
+    """Chooses how to write. For FP8 output `out` is None, and this returns (values, scales)."""
     written = _by_name(out, summed)
-    tensors = operands(call) | written
-    # A tracer has no addresses to compare, but it can still find one tensor in two roles.
-    for name, tensor in written.items():
-        for other_name, other in tensors.items():
-            if other is tensor and other_name not in (name, _MAY_OVERWRITE[name]):
-                raise _overlap_error(caller, name, other_name)
-    must_be_functional = (
-        private.is_exporting() or torch.jit.is_tracing() or subclasses.is_distributed(out)
-    )
-    if must_be_functional or (not is_compiling() and private.are_transforms_active()):
+    refuse_repeats(caller, operands(call), written, _MAY_OVERWRITE, _RULE)
+    if must_be_functional(out):
         return _run_and_copy(call, out, summed)
-    is_seen = is_compiling() or private.count_dispatch_modes()
-    if not is_seen and all(map(subclasses.is_ordinary, tensors.values())):
+    if is_unobserved(*operands(call).values(), *written.values()):
         return _write(caller, call, out, summed, is_compiled=False)
     if out is None:
         return torch.ops.fusednorm.norm_fp8_into.default(caller, is_compiling(), summed, *call)
     return torch.ops.fusednorm.norm_into.default(caller, is_compiling(), out, summed, *call)
+
+
+def refuse_repeats(
+    caller: str, read: dict, written: dict, may_overwrite: dict[str, str], rule: str
+) -> None:
+    """A tracer has no addresses to compare, but it can still find one tensor in two roles."""
+    for name, tensor in written.items():
+        for other_name, other in (read | written).items():
+            if other is tensor and other_name not in (name, may_overwrite[name]):
+                raise overlap_error(caller, name, other_name, rule)
+
+
+def must_be_functional(out: Tensor | None) -> bool:
+    """Whether the call must return new tensors, which are then copied."""
+    if private.is_exporting() or torch.jit.is_tracing() or subclasses.is_distributed(out):
+        return True
+    return not is_compiling() and private.are_transforms_active()
+
+
+def is_unobserved(*tensors: Tensor) -> bool:
+    """Whether the kernels may write without an operator that a compiler or a mode would see."""
+    is_seen = is_compiling() or private.count_dispatch_modes()
+    return not is_seen and all(map(subclasses.is_ordinary, tensors))
+
+
+def viewed_like(out: Tensor, x: Tensor) -> Tensor:
+    """The kernels need an output of x's shape. One that cannot be viewed so is left as it is."""
+    if out.shape == x.shape:
+        return out
+    reshaped = out.reshape(x.shape)
+    return reshaped if reshaped.data_ptr() == out.data_ptr() else out
 
 
 def _by_name(out: Tensor | None, summed: Tensor | None) -> dict[str, Tensor]:
@@ -85,16 +108,10 @@ def _write(
     written = _by_name(out, summed)
     if call.x.numel() == 0 or call.x.is_meta:
         return _run_and_copy(call, out, summed)
-    # The kernels need outputs of x's shape. One that cannot be viewed so is left as it is, and
-    # receives a copy below.
-    for name, tensor in written.items():
-        if tensor.shape != call.x.shape:
-            reshaped = tensor.reshape(call.x.shape)
-            if reshaped.data_ptr() == tensor.data_ptr():
-                written[name] = reshaped
-    for name, other_name in _forbidden_overlaps(operands(call), written):
+    written = {name: viewed_like(tensor, call.x) for name, tensor in written.items()}
+    for name, other_name in forbidden_overlaps(operands(call), written, _MAY_OVERWRITE):
         if not is_compiled or other_name in written:
-            raise _overlap_error(caller, name, other_name)
+            raise overlap_error(caller, name, other_name, _RULE)
         # This overlap may not be the user's doing. A compiler lets a tensor share its memory with
         # its clone, or with a tensor that is no longer needed.
         call = replaced(call, **{other_name: getattr(call, other_name).clone()})
@@ -115,8 +132,8 @@ def _run_and_copy(call: Call, out: Tensor | None, summed: Tensor | None) -> tupl
     return new_out, stats
 
 
-def _forbidden_overlaps(
-    read: dict[str, Tensor], written: dict[str, Tensor]
+def forbidden_overlaps(
+    read: dict[str, Tensor], written: dict[str, Tensor], may_overwrite: dict[str, str]
 ) -> Iterator[tuple[str, str]]:
     """Yields the name of a written tensor, and the name of a tensor that it must not overlap."""
     ranges = [(name, t, t.data_ptr(), overlap.span(t)) for name, t in (read | written).items()]
@@ -127,19 +144,16 @@ def _forbidden_overlaps(
             # This quick test settles the usual case, which is separate buffers.
             if other_name == name or not -other_span < other_start - start < span:
                 continue
-            is_allowed = other_name == _MAY_OVERWRITE[name] and (
+            is_allowed = other_name == may_overwrite[name] and (
                 other is tensor or overlap.is_same_memory(other, tensor)
             )
             if not is_allowed and overlap.may_overlap(tensor, other):
                 yield name, other_name
 
 
-def _overlap_error(caller: str, name: str, other: str) -> ArgumentError:
+def overlap_error(caller: str, name: str, other: str, rule: str) -> ArgumentError:
     other = "itself" if other == name else _ARGUMENT_NAMES.get(other, other)
-    return ArgumentError(
-        f"{caller}: {name} overlaps {other}. out may be exactly the input, and residual_out "
-        "exactly the residual"
-    )
+    return ArgumentError(f"{caller}: {name} overlaps {other}. {rule}")
 
 
 def _norm_into(caller: str, is_compiled: bool, out: Tensor, summed: Any, *fields: Any) -> None:

@@ -37,8 +37,8 @@ norm_fp8 = torch.ops.fusednorm.norm_fp8.default
 
 # These run whenever torch.compile traces `norm`, which is our first sign that it is in use.
 on_compile: list[Callable[[], None]] = []
-# Dropout's seed is an int64, and None is the dtype of an output that the call does not have.
-_EXTENSION_DTYPES = (*KERNEL_DTYPES, *FP8_DTYPES, torch.int64, None)
+# The seed and the positions are integers, and None is the dtype of an output that is absent.
+_EXTENSION_DTYPES = (*KERNEL_DTYPES, *FP8_DTYPES, torch.int32, torch.int64, None)
 
 
 def decompositions() -> dict[Any, Callable[..., list[Tensor]]]:

@@ -41,7 +41,7 @@ class Call(NamedTuple):
     gate: Annotated[Tensor | None, Operand(full_size=True)] = None
     scale: Annotated[Tensor | None, Operand()] = None
     shift: Annotated[Tensor | None, Operand(kept="scale")] = None
-    # These end in one even width up to x's.
+    # These end in one entry for each rotated column, unless `pair_tables` is set.
     cos: Annotated[Tensor | None, Operand(by_formula=True)] = None
     sin: Annotated[Tensor | None, Operand(by_formula=True)] = None
     centre: bool = False  # LayerNorm if set, else RMSNorm
@@ -73,6 +73,9 @@ class Call(NamedTuple):
     fp8_column_multiple: int = 0
     fp8_power_of_two: bool = False
     exact_sum: bool = False  # For inference: normalise residual + x before that is rounded.
+    pair_tables: bool = False  # cos and sin have one entry for each pair of rotated columns.
+    # Integers that end in a size of 1. They pick rows of cos and sin, which are then matrices.
+    positions: Annotated[Tensor | None, Operand(by_formula=True)] = None
 
 
 OPERANDS: dict[str, Operand] = {

@@ -95,6 +95,8 @@ def run_distributed(run: Callable[[Call], Any], call: Call) -> tuple[Tensor, Any
         """Returns the operand's dimension that runs along x's `dim`, or None if it broadcasts."""
         if dim is None or dim > ndim + call.dim:
             return None
+        if call.positions is not None and (tensor is call.cos or tensor is call.sin):
+            return None  # Their rows are positions, and not x's.
         own = dim - ndim + tensor.dim()
         return own if own >= 0 and tensor.shape[own] == x.shape[dim] else None
 

@@ -26,7 +26,7 @@ from .gated import gated_layer_norm, gated_rms_norm
 from .group import group_norm, instance_norm
 from .l2 import l2_norm
 from .plain import layer_norm, rms_norm
-from .rope import layer_norm_rope, rms_norm_rope
+from .rope import layer_norm_rope, qk_norm_rope, rms_norm_rope
 
 __all__ = [
     "adaln_modulate",
@@ -41,6 +41,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_fp8",
     "layer_norm_rope",
+    "qk_norm_rope",
     "rms_norm",
     "rms_norm_fp8",
     "rms_norm_rope",

@@ -194,11 +194,11 @@ def full_size(caller: str, name: str, tensor: Any, x: Tensor) -> Tensor:
     return tensor.expand(x.shape)
 
 
-def has_rows(caller: str, x: Any) -> None:
+def has_rows(caller: str, x: Any, name: str = "x") -> None:
     """Checks the input of a function that normalises the last dimension, whatever its size."""
-    float_tensor(caller, "x", x)
+    float_tensor(caller, name, x)
     if x.dim() == 0:
-        raise ArgumentError(f"{caller}: x has shape [], but needs a dimension to normalise")
+        raise ArgumentError(f"{caller}: {name} has shape [], but needs a dimension to normalise")
 
 
 def outputs(

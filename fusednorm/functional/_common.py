@@ -71,11 +71,17 @@ def promoted(dtype: torch.dtype, *tensors: Tensor | None) -> torch.dtype:
 
 
 def merged(caller: str, call: Call, shape: Sequence[int]) -> Call:
-    """Flattens the normalised dimensions into one. Every operand must end in `shape`."""
+    """Flattens the normalised dimensions into one.
+
+    Every operand must end in `shape`, except for a scale of shape [1], which is left as it is.
+    """
     if len(shape) == 1:
         return call
     route.check_limits(caller, call.x, shape)
-    return mapped(call, lambda t: subclasses.unsharded(t, -len(shape)).flatten(-len(shape)))
+    first = -len(shape)
+    return mapped(
+        call, lambda t: t if t.dim() == 1 else subclasses.unsharded(t, first).flatten(first)
+    )
 
 
 def grouped(call: Call, size: int) -> Call:

@@ -114,6 +114,7 @@ def _call_operator(name: str, x: Tensor, arguments: dict[str, Any]) -> Any:
     result = getattr(torch.ops.fusednorm, name)(**arguments)
     outputs = [result] if isinstance(result, Tensor) else list(result)
     for option in follow_x:
-        index = _DTYPE_OPTIONS[option]
-        outputs[index] = outputs[index].type_as(x)
+        is_pair = name == "qk_norm_rope"  # Both its results have out_dtype.
+        for index in (0, 1) if is_pair else [_DTYPE_OPTIONS[option]]:
+            outputs[index] = outputs[index].type_as(x)
     return outputs[0] if isinstance(result, Tensor) else tuple(outputs)

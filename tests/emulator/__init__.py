@@ -105,6 +105,14 @@ def _load(sanitize):
     library = ctypes.CDLL(path)
     module.reverse_threads = library.fusednorm_reverse_threads
     module.reverse_threads.argtypes = [ctypes.c_bool]
+
+    def take_hinted():
+        """The addresses that hints to L2 have spanned since the last call."""
+        span = (ctypes.c_size_t * 2)()
+        library.fusednorm_take_hinted(span)
+        return range(*span)
+
+    module.take_hinted = take_hinted
     return module
 
 

@@ -45,3 +45,7 @@ void launch(int device, const Launch& launch, const void* params) {
 extern "C" __attribute__((visibility("default"))) void fusednorm_reverse_threads(bool on) {
   emulator::reverse_threads(on);
 }
+
+extern "C" __attribute__((visibility("default"))) void fusednorm_take_hinted(emulator::Span* span) {
+  *span = emulator::take_hinted();
+}

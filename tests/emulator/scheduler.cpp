@@ -201,6 +201,16 @@ void touch_global_memory() {
   if (!running->has_waited) fail("global memory touched before wait_for_previous_kernel");
 }
 
+static Span hinted;
+
+void bring_to_l2(const char* start, uint32_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(start);
+  if ((address | bytes) % 16 != 0) fail("misaligned hint");
+  hinted = {std::min(hinted.start, address), std::max(hinted.end, address + bytes)};
+}
+
+Span take_hinted() { return std::exchange(hinted, {}); }
+
 void copy_later(void* target, const void* source, int bytes) {
   if ((reinterpret_cast<uintptr_t>(target) | reinterpret_cast<uintptr_t>(source)) % bytes != 0) {
     fail("misaligned asynchronous copy");

@@ -37,6 +37,13 @@ void copy_later(void* target, const void* source, int bytes);
 void end_copy_batch();
 void wait_for_copies(int pending);
 
+// A hint changes no result, so tests can only ask which addresses the hints have spanned.
+void bring_to_l2(const char* start, uint32_t bytes);
+struct Span {
+  uintptr_t start = UINTPTR_MAX, end = 0;
+};
+Span take_hinted();
+
 // The address in block `rank` of the cluster that `address` has in the running block.
 void* in_block(void* address, int rank);
 // Lets other fibers run until `word`, masked, differs from `value`.

@@ -9,11 +9,13 @@ import os
 
 import torch
 
+from benchmarks import latency
 from fusednorm._build import extension as build
+from tests.kernels.test_qk_norm_rope import Layer
 from tests.support import families, fp8, oracle
 from tests.support.calls import DTYPES, ROPES, make_call, make_group_call, with_heads
 from tests.support.compare import assert_matches_formula, random_upstream
-from tests.support.devices import SLOW_MEMORY, plan_for
+from tests.support.devices import SLOW_MEMORY, plan_for, plan_two_visits
 from tests.support.launches import kernels_must_run
 from tests.support.layouts import transposed
 
@@ -69,12 +71,42 @@ def exercise(extension):
     call = make_call("rope", (2, 5, 72), DTYPES[1], "cpu", rotary_width=72)
     launched.update(checked(call, device))
     launched.update(checked(make_call("add_ada", (64, 5, 256), DTYPES[1], "cpu"), device))
+    launched |= exercise_short_calls(extension)
+    return launched | exercise_groups(extension) | exercise_fp8(extension)
+
+
+def exercise_short_calls(extension):
+    """Serving's calls, as decode steps and with more tokens than the short kernels take."""
+    device, launched = extension.device_type, set()
+    plan_for(extension, multiprocessors=2)
+    for op, sizes in itertools.product(("rms", "add", "fp8", "addfp8"), ("2x1152", "1x7168")):
+        with kernels_must_run() as names:
+            latency.checked_call(latency.ours, f"{op}:{sizes}", device)
+        launched.update(names)
+    for tokens, interleaved, head in itertools.product((2, 20), (False, True), (128, 72)):
+        layer = Layer(device, tokens=tokens, head=head, entries=head // (1 + interleaved))
+        layer.positions[0] = -1
+        leaves = layer.leaves()
+        with kernels_must_run() as names:
+            results = layer.together(interleaved=interleaved, rotary_dim=head)
+            torch.autograd.grad(results, leaves, [torch.ones_like(each) for each in results])
+        launched.update(names)
+    return launched
+
+
+def exercise_groups(extension):
+    device, launched = extension.device_type, set()
     operands = ("weight", "bias", "pre_bias", "scale", "shift")
-    shapes = [(2, 24, 40, 56), (2, 30, 19, 23)]
-    for shape, dtype, last in itertools.product(shapes, DTYPES[1:], (False, True)):
-        call = make_group_call(shape, 3, dtype, "cpu", operands, last, activation="silu")
-        launched.update(checked(call, device))
-    return launched | exercise_fp8(extension)
+    # The first shape takes a cluster, and the second cannot move in vectors. In the contiguous
+    # format, the other three pass their output through shared memory.
+    shapes = [(2, 24, 40, 56), (2, 30, 19, 23), (2, 48, 7, 7), (2, 48, 6, 6), (2, 48, 4, 4)]
+    for plan, planned_shapes in ((plan_for, shapes), (plan_two_visits, shapes[:1])):
+        plan(extension)
+        for shape, dtype, last in itertools.product(planned_shapes, DTYPES[1:], (False, True)):
+            call = make_group_call(shape, 3, dtype, "cpu", operands, last, activation="silu")
+            call.x[1] += 20  # This sample's statistics take more than one pass.
+            launched.update(checked(call, device))
+    return launched
 
 
 def checked(call, device):

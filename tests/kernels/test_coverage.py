@@ -19,6 +19,10 @@ STAGES += ("rope_layer", "gate_layer", "dropout", "dropout_layer_scale")
 WIDTHS = (8, 16, 24, 32, 64, 96, 192, 384, 768, 1024, 1600, 2048, 3072, 4096, 8192, 16384, 32768)
 
 
+def stepwise(call):
+    return call.with_options(rounding="stepwise")
+
+
 def candidates(extension):
     """Yields (fusion, shape) and any change to the call, having set the plan that goes with it."""
     plan_for(extension, shared_bytes=5 * KIB, clusters=False)
@@ -36,6 +40,11 @@ def candidates(extension):
     for width in (64, 96, 192, 384):
         yield "layer", (1, 8, width), lambda call: call.mapped(transposed, ["x"])
         yield "rope", (1, 2, width), lambda call: with_heads(call, 2, across=True)
+    plan_for(extension, multiprocessors=132)
+    for width, fusion in itertools.product((64, 256, 1024, 8192), (*STAGES, "add_rms")):
+        yield fusion, (1, 2, width)
+        yield fusion, (1, 2, width), stepwise
+    plan_for(extension)
     for width in WIDTHS:
         for fusion in STAGES:
             yield fusion, (1, 2, width)
@@ -46,6 +55,10 @@ def candidates(extension):
     plan_for(extension, multiprocessors=1)
     for width, fusion in itertools.product(WIDTHS, PLAIN):
         yield fusion, (1, 2 + 2**15 // width, width)
+    for fusion, width in itertools.product(STAGES, (512, 3072, 8192)):
+        yield fusion, (1, 2 + 2**15 // width, width)
+    yield "rope", (1, 66, 512), stepwise
+    yield "rope", (1, 66, 512), lambda call: call.with_options(weight_offset=1.0)
     for width in WIDTHS:  # A lone odd row may take another kernel than several do.
         yield "layer", (1, 1, width - 1)
 
@@ -95,10 +108,12 @@ def test_every_fp8_kernel_is_launched_and_checked(extension, device, dtype):
         case = Case(fusion, family, device)
         case.plan(extension)
         launched.update(fp8.check(case.call(dtype)).forward)
-    plan_for(extension)
-    for width in WIDTHS:  # Some of these are held in registers.
-        call = make_call("rms", (1, 3, width), dtype, device)
-        launched.update(fp8.check(call).forward)
+    plan_for(extension, multiprocessors=2)
+    static = fp8.options_for("static", device)
+    for fusion, width in itertools.product(("rms", "add_rms"), (512, 1024, 3072, 8192)):
+        for rows, options in ((1, {}), (1, static), (2**16 // width, {})):
+            call = make_call(fusion, (1, rows, width), dtype, device)
+            launched.update(fp8.check(call, **options).forward)
     quantising = {kernel for kernel in compiled_kernels(extension) if kernel.quantises}
     # The one that streams exists only in the mixed format.
     assert launched == {k for k in quantising if k.format == dtype or k.is_streaming}
@@ -113,8 +128,11 @@ def test_each_familys_problem_reaches_that_family(case, extension):
     for kernel in (outcome.forward[0], outcome.backward[0]):
         assert kernel.is_column == ("column" in case.family and "tall" not in case.family)
         assert kernel.is_streaming == ("streaming" in case.family)
-        assert kernel.is_short == (case.family == "short" and case.fusion == "layer")
         assert kernel.is_streaming or kernel.is_unaligned == ("unaligned" in case.family)
+    if case.fusion == "layer":
+        assert (
+            outcome.forward[0].is_short == outcome.backward[0].is_short == ("short" in case.family)
+        )
     dim = call.options.get("dim", -1)
     plan = fusednorm.explain(call.x, call.x.shape[dim], dim=dim)
     assert ("cluster" in plan) == ("cluster" in case.family)

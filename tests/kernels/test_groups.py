@@ -11,8 +11,8 @@ import fusednorm
 from tests.support import oracle
 from tests.support.calls import BF16, DTYPES, FP16, FP32, make_group_call
 from tests.support.compare import assert_same_bits, check, random_upstream, run
-from tests.support.devices import large_memory, plan_for
-from tests.support.launches import compiled_kernels, kernels_must_run, recorded_launches
+from tests.support.devices import KIB, has_clusters, large_memory, plan_for, plan_two_visits
+from tests.support.launches import compiled_kernels, kernels, kernels_must_run, recorded_launches
 from tests.support.layouts import laid_out
 from tests.support.memory import pytorch_activity
 
@@ -25,10 +25,29 @@ def channels_last(tensor):
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+@pytest.fixture(params=["one_visit", "two_visits"])
+def visits(request, extension, monkeypatch):
+    """Runs a test on each kind of kernel, and fails it if the other kind ran."""
+    once = request.param == "one_visit"
+    (plan_for if once else plan_two_visits)(extension)
+    launched, take = [], extension.take_launches
+
+    def take_and_note():
+        names = take()
+        launched.extend(names)
+        return names
+
+    monkeypatch.setattr(extension, "take_launches", take_and_note)
+    yield
+    assert {kernel.holds_slab for kernel in kernels(launched) if kernel.is_group} == {once}
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_group_kernel_is_launched_and_checked(extension, device, dtype):
     launched = set()
-    for shape, last in itertools.product([(2, 24, 40, 56), (2, 30, 19, 23)], (False, True)):
+    shapes, plans = [(2, 24, 24, 32), (2, 30, 19, 23)], (plan_for, plan_two_visits)
+    for shape, last, plan in itertools.product(shapes, (False, True), plans):
+        plan(extension)
         call = make_group_call(shape, 3, dtype, device, EVERY_OPERAND, last, activation="silu")
         outcome = check(call)
         launched.update(outcome.forward + outcome.backward)
@@ -64,10 +83,55 @@ def test_any_rank_and_any_count_of_channels_a_group(device, shape, groups, last)
     check(make_group_call(shape, groups, BF16, device, EVERY_OPERAND, last))
 
 
+@both_formats
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((3, 256, 1, 1), 32),
+        ((2, 64, 7, 7), 32),
+        ((2, 48, 14, 14), 6),
+        ((2, 72, 4, 4), 9),
+        ((2, 320, 8, 8), 32),
+        ((1, 512, 3), 1),
+        ((2, 40, 37, 8), 2),
+        ((1, 8, 25, 25), 1),
+    ],
+    ids=str,
+)
+def test_a_group_that_fits_in_a_block_is_read_once(extension, device, shape, groups, dtype, last):
+    plan_for(extension, clusters=False)
+    call = make_group_call(shape, groups, dtype, device, EVERY_OPERAND, last, activation="silu")
+    outcome = check(call)
+    assert [kernel.holds_slab for kernel in outcome.forward] == [True]
+    assert [kernel.holds_slab for kernel in outcome.backward if kernel.is_group] == [True]
+
+
+@both_formats
+@pytest.mark.parametrize("shape", [(2, 64, 7, 7), (2, 64, 4, 4), (2, 64, 16, 16)], ids=str)
+@pytest.mark.parametrize(("dtype", "out_dtype"), [(BF16, FP32), (FP32, BF16), (BF16, FP16)])
+def test_a_slab_may_change_its_dtype(device, shape, dtype, out_dtype, last):
+    outcome = check(make_group_call(shape, 4, dtype, device, last=last, out_dtype=out_dtype))
+    assert outcome.forward[0].holds_slab
+
+
+@both_formats
+@pytest.mark.parametrize("mean", [0, 300])
+def test_a_cluster_shares_out_positions_that_it_does_not_divide(extension, device, mean, last):
+    if not has_clusters(extension):
+        pytest.skip("this GPU or build has no thread-block clusters")
+    call = make_group_call((2, 32, 101, 8), 2, FP32, device, EVERY_OPERAND, last, activation="silu")
+    call.x[:, :16] += mean  # The blocks must agree to take further passes for this group.
+    assert "cluster of 5" in fusednorm.explain(call.x, num_groups=2)
+    outcome = check(call)
+    assert all(k.holds_slab for k in outcome.forward + outcome.backward if k.is_group)
+
+
 @pytest.mark.parametrize("seed", range(48))
 def test_random_calls_match_the_formula(extension, device, seed):
     choose = random.Random(seed).choice
-    plan_for(extension, multiprocessors=choose([1, 2, 132]))
+    shared_bytes = choose([KIB // 4, 16 * KIB, 227 * KIB])  # No slab fits in the first.
+    plan_for(extension, choose([1, 2, 132]), shared_bytes, clusters=choose([False, True]))
     groups = choose([1, 2, 5, 8])
     spatial = [choose([2, 3, 8, 12, 33]) for _ in range(choose([1, 2, 2, 3]))]
     shape = (choose([1, 2, 3]), groups * choose([1, 3, 4, 8, 10]), *spatial)
@@ -88,7 +152,7 @@ def test_random_calls_match_the_formula(extension, device, seed):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("rounding", ["once", "stepwise"])
 @pytest.mark.parametrize("operands", [EVERY_OPERAND[:2], EVERY_OPERAND], ids=["plain", "fused"])
-def test_each_mode_matches_its_eager_chain(device, operands, rounding, activation, last):
+def test_each_mode_matches_its_eager_chain(device, visits, operands, rounding, activation, last):
     options = {"rounding": rounding, "activation": activation}
     call = make_group_call((2, 32, 24, 24), 4, BF16, device, operands, last, **options)
     ours, eager = run(call, {}).results["out"], oracle.eager(call)["out"]
@@ -102,19 +166,19 @@ def test_each_mode_matches_its_eager_chain(device, operands, rounding, activatio
     ("dtype", "mean", "spread"),
     [(FP32, 100, 0.01), (FP16, 940, 2), (FP32, 0, 7e9), (BF16, 0, 1e30), (FP32, 0, 1e-25)],
 )
-def test_hard_values(device, dtype, mean, spread, last):
+def test_hard_values(device, visits, dtype, mean, spread, last):
     call = make_group_call(
-        (2, 8, 72, 64), 2, FP32, device, last=last, eps=min(spread**2, 1e-5) * (spread > 1e-9)
+        (2, 8, 40, 64), 2, FP32, device, last=last, eps=min(spread**2, 1e-5) * (spread > 1e-9)
     )
     check(call.mapped(lambda x: (x * spread + mean).to(dtype), ["x"]))
 
 
 @both_formats
-def test_an_outlier_a_constant_and_a_nan_stay_in_their_groups(device, last):
-    call = make_group_call((2, 8, 72, 64), 4, FP32, device, last=last)
+def test_an_outlier_a_constant_and_a_nan_stay_in_their_groups(device, visits, last):
+    call = make_group_call((2, 8, 40, 64), 4, FP32, device, last=last)
     call.x[0, 0, 0, 0], call.x[0, 2:4] = 25000, 1000.1
     clean = check(call).results["out"]
-    assert torch.equal(clean[0, 2:4], call.tensors["bias"][2:4, None, None].expand(2, 72, 64))
+    assert torch.equal(clean[0, 2:4], call.tensors["bias"][2:4, None, None].expand(2, 40, 64))
     call.x[1, 5, 3, 3] = torch.nan
     clean[1, 4:6] = torch.nan
     torch.testing.assert_close(run(call, {}).results["out"], clean, rtol=0, atol=0, equal_nan=True)
@@ -123,8 +187,10 @@ def test_an_outlier_a_constant_and_a_nan_stay_in_their_groups(device, last):
 @both_formats
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("value", "pre_bias"), [(1000.1, 0.0012345), (0.0012345, 1000.1)])
-def test_a_constant_group_with_a_pre_bias_gives_the_bias(device, last, dtype, value, pre_bias):
-    call = make_group_call((2, 8, 8, 8), 2, dtype, device, EVERY_OPERAND[:3], last)
+def test_a_constant_group_with_a_pre_bias_gives_the_bias(
+    device, visits, last, dtype, value, pre_bias
+):
+    call = make_group_call((2, 8, 16, 16), 2, dtype, device, EVERY_OPERAND[:3], last)
     call.x.fill_(value)
     call.tensors["pre_bias"].fill_(pre_bias)
     out = check(call).results["out"]
@@ -141,7 +207,11 @@ def test_the_module_refuses_one_value_a_group_where_torchs_does(device, shape):
 
 
 @both_formats
-@pytest.mark.parametrize("shape", [(5, 32, 40, 56), (5, 30, 7, 7)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(5, 32, 40, 56), (5, 30, 7, 7), (5, 32, 7, 7), (5, 16, 32, 32), (5, 4, 160, 160)],
+    ids=str,
+)
 def test_a_sample_has_the_same_bits_alone_and_on_every_run(extension, device, shape, last):
     call = make_group_call(shape, 2, FP32, device, EVERY_OPERAND, last, activation="silu")
     upstream = random_upstream(call)
@@ -152,6 +222,14 @@ def test_a_sample_has_the_same_bits_alone_and_on_every_run(extension, device, sh
     alone = run(one, {"out": upstream["out"][4:]}).results
     names = ("out", "d_x", "d_pre_bias", "d_scale", "d_shift")
     assert_same_bits({name: together[name][4:] for name in names}, alone)
+
+
+@both_formats
+def test_one_visit_needs_no_scratch_in_forward(device, last):
+    call = make_group_call((2, 64, 16, 16), 32, BF16, device, last=last)
+    with kernels_must_run(), pytorch_activity(device) as activity:
+        call()
+    assert activity.allocated == call.x.nbytes + 2 * 32 * 8  # The output and the statistics.
 
 
 @both_formats

@@ -201,7 +201,7 @@ def test_random_calls_match_the_formula(extension, device, pytestconfig, shard, 
     )
     @given(checks(device), plans)
     def matches_the_formula(check_problem, plan):
-        extension.pretend_device(0, 0, True, 0)
+        extension.pretend_device(0, 0, True, 0, 0)
         if plan:
             plan_for(extension, **plan)
         check_problem()

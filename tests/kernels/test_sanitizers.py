@@ -35,6 +35,9 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
 
 def test_the_compute_sanitizer_driver_reaches_every_family(extension):
     def families(names):
-        return {(k.family, k.is_unaligned, k.is_streaming, k.is_segmented) for k in kernels(names)}
+        return {
+            (k.family, k.is_unaligned, k.is_streaming, k.is_segmented, k.holds_slab)
+            for k in kernels(names)
+        }
 
     assert families(sanitize.exercise(extension)) == families(extension.kernel_names())

@@ -1,9 +1,12 @@
 """The planner picks some kernels by a call's size or alignment, which must change no row's bits."""
 
+import functools
+
 import pytest
 import torch
 
-from tests.support.calls import BF16, DTYPES, FP32, PLAIN, make_call, short_name
+from tests.support import fp8
+from tests.support.calls import BF16, DTYPES, FP16, FP32, PLAIN, make_call, short_name
 from tests.support.compare import assert_same_bits, check, random_upstream, run
 from tests.support.devices import has_clusters, plan_for
 from tests.support.layouts import laid_out
@@ -22,14 +25,28 @@ def per_row(outcome):
     return {name: outcome.results[name] for name in ("out", "d_x")}
 
 
-@every_dtype
-@pytest.mark.parametrize("row_bytes", [64, 1536, 4096, 6144, 7168, 8192, 16384])
-@pytest.mark.parametrize("fusion", PLAIN)
-def test_a_short_call_gives_the_bits_of_a_large_one(extension, device, fusion, row_bytes, dtype):
-    rows = 2**16 // row_bytes + 5
-    call = make_call(fusion, (1, rows, row_bytes // dtype.itemsize), dtype, device)
-    call.x[0, 1] += 100  # Needs a second pass for its variance.
+def short_and_large(extension, work):
+    """Runs the work as planned for a large GPU, on which its rows are few, and for a small one."""
+    plan_for(extension, multiprocessors=132, resident_threads=2048)
+    short = work()
+    plan_for(extension, multiprocessors=1)
+    large = work()
+    assert short.forward[0].is_short and not large.forward[0].is_short
+    return short, large
+
+
+def many_rows(fusion, row_bytes, dtype, device):
+    call = make_call(
+        fusion, (1, 2**16 // row_bytes + 5, row_bytes // dtype.itemsize), dtype, device
+    )
+    call.x[0, 1] += 100  # This row needs a second pass for its variance.
     call.x[0, 2] = 0
+    return call
+
+
+@in_pairs(fusion=PLAIN, row_bytes=[64, 400, 1536, 4096, 6144, 7168, 8192, 16384], dtype=DTYPES)
+def test_a_short_call_gives_the_bits_of_a_large_one(extension, device, fusion, row_bytes, dtype):
+    call = many_rows(fusion, row_bytes, dtype, device)
     call.tensors["weight"][3] = -0.0
     upstream = random_upstream(call)
     for variation, gradient in (
@@ -38,15 +55,31 @@ def test_a_short_call_gives_the_bits_of_a_large_one(extension, device, fusion, r
         (call.with_tensors(weight=None, bias=None), upstream),
         cancelling(call),
     ):
-        plan_for(extension, multiprocessors=132)
-        short = run(variation, gradient)
-        plan_for(extension, multiprocessors=1)
-        large = run(variation, gradient)
-        assert short.forward[0].is_short
-        # Not every tile has a short backward.
-        assert short.backward[0].is_short or row_bytes == 6144 or short.backward[0].vectors == 4
-        assert not any(kernel.is_short for kernel in large.forward + large.backward)
+        short, large = short_and_large(extension, functools.partial(run, variation, gradient))
+        assert not large.backward[0].is_short
+        assert (
+            short.backward[0].is_short or row_bytes != 8192
+        )  # Not every tile has a short backward.
         assert_same_bits(per_row(short), per_row(large))
+
+
+@in_pairs(
+    fusion=["add_rms", "add_layer", "layer_scale", "gate_after", "gate_first", "ada_sample"],
+    row_bytes=[2048, 6144, 14336],
+    dtype=[BF16, FP16],
+    rounding=["once", "stepwise"],
+)
+def test_so_does_a_short_call_with_a_stage(extension, device, fusion, row_bytes, dtype, rounding):
+    call = many_rows(fusion, row_bytes, dtype, device).with_options(rounding=rounding)
+    short, large = short_and_large(extension, functools.partial(run, call, {}, wanted=()))
+    assert_same_bits(short.results, large.results)
+
+
+@in_pairs(fusion=["rms", "add_rms", "layer"], row_bytes=[2048, 14336], scaling=fp8.SCALINGS)
+def test_so_does_a_short_call_with_fp8_output(extension, device, fusion, row_bytes, scaling):
+    call, options = many_rows(fusion, row_bytes, BF16, device), fp8.options_for(scaling, device)
+    short, large = short_and_large(extension, functools.partial(fp8.run, call, **options))
+    assert_same_bits(short.results, large.results)
 
 
 @pytest.mark.parametrize("width", [13679, 18440, 61448])

@@ -25,10 +25,25 @@ SLOW_MEMORY = 0.125
 
 
 def plan_for(
-    extension, multiprocessors=4, shared_bytes=_MOST_SHARED_BYTES, clusters=True, bytes_per_cycle=13
+    extension,
+    multiprocessors=4,
+    shared_bytes=_MOST_SHARED_BYTES,
+    clusters=True,
+    bytes_per_cycle=13,
+    resident_threads=256,
 ):
-    """Plans for a GPU so small that few rows wrap every persistent loop, and no abler than ours."""
-    extension.pretend_device(multiprocessors, shared_bytes, clusters, bytes_per_cycle)
+    """Plans for a GPU so small that few rows wrap every persistent loop, and no abler than ours.
+
+    Its few resident threads leave the short forward kernels to calls of a few rows.
+    """
+    extension.pretend_device(
+        multiprocessors, shared_bytes, clusters, bytes_per_cycle, resident_threads
+    )
+
+
+def plan_two_visits(extension):
+    """Plans for a GPU on which no group of a thousand elements fits, so that it is read twice."""
+    plan_for(extension, shared_bytes=2 * KIB, clusters=False)
 
 
 def has_clusters(extension):

@@ -28,6 +28,7 @@ COLUMN_FAMILIES = {
 # These share their code with the families above, and most are slow to emulate.
 COMBINED_FAMILIES = {
     "short": ((3, 9, 1544), {"multiprocessors": 132}),
+    "short_narrow": ((3, 9, 80), {"multiprocessors": 132}),
     "narrow_unaligned": ((3, 86, 19), {}),
     "unaligned_cluster": ((2, 2, 16383), {"shared_bytes": 32 * KIB}),
     "streaming_cluster": ((2, 2, 20001), {"shared_bytes": 5 * KIB}),

@@ -64,6 +64,7 @@ class Kernel:
     is_streaming = _has_word("streaming")
     is_segmented = _has_word("segmented")
     is_short = _has_word("short")
+    holds_slab = _has_word("slab")
     is_channels_last = _has_word("channels_last")
     reads_transposed = _has_word("transposed")
     copies_in_pieces = _has_word("pieces")

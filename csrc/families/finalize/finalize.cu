@@ -15,19 +15,19 @@ struct Share {
   int column;
 };
 
-FUSEDNORM_DEVICE Values<N> factor_of(const FinalizeParams& p, const FinalizeJob::Term& term,
+FUSEDNORM_DEVICE Values<N> factor_of(const FinalizeJob& job, const FinalizeJob::Term& term,
                                      uint32_t block, int column) {
-  const char* row =
-      term.factor.row(p.shape.locate(p.partials.slices.quotient(block) * p.partials.cohort_rows));
+  const char* row = term.factor.row(
+      job.shape.locate(job.partials.slices.quotient(block) * job.partials.cohort_rows));
   return tabulate<N>([&](int i) {
-    if (column + i >= p.shape.width) return 0.f;
+    if (column + i >= job.shape.width) return 0.f;
     return load_element(term.factor, row, column + i) + term.offset;
   });
 }
 
 // Waits for the previous kernel before its first load.
-FUSEDNORM_DEVICE Values<N> sum_term(const FinalizeParams& p, const FinalizeJob& job,
-                                    const FinalizeJob::Term& term, const Share& share) {
+FUSEDNORM_DEVICE Values<N> sum_term(const FinalizeJob& job, const FinalizeJob::Term& term,
+                                    const Share& share) {
   // The loads of a batch are independent, so their latencies overlap.
   constexpr int kBatch = 5;
   const uint32_t count = job.outer * job.inner.value;
@@ -35,7 +35,7 @@ FUSEDNORM_DEVICE Values<N> sum_term(const FinalizeParams& p, const FinalizeJob& 
     return i + (job.inner.quotient(i) * (job.kept - 1) + share.kept) * job.inner.value;
   };
   const auto source = [&](uint32_t i) {
-    const uint64_t start = uint64_t{block(i)} * static_cast<unsigned>(p.partials.pitch);
+    const uint64_t start = uint64_t{block(i)} * static_cast<unsigned>(job.partials.pitch);
     return reinterpret_cast<const char*>(term.sums + share.column + start);
   };
   const auto load = [](const char* from) { return Quad::unpack(Quad::load(from, kMixed), kMixed); };
@@ -44,7 +44,7 @@ FUSEDNORM_DEVICE Values<N> sum_term(const FinalizeParams& p, const FinalizeJob& 
     arch::wait_for_previous_kernel();
 #pragma unroll 1
     for (uint32_t i = share.first; i < count; i += share.step) {
-      total = total + load(source(i)) * factor_of(p, term, block(i), share.column);
+      total = total + load(source(i)) * factor_of(job, term, block(i), share.column);
     }
     return total;
   }
@@ -80,22 +80,22 @@ FUSEDNORM_KERNEL(kFinalizeThreads, 1) finalize(FUSEDNORM_PARAMS(FinalizeParams) 
   const Share share{kept, static_cast<uint32_t>(thread >> lane_bits),
                     unsigned{kFinalizeThreads} >> lane_bits,
                     first_column + (thread & (lanes - 1)) * N};
-  const uint32_t cohort = p.partials.slices.quotient(kept * job.inner.value);
+  const uint32_t cohort = job.partials.slices.quotient(kept * job.inner.value);
   // At the end each thread stores one column, or several that are this far apart.
   const int64_t out_step = kFinalizeThreads * job.out.column_stride;
-  char* out = job.out.row(p.shape.locate(cohort * p.partials.cohort_rows)) +
+  char* out = job.out.row(job.shape.locate(cohort * job.partials.cohort_rows)) +
               (first_column + thread) * job.out.column_stride;
   const int columns =
-      p.shape.width - first_column < lanes * N ? p.shape.width - first_column : lanes * N;
+      job.shape.width - first_column < lanes * N ? job.shape.width - first_column : lanes * N;
   const auto dtype = static_cast<DType>(arch::opaque(static_cast<int>(job.out.dtype)));
   float* shares = reinterpret_cast<float*>(arch::opaque_shared(arch::shared_memory()));
   const bool two_terms = job.terms[1].sums;
   arch::have_ready(out);
 
   Values<N> total = splat<N>(0.f);
-  if (share.column < p.shape.width) {
+  if (share.column < job.shape.width) {
 #pragma unroll 1
-    for (int t = 0; t <= two_terms; ++t) total = total + sum_term(p, job, job.terms[t], share);
+    for (int t = 0; t <= two_terms; ++t) total = total + sum_term(job, job.terms[t], share);
   }
   arch::wait_for_previous_kernel();
 #pragma unroll 1

@@ -14,22 +14,23 @@ struct FinalizeJob {
     Operand factor;  // Without one, the sums are taken as they are.
     float offset = 0.f;
   };
+  Shape shape;
+  Partials partials;
   Operand out;
   Term terms[2];
   uint32_t outer = 1, kept = 1;
   Divisor inner;
   Divisor column_blocks;
-  int lanes =
-      1;  // This power of two of the threads lie along the columns. The rest split the sums.
+  // This power of two of the threads lie along the columns. The rest split the sums.
+  int lanes = 1;
 };
 
 constexpr int kFinalizeThreads = 256;
 constexpr int kFinalizeColumns = 4;  // For each thread.
 
 struct FinalizeParams {
-  Shape shape;
-  Partials partials;
   FinalizeJob jobs[SummedGradients::kCapacity];
+  unsigned count = 0;
 };
 
 const void* finalize_kernel();
@@ -39,7 +40,7 @@ const void* finalize_kernel();
 bool sum_into_gradients(const SummedGradients& gradients, const Shape& shape, uint32_t blocks,
                         Partials& partials);
 
-// Fills in one job for each of the gradients.
+// Adds one job for each of the gradients.
 void plan_finalize(const SummedGradients& gradients, const Shape& shape, const Partials& partials,
                    FinalizeParams& finalize);
 

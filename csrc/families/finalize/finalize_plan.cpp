@@ -7,19 +7,6 @@
 namespace fusednorm {
 namespace {
 
-// Whether the operand has one row for each cohort, and those lie back to back in their order.
-bool has_dense_rows(const Operand& operand, const Shape& shape, uint32_t cohort_rows) {
-  const uint32_t inside[] = {shape.rows, shape.middle.value * shape.inner.value, shape.inner.value,
-                             1};
-  for (int dim = 0; dim < kRowDims; ++dim) {
-    const int64_t cohorts = inside[dim + 1] / cohort_rows;
-    if (inside[dim] > inside[dim + 1] &&
-        operand.row_strides[dim] != cohorts * shape.width * size_of(operand.dtype))
-      return false;
-  }
-  return true;
-}
-
 // Views the cohorts as [outer][kept][inner], where `job.out` varies along the kept dimensions.
 void split_blocks(FinalizeJob& job, const Shape& shape, const Partials& partials) {
   const uint32_t sizes[] = {shape.rows / shape.middle.value / shape.inner.value, shape.middle.value,
@@ -72,10 +59,10 @@ bool sum_into_gradients(const SummedGradients& gradients, const Shape& shape, ui
 
 void plan_finalize(const SummedGradients& gradients, const Shape& shape, const Partials& partials,
                    FinalizeParams& finalize) {
-  finalize.shape = shape;
-  finalize.partials = partials;
-  FinalizeJob* job = finalize.jobs;
   for (const SummedGradient& gradient : gradients) {
+    FinalizeJob* job = &finalize.jobs[finalize.count++];
+    job->shape = shape;
+    job->partials = partials;
     job->out = *gradient.out;
     for (int i = 0; i < gradient.count; ++i) {
       const SummedGradient::Term& term = gradient.terms[i];
@@ -83,7 +70,7 @@ void plan_finalize(const SummedGradients& gradients, const Shape& shape, const P
                        term.offset};
     }
     split_blocks(*job, shape, partials);
-    split_threads(*job++, shape.width);
+    split_threads(*job, shape.width);
   }
 }
 

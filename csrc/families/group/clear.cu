@@ -1,4 +1,5 @@
-// Zeroes the group kernels' counters. Unlike a memset, it overlaps the launches around it.
+// The kernel that zeroes the two-visit kernels' counters. Unlike a memset, it can overlap the
+// launches before and after it.
 #include "device/pack.cuh"
 #include "families/group/group.h"
 

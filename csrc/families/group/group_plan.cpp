@@ -1,3 +1,6 @@
+// Plans a call of the group kernels. Unless slab_plan.cpp has a plan for it, this chooses a
+// two-visit kernel, cuts the input into units and tiles, and lays out shared and scratch memory.
+// group.h explains those terms.
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
@@ -11,16 +14,21 @@ namespace {
 
 constexpr int kLineVectors = 128 / kVectorBytes;
 
-// Whether whole aligned vectors of `count` elements serve every full-size operand.
-bool moves_in_vectors(const GroupParams& p, int count) {
+// Whether every full-size operand starts at a multiple of a vector of `count` elements.
+bool is_aligned(const GroupParams& p, int count) {
   const auto aligned = [&](const Operand& operand) {
     return reinterpret_cast<uintptr_t>(operand.data) % (count * size_of(operand.dtype)) == 0;
   };
-  return (p.channels_last ? p.channels : p.positions) % count == 0 && aligned(p.x) &&
-         aligned(p.grad_out) && aligned(p.out);
+  return aligned(p.x) && aligned(p.grad_out) && aligned(p.out);
 }
 
-// Small units waste their last tile, and large ones do not stay in L2.
+// Whether a two-visit kernel can move those operands in whole aligned vectors.
+bool moves_in_vectors(const GroupParams& p, int count) {
+  return (p.channels_last ? p.channels : p.positions) % count == 0 && is_aligned(p, count);
+}
+
+// Chooses how many channels a unit has. A small unit wastes much of its last tile, and a large one
+// does not stay in L2 between the visits.
 uint32_t unit_channels(const GroupParams& p, int tile_channels) {
   constexpr int64_t kLeastElements = 1 << 17;
   const int64_t step = std::lcm<int64_t>(p.group_channels.value, tile_channels);
@@ -32,8 +40,10 @@ uint32_t unit_channels(const GroupParams& p, int tile_channels) {
   return std::min<int64_t>(channels, p.channels);
 }
 
-// Sets the segments, and returns the tile. Its `threads` are the lanes, which lie along memory.
-Tile divide(GroupParams& p, int threads, int wanted_vectors, int count, const DeviceFacts& device) {
+// Cuts each channel into segments, and returns the tile. The tile's `threads` are those that lie
+// along memory, and `count` is the number of elements in a vector.
+Tile cut_into_segments(GroupParams& p, int threads, int wanted_vectors, int count,
+                       const DeviceFacts& device) {
   const int vector_bytes = threads * group_slot_bytes(count) * (p.grad_out ? 2 : 1);
   // At least two blocks must fit on a multiprocessor.
   const int most = std::clamp(device.shared_bytes * 7 / 16 / vector_bytes, 1, wanted_vectors);
@@ -58,14 +68,14 @@ Tile choose_tile(GroupParams& p, int count, const DeviceFacts& device) {
   // More vectors spread a tile's fixed work, and fewer let more blocks hide each other's waits.
   const int many = count == 1 ? 32 : 16;
   const bool has_few = count > 1 && (p.channels_last ? p.positions <= 256 : bool(p.grad_out));
-  const Tile tile = divide(p, kThreads, has_few ? many / 2 : many, count, device);
+  const Tile tile = cut_into_segments(p, kThreads, has_few ? many / 2 : many, count, device);
   if (group_partials(p) < 1024) return tile;
   // Longer segments leave a large group fewer partials to merge.
-  return divide(p, p.channels_last ? kMostGroupThreads : kThreads, many, count, device);
+  return cut_into_segments(p, p.channels_last ? kMostGroupThreads : kThreads, many, count, device);
 }
 
-// Each step of the schedule trails the one before, and so seldom waits, but by no more tiles than
-// stay in L2 beside a unit.
+// Decides who merges, and how far the merges trail the first visits and the second visits trail the
+// merges. A longer distance means less waiting, but the tiles in between must stay in L2.
 void schedule(GroupParams& p, int threads, int64_t tile_elements, const DeviceFacts& device) {
   const bool takes_block =
       group_partials(p) > 256 || (p.grad_out && p.group_channels.value > kWarpSize);
@@ -83,7 +93,7 @@ void schedule(GroupParams& p, int threads, int64_t tile_elements, const DeviceFa
   p.lead = p.merges + slack / 2;
 }
 
-// Returns the size.
+// Returns how many bytes of shared memory a block needs.
 int lay_out_shared_memory(GroupParams& p, int threads, int count, int tile_channels) {
   const int sums = (1 + threads / kWarpSize) * tile_channels * kPairBytes;
   p.coefficients_offset = round_up(kBlockScratchBytes + sums, kVectorBytes);
@@ -93,16 +103,8 @@ int lay_out_shared_memory(GroupParams& p, int threads, int count, int tile_chann
   return p.slots_offset + (p.grad_out ? 2 : 1) * stream_bytes;
 }
 
-}  // namespace
-
-Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
-  const DType own = p.x.dtype;
-  const auto is_own = [&](const Operand& operand) { return !operand || operand.dtype == own; };
-  const auto converts = [&](DType dtype) { return dtype == own || dtype == DType::kFloat32; };
-  const bool uniform = is_own(p.grad_out) && is_own(p.out) &&
-                       converts(p.modulate.factor_rounding) && converts(p.rounding.result);
-  Problem problem{p.grad_out ? Family::kGroupBackward : Family::kGroupForward,
-                  uniform ? own : kMixed};
+Plan plan_two_visits(GroupParams& p, Format format, const DeviceFacts& device) {
+  Problem problem{p.grad_out ? Family::kGroupBackward : Family::kGroupForward, format};
   problem.access = p.channels_last ? kChannelsLast : 0u;
   if (!moves_in_vectors(p, vector_size(kMixed))) {
     problem.access |= kUnaligned;
@@ -135,6 +137,21 @@ Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
   return plan;
 }
 
+}  // namespace
+
+Plan plan_groups(GroupParams& p, const DeviceFacts& device) {
+  const DType own = p.x.dtype;
+  const auto is_own = [&](const Operand& operand) { return !operand || operand.dtype == own; };
+  const auto converts = [&](DType dtype) { return dtype == own || dtype == DType::kFloat32; };
+  const bool uniform = is_own(p.grad_out) && is_own(p.out) &&
+                       converts(p.modulate.factor_rounding) && converts(p.rounding.result);
+  const Format format = uniform ? own : kMixed;
+  if (is_aligned(p, vector_size(format))) {
+    if (const std::optional<Plan> plan = plan_slabs(p, format, device)) return *plan;
+  }
+  return plan_two_visits(p, format, device);
+}
+
 int64_t place_scratch(GroupParams& p, float* start) {
   int64_t used = 0;
   const auto take = [&](int64_t floats) {
@@ -142,13 +159,17 @@ int64_t place_scratch(GroupParams& p, float* start) {
     return start ? start + at : nullptr;
   };
   const int64_t samples = p.samples, channels = samples * p.channels;
+  if (p.grad_out) {
+    p.sums.pitch = round_up(p.channels, kFinalizeColumns);
+    const int64_t floats = samples * p.sums.slices.value * p.sums.pitch;
+    p.sums.sums[kNormedSum] = take(floats), p.sums.sums[kGradSum] = take(floats);
+    if (p.pre_bias) p.sums.sums[kPreBiasSum] = take(floats);
+  }
+  if (!p.visits_twice()) return used;
   p.counters = reinterpret_cast<uint32_t*>(take(samples * p.sample_units.value));
   p.partials = take(channels * p.segments.value * (p.grad_out ? 4 : 2));
   if (!p.grad_out) return used;
   p.means = take(2 * channels / p.group_channels.value);
-  p.sums.pitch = round_up(p.channels, kFinalizeColumns);
-  for (const ColumnSum which : {kNormedSum, kGradSum, kPreBiasSum})
-    p.sums.sums[which] = take(samples * p.sums.pitch);
   p.normed_sums = take(channels);
   return used;
 }

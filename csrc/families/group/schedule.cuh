@@ -1,4 +1,5 @@
-// Which block does what in the group kernels, and how they wait for each other.
+// Decides which block of a two-visit kernel visits which tile or merges which groups, and makes
+// each block wait for the blocks whose results it reads.
 #pragma once
 
 #include "families/group/tile.cuh"
@@ -22,7 +23,8 @@ FUSEDNORM_DEVICE double sum_over_team(const GroupParams& p, double value) {
   return value;
 }
 
-// Other blocks wait for a merge, so it asks for many partials before it uses the first.
+// Calls visit(i, all[i]) for every `step`th i from `first` up to `end`. Other blocks are waiting
+// for the merge, so the loads are issued in batches, whose latencies overlap.
 template <class Partial, class Visit>
 FUSEDNORM_DEVICE void for_each_partial(const Partial* all, uint32_t first, uint32_t end,
                                        uint32_t step, Visit visit) {
@@ -40,25 +42,29 @@ FUSEDNORM_DEVICE void for_each_partial(const Partial* all, uint32_t first, uint3
   }
 }
 
-// One group, to one of the threads that merge it. A team without a group has no channels.
+// A *team* is the threads that merge one group, and this is what one of them knows. A team that has
+// no group to merge has zero channels.
 struct Team {
   uint32_t sample, first_channel, channels, thread;
-  int64_t group;  // Counted over all samples.
+  int64_t group;  // The groups are numbered across all samples.
 };
 
-// Every thread of the block must call these.
-FUSEDNORM_DEVICE void report(const GroupParams& p, uint32_t unit) {
+// Adds one to the unit's counter, once the block's writes are visible to other blocks. Every thread
+// of the block must call this.
+FUSEDNORM_DEVICE void report_done(const GroupParams& p, uint32_t unit) {
   arch::sync_block();
   if (thread_in_block() == 0) arch::count_up(p.counters + unit);
 }
 
+// Waits until the unit's counter reaches `count`. Every thread of the block must call this.
 FUSEDNORM_DEVICE void wait_for(const GroupParams& p, uint32_t unit, uint32_t count) {
   if (thread_in_block() == 0) arch::wait_for_count(p.counters + unit, count);
   arch::sync_block();
 }
 
-// After the head, first visits alternate with blocks that do the merges of one tile and then the
-// second visit of an earlier one. `apply(tile, wait)` calls wait() before it reads a merged result.
+// The first `p.head` blocks make first visits. After them, blocks alternate between two roles: one
+// makes a first visit, and the other does a share of the merging and then the second visit of an
+// earlier tile. `apply(tile, wait)` must call wait() before it reads a merged result.
 template <class Tile, class Reduce, class Merge, class Apply>
 FUSEDNORM_DEVICE void run_schedule(const GroupParams& p, Reduce reduce, Merge merge, Apply apply) {
   arch::wait_for_previous_kernel();
@@ -66,7 +72,7 @@ FUSEDNORM_DEVICE void run_schedule(const GroupParams& p, Reduce reduce, Merge me
   if (blockIdx.x < p.head || (place < 2 * pairs && place % 2)) {
     const Tile tile(p, blockIdx.x < p.head ? blockIdx.x : p.head + place / 2);
     reduce(tile);
-    return report(p, tile.unit);
+    return report_done(p, tile.unit);
   }
   const uint32_t index = place < 2 * pairs ? place / 2 : place - pairs;
   const uint32_t unit = p.unit_tiles.quotient(index), number = index - unit * p.unit_tiles.value;
@@ -85,10 +91,10 @@ FUSEDNORM_DEVICE void run_schedule(const GroupParams& p, Reduce reduce, Merge me
                  thread_in_block() & (p.merge_threads - 1u),
                  int64_t{sample} * p.options.groups + group});
     }
-    report(p, unit);
+    report_done(p, unit);
   }
   if (index < p.lead || !p.out) return;
-  // Backwards through the unit, so that one too large for L2 at least finds its end there.
+  // Second visits go backwards through a unit. If it is too large for L2, its end is still there.
   const uint32_t turn = index - p.lead, start = p.unit_tiles.quotient(turn) * p.unit_tiles.value;
   const Tile tile(p, start + p.unit_tiles.value - 1 - (turn - start));
   apply(tile, [&] { wait_for(p, tile.unit, p.unit_tiles.value + p.merges); });

@@ -1,37 +1,21 @@
-// One thread's share of a tile of the group kernels. Blocks are (lanes along memory, the rest).
+// One thread's share of a tile of the two-visit kernels: where its vectors lie, how they reach
+// shared memory, and how they are summed. threadIdx.x runs along memory. In a contiguous input that
+// is along the positions, and threadIdx.y picks a segment. With the channels last it is along the
+// channels, and threadIdx.y picks a position.
 #pragma once
 
 #include "device/reduce.cuh"
-#include "families/group/group.h"
+#include "families/group/stages.cuh"
 
 namespace fusednorm {
-
-// A per-channel operand's value, or `otherwise` if it is absent.
-FUSEDNORM_DEVICE float of_channel(const Operand& operand, uint32_t sample, uint32_t channel,
-                                  float otherwise) {
-  if (!operand) return otherwise;
-  return load_element(operand, operand.data + sample * operand.row_strides[kRowDims - 1], channel);
-}
-
-// The normalised value is multiplied by `gain`, and `offset` is added.
-struct ChannelAffine {
-  float gain, offset;
-
-  FUSEDNORM_DEVICE ChannelAffine(const GroupParams& p, uint32_t sample, uint32_t channel,
-                                 bool modulates)
-      : gain(of_channel(p.weight, sample, channel, 1.f)),
-        offset(of_channel(p.bias, sample, channel, 0.f)) {
-    if (!modulates || !p.scale) return;
-    const float factor = of_channel(p.scale, sample, channel, 0.f) + p.options.scale_offset;
-    gain *= factor, offset = fmaf(offset, factor, of_channel(p.shift, sample, channel, 0.f));
-  }
-};
 
 template <class P, bool kChannelsLast>
 class GroupTile {
  public:
   static constexpr int N = P::kSize;
-  static constexpr int kChannels = kChannelsLast ? N : 1;  // Of the thread, and of each vector.
+  // How many channels a vector spans. All of a thread's vectors span the same ones.
+  static constexpr int kChannels = kChannelsLast ? N : 1;
+  static constexpr bool kHasLoopForRectifiers = true;
 
   uint32_t unit, sample, channel, segment;
   uint32_t served;  // The channel whose coefficients the thread looks up: see `spread`.
@@ -65,13 +49,22 @@ class GroupTile {
     step_ = kChannelsLast ? int64_t{step} * p.channels : step;
   }
 
+  // Calls visit(v) for each of the thread's vectors. The loop is unrolled by hand, because the
+  // compiler may test for the end after every vector, and their loads then no longer overlap.
   template <int kUnroll = N == 1 ? 4 : 2, class Visit>
   FUSEDNORM_DEVICE void for_each_vector(Visit visit) const {
-#pragma unroll kUnroll
-    for (int v = 0; v < vectors_; ++v) visit(v);
+    int v = 0;
+#pragma unroll 1
+    for (; kUnroll > 1 && v + kUnroll <= vectors_; v += kUnroll) {
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i) visit(v + i);
+    }
+#pragma unroll 1
+    for (; v < vectors_; ++v) visit(v);
   }
 
-  // Starts the copies of x and, in backward, of the output's gradient. Each thread reads its own.
+  // Starts the asynchronous copies of x and, in backward, of the output's gradient. A thread reads
+  // only what it has copied itself, so no barrier is needed.
   template <bool kBackward, bool kLast>
   FUSEDNORM_DEVICE void fetch() const {
     for_each_vector<N == 1 ? 8 : 4>([&](int v) {
@@ -85,38 +78,37 @@ class GroupTile {
     return P::unpack(load_bytes<kSlotBytes>(slot(from, v)), from.dtype);
   }
 
-  // Waits for the copies. Unless its sum with x is rounded, pre_bias only moves a channel's mean.
+  // Replaces a vector in shared memory.
+  FUSEDNORM_DEVICE void write(const Operand& to, int v, const Values<N>& values) const {
+    store_bytes<kSlotBytes>(slot(to, v), P::pack(values, to.dtype));
+  }
+
+  // Waits for the copies, after which the tile holds what is to be normalised.
   FUSEDNORM_DEVICE void settle() const {
     arch::wait_for_copies(0);
-    if (!rounds_biased(p_.options)) return;
-    const auto pre_bias = values_of(p_.pre_bias);
-    for_each_vector<1>([&](int v) {
-      store_bytes<kSlotBytes>(slot(p_.x, v), P::pack(read(p_.x, v) + pre_bias, p_.x.dtype));
-    });
+    add_rounded_pre_bias(p_, *this);
   }
 
   FUSEDNORM_DEVICE void store(const Operand& to, int v, const Values<N>& values) const {
     P::template store<true>(address(to, v), P::pack(values, to.dtype), to.dtype);
   }
 
-  // The vector that has value(channel) in each element.
-  template <class Value>
-  FUSEDNORM_DEVICE Values<N> by_channel(Value value) const {
-    const auto own = tabulate<kChannels>([&](int k) { return value(channel + k); });
+  // Returns the vector in which each element is the operand's value for that element's channel.
+  FUSEDNORM_DEVICE Values<N> values_of(const Operand& operand) const {
+    const auto own = tabulate<kChannels>(
+        [&](int k) { return ChannelValue(operand, sample, channel + k).or_else(0.f); });
     return tabulate<N>([&](int i) { return own[i % kChannels]; });
   }
-  FUSEDNORM_DEVICE Values<N> values_of(const Operand& operand) const {
-    return by_channel([&](uint32_t c) { return of_channel(operand, sample, c, 0.f); });
-  }
 
-  // The served channel's entry in a table of pairs by [sample][group].
+  // Returns the entry of the served channel's group in a table of pairs that is [sample][group].
   FUSEDNORM_DEVICE float2 of_group(const float* table) const {
     const int64_t index = int64_t{sample} * p_.options.groups + p_.group_channels.quotient(served);
     return arch::as_global(reinterpret_cast<const float2*>(table))[index];
   }
 
-  // Trades the served channel's coefficients for those of the thread's own channels, which it would
-  // be slow to look up one after another. Every thread of the block must call this, at most once.
+  // Looking up the coefficients of all its channels would take a thread long. So each thread looks
+  // up those of one *served* channel, and this exchanges them through shared memory. Every thread
+  // of the block must call this, at most once.
   template <class Coefficients>
   FUSEDNORM_DEVICE void spread(const Coefficients& found, Coefficients (&own)[kChannels]) const {
     static_assert(sizeof(Coefficients) <= kGroupCoefficientBytes);
@@ -175,44 +167,14 @@ class GroupTile {
 
   const GroupParams& p_;
   bool exists_;
-  int vectors_;  // Those of the thread's that exist.
+  int vectors_;  // How many of the thread's vectors lie inside the input.
   char* slots_;
   int64_t start_, step_;
 };
 
-// ReLU and the identity are both leaky ReLUs, so one loop serves all three.
-FUSEDNORM_DEVICE float slope_below_zero(const Options& options) {
-  if (options.out_activation == Activation::kLeakyRelu) return options.negative_slope;
-  return options.out_activation == Activation::kRelu ? 0.f : 1.f;
-}
-
-// Runs work(options) with an activation that the compiler knows, if it is one that image models
-// use. The others take a loop that is not unrolled, which keeps the kernels small.
-template <class Work>
-FUSEDNORM_DEVICE bool with_common_activation(const Options& options, Work work) {
-  const auto run = [&](Activation kind, float slope) {
-    Options known;
-    known.out_activation = kind, known.negative_slope = slope;
-    return work(known), true;
-  };
-  const Activation kind = options.out_activation;
-  if (kind == Activation::kSilu) return run(Activation::kSilu, 0.f);
-  if (kind == Activation::kGelu || kind == Activation::kGeluTanh) return false;
-  return run(Activation::kLeakyRelu, slope_below_zero(options));
-}
-
 FUSEDNORM_DEVICE uint32_t positions_in(const GroupParams& p, uint32_t segment) {
   return segment + 1 < p.segments.value ? p.segment_positions
                                         : p.positions - segment * p.segment_positions;
-}
-
-// How far pre_bias moves a channel, relative to the first channel of its group. What the whole
-// group shares changes no output, so it is left out of the stored mean, where it would only cost
-// digits.
-FUSEDNORM_DEVICE float mean_shift(const GroupParams& p, uint32_t sample, uint32_t channel) {
-  if (!p.pre_bias || rounds_biased(p.options)) return 0.f;
-  const uint32_t first = p.group_channels.quotient(channel) * p.group_channels.value;
-  return of_channel(p.pre_bias, sample, channel, 0.f) - of_channel(p.pre_bias, sample, first, 0.f);
 }
 
 }  // namespace fusednorm

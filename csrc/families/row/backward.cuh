@@ -8,6 +8,7 @@
 #include "access/segment.cuh"
 #include "access/transposed.cuh"
 #include "device/moments.cuh"
+#include "device/pair.cuh"
 #include "device/ring.cuh"
 #include "families/row/column_sums.cuh"
 #include "stages/pipeline.cuh"
@@ -208,9 +209,13 @@ class RowBackward {
 };
 
 template <class Row>
+using BackwardArguments = OneOrPair<Row, BackwardParams>;
+
+// A block finds its rows from its crew, whose first block counts from the start of the launch.
+template <class Row>
 FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
-row_backward(FUSEDNORM_PARAMS(BackwardParams) p) {
-  RowBackward<Row>(p).run();
+row_backward(FUSEDNORM_PARAMS(BackwardArguments<Row>) arguments) {
+  for_own_call(arguments, [](const BackwardParams& p, uint32_t) { RowBackward<Row>(p).run(); });
 }
 
 }  // namespace fusednorm

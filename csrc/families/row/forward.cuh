@@ -7,6 +7,7 @@
 #include "access/transposed.cuh"
 #include "access/unaligned.cuh"
 #include "device/moments.cuh"
+#include "device/pair.cuh"
 #include "stages/pipeline.cuh"
 
 namespace fusednorm {
@@ -15,24 +16,38 @@ namespace fusednorm {
 template <class Row, class Reducer, class Input>
 FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Reducer& reducer,
                                      Input input) {
-  const auto sum_pass = [&](auto deviation) {
+  const auto sum_pass = [&](bool is_first, auto deviation) {
     float2 sums{0.f, 0.f};
-    row.for_each_vector([&](const Coordinate& at) {
+    const auto add_vector = [&](const Coordinate& at) {
       const auto x = input(at);
       const auto d = row.mask(tabulate<Row::N>([&](int i) { return deviation(x[i]); }), at);
+      // Each vector is summed alone first, so that a spread kernel can give it to another lane.
+      float2 of_vector{d[0], arch::exact_product(d[0], d[0])};
 #pragma unroll
-      for (int i = 0; i < Row::N; ++i) MomentFinder::add(sums, d[i]);
-    });
+      for (int i = 1; i < Row::N; ++i) MomentFinder::add(of_vector, d[i]);
+      sums = sums + of_vector;
+    };
+    // A short row holds zeros past its end, which add nothing in the first pass. Without a branch
+    // around each vector, their chains of additions overlap.
+    if (Row::kIsShort && is_first) {
+      row.for_each_vector_together(add_vector);
+    } else {
+      row.for_each_vector(add_vector);
+    }
+    if constexpr (Row::kIsSpread) {
+      return float2{Row::has(kCentre) ? sum_spread(sums.x, p.unspread_threads) : 0.f,
+                    sum_spread(sums.y, p.unspread_threads)};
+    }
     return Row::has(kCentre) ? reducer.sum(sums) : float2{0.f, reducer.sum(sums.y)};
   };
   const bool centres = Row::has(kCentre) && p.options.centre;
   MomentFinder finder;
   Moments moments;
-  bool retry = finder.refine(sum_pass([](float x) { return x; }), p, centres, moments);
+  bool retry = finder.refine(sum_pass(true, [](float x) { return x; }), p, centres, moments);
 #pragma unroll 1
   for (int i = 0; i < MomentFinder::kMaxRetries && __builtin_expect(row.any_beside(retry), 0);
        ++i) {
-    const float2 sums = sum_pass([&](float x) { return finder.deviation(x); });
+    const float2 sums = sum_pass(false, [&](float x) { return finder.deviation(x); });
     if (retry) retry = finder.refine(sums, p, centres, moments);
   }
   return {Row::has(kCentre) ? moments.mean : 0.f, moments.rstd};
@@ -43,10 +58,10 @@ FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Redu
 template <class Row, class Values>
 FUSEDNORM_DEVICE void store_results(const ForwardParams& p, const Row& row,
                                     ForwardStages<Row>& stages, RowReducer& reducer,
-                                    Values values) {
+                                    const Location<Row>& target, Values values) {
   const auto rounded = [&](const Coordinate& at) { return round_result<Row>(values(at), p); };
   const auto own_store = [&](auto& stage) { return stage.store(reducer, rounded); };
-  const Cursor out = row.cursor(p.out);
+  const Cursor out = target.cursor();
   const auto emit = [&](const Coordinate& at, const auto& result) {
     row.write_result(out, at, round_result<Row>(result, p));
   };
@@ -61,20 +76,30 @@ FUSEDNORM_DEVICE void store_results(const ForwardParams& p, const Row& row,
   });
 }
 
+// Keeps memory busy while this block computes, by starting a later block's rows on their way.
+FUSEDNORM_DEVICE void look_ahead(const ForwardParams& p) {
+  const auto [blocks, lead, tile_bytes] = p.lookahead;
+  if (blockIdx.x >= blocks || thread_in_block() > 0 || blockIdx.y > 0) return;
+  arch::bring_to_l2(p.x.data + uint64_t{blockIdx.x + lead} * tile_bytes, tile_bytes);
+}
+
+// `block` counts from the call's first.
 template <class Row>
-FUSEDNORM_KERNEL(Row::kIsShort ? kMostHeldThreads : kMaxForwardThreads, 1)
-row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
-  const uint32_t index = blockIdx.x * blockDim.y + threadIdx.y;
+FUSEDNORM_DEVICE void forward_block(const ForwardParams& p, uint32_t block) {
+  const uint32_t index = block * blockDim.y + threadIdx.y;
   const Row row(p, typename Row::Layout(p), index, index < p.shape.rows, 0);
   ForwardStages<Row> stages(p, row);
   Parameter<Row, true> weight(p, row);
   Parameter<Row, false> bias(p, row);
+  const Location<Row> out(row, p.out);
   const auto for_each_input = [&](auto visit) {
     stages.each([&](auto& stage) { stage.for_each_input(visit); });
   };
   // In a short call, one warp's chain of instructions after the wait sets the time.
   if constexpr (Row::kIsShort) {
-    arch::have_ready(row.address(p.x), row.address(p.out), row.address(p.stats), p.rounding.result);
+    // The last three bring their lines of the constant cache.
+    arch::have_ready(row.address(p.x), p.rounding.result, p.options.centre, p.stats.data);
+    if constexpr (!Row::has(kQuantise)) out.locate();
     weight.locate();
     bias.locate();
     for_each_input([](auto& input) { input.locate(); });
@@ -86,12 +111,13 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   for_each_input([](auto& input) { input.fetch(); });
   weight.fetch();
   bias.fetch();
-  if (blockIdx.x < p.cold_blocks) {
+  if (block < p.cold_blocks) {
     weight.prefetch();
     bias.prefetch();
   }
   for_each_input([](auto& input) { input.prefetch(); });
   if constexpr (!Row::kIsShort) arch::end_copy_batch();
+  if constexpr (Row::kLooksAhead) look_ahead(p);
   RowReducer reducer(p, Row::kIsShort);
   reducer.connect();
   if constexpr (!Row::kIsShort) arch::wait_for_copies(0);
@@ -102,15 +128,30 @@ row_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   stages.each([&](auto& stage) { stage.replace_x(x); });
   const auto before = stages.composed([](auto& stage) { return stage.before(); });
   const auto input = [&](const auto& at) { return before(row.read_anywhere(*x, at), at); };
-  const Moments found = row_moments(p, row, reducer, input);
-  if (p.stats && row.leads()) store_moments(row.address(p.stats), found, p.options.centre);
+  Moments found = row_moments(p, row, reducer, input);
+  stages.each([&](auto& stage) { stage.spoil(found); });
+  const auto save_moments = [&] {
+    if (p.stats && row.leads()) store_moments(row.address(p.stats), found, p.options.centre);
+  };
+  if constexpr (!Row::kIsShort) save_moments();
 
   const Moments moments = applied_moments(stages, found);
   const auto after = stages.composed([](auto& stage) { return stage.after(); });
-  store_results(p, row, stages, reducer, [&](const auto& at) {
+  store_results(p, row, stages, reducer, out, [&](const auto& at) {
     const auto normed = scaled(stages, moments.normalise(input(at)));
     return after(apply_affine<Row>(normed, p, weight, bias, at), at);
   });
+  if constexpr (Row::kIsShort) save_moments();  // Here the results do not wait for its test.
+}
+
+template <class Row>
+using ForwardArguments = OneOrPair<Row, ForwardParams>;
+
+template <class Row>
+FUSEDNORM_KERNEL(Row::kIsShort ? kMostShortThreads : kMaxForwardThreads, 1)
+row_forward(FUSEDNORM_PARAMS(ForwardArguments<Row>) arguments) {
+  for_own_call(arguments,
+               [](const ForwardParams& p, uint32_t block) { forward_block<Row>(p, block); });
 }
 
 }  // namespace fusednorm

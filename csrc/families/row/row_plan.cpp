@@ -90,8 +90,10 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
   if (!is_forward(problem)) {
     tile = for_short_cohorts(problem, tile, device);
     // Few rows are better spread over the device than stacked in a few blocks.
-    const int blocks = suits_one_block(problem, tile) ? 1 : device.multiprocessors;
-    const int64_t share = std::min<int64_t>(problem.cohort_rows, ceil_div(problem.rows, blocks));
+    const int blocks = suits_one_block(problem, tile) ? 1 : usable_multiprocessors(device);
+    int64_t share = std::min<int64_t>(problem.cohort_rows, ceil_div(problem.rows, blocks));
+    // The two calls of a pair must agree on a tile, so it cannot depend on their rows.
+    if (problem.access & kPaired && problem.is_one_cohort) share = tile.rows;
     tile.rows =
         std::min<int64_t>(tile.rows, ceil_div(share, fewest_rows(tile)) * fewest_rows(tile));
   } else if (suits_registers(problem, tile)) {
@@ -146,6 +148,8 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const int64_t tiles = ceil_div(problem.cohort_rows, tile.rows);
   if (is_forward(problem)) {
     plan.blocks = tiles, plan.cold_blocks = cold_blocks(tile, device);
+    if (looks_ahead(plan.kernel.traits().features, plan.kernel.traits().access))
+      plan.lookahead = preferred_lookahead(problem, tile, device);
     return;
   }
   const int64_t cohorts = problem.rows / problem.cohort_rows;
@@ -160,13 +164,6 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
               device);
   if (device.paces) plan.pace = preferred_pace(problem, tile, tiles / slices, device);
   if (plan.pace.cycles > 0.f) plan.pace.blocks = plan.crews[1].first_block;
-}
-
-// Whether every tile can have a block of its own at once, despite a short kernel's registers.
-bool takes_one_wave(const Plan& plan, const Problem& problem, const DeviceFacts& device) {
-  if (problem.family == Family::kRowBackward) return plan.crews[0].step_rows.value >= problem.rows;
-  const int resident = kMostHeldThreads / (plan.tile.threads * plan.tile.rows);
-  return plan.blocks <= 1u * device.multiprocessors * resident;
 }
 
 // To the planner, each segment of a cohort's rows is a cohort of its own.
@@ -187,16 +184,43 @@ std::optional<Plan> plan_segments(Problem problem, const DeviceFacts& device) {
   return plan;
 }
 
-// The same plan on a short kernel, if the call has few enough rows and there is one for it.
-std::optional<Plan> shortened(Plan plan, const Problem& problem, const DeviceFacts& device) {
-  const Tile& tile = plan.tile;
-  if (!problem.is_one_cohort || tile.cluster > 1 || !takes_one_wave(plan, problem, device))
-    return {};
-  const int most = is_forward(problem) ? kMostVectors : tile.vectors;
-  const std::optional<Kernel> kernel = special_kernel(problem, kShort, tile.vectors, most);
-  if (!kernel) return {};
-  plan.kernel = *kernel;
+// Plans a forward call on a short kernel that has from `least` to `most` vectors.
+std::optional<Plan> plan_short(const Problem& problem, const Tile& tile, int least, int most,
+                               const DeviceFacts& device) {
+  const std::optional<Kernel> kernel = special_kernel(problem, kShort, least, most);
+  if (!kernel || !suits_short_kernel(problem, *kernel, tile, device)) return {};
+  std::optional<Plan> plan = realise(problem, kernel, tile, device);
+  if (plan) size_grid(*plan, problem, device);
   return plan;
+}
+
+// The same plan with a lane for each vector, if the row then fits in a warp.
+std::optional<Plan> spread(const Tile& usual, const Problem& problem, const DeviceFacts& device) {
+  const int lanes = usual.threads * power_of_two_above(usual.vectors);
+  if (usual.vectors > kMostVectors || lanes > kWarpSize) return {};
+  std::optional<Plan> plan =
+      plan_short(problem, spread_tile(lanes), kSpreadVectors, kSpreadVectors, device);
+  if (plan) plan->unspread_threads = usual.threads;
+  return plan;
+}
+
+// The same plan on a short kernel, if the call has few enough rows and there is one for it.
+std::optional<Plan> shortened(const Plan& usual, Problem problem, const DeviceFacts& device) {
+  Tile tile = usual.tile;
+  if (!problem.is_one_cohort || tile.cluster > 1) return {};
+  if (!is_forward(problem)) {
+    const bool takes_one_step = usual.crews[0].step_rows.value >= problem.rows;
+    const auto kernel = special_kernel(problem, kShort, tile.vectors, tile.vectors);
+    if (!takes_one_step || !kernel) return {};
+    Plan plan = usual;
+    plan.kernel = *kernel;
+    return plan;
+  }
+  if (const auto plan = spread(tile, problem, device)) return plan;
+  tile.buffers = 0;
+  if (tile.threads >= kWarpSize) problem.allowed_access |= kWholeWarps;
+  return plan_short(problem, tile, std::max(tile.vectors, kSpreadVectors + 1), kMostVectors,
+                    device);
 }
 
 }  // namespace

@@ -197,7 +197,9 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
     return 1.0 * each * threads / share / filled(target.resident_threads, threads) +
            target.penalty * std::abs(std::log2(each / target.vectors));
   };
-  const bool holdable = plain && share <= kMostVectors * kMostHeldThreads && cluster == 1;
+  // Held and short kernels have few vectors, so a row that they could serve takes no more.
+  const bool holdable = !problem.is_odd() && !(problem.features & kRotate) &&
+                        share <= kMostVectors * kMostHeldThreads && cluster == 1;
   std::optional<Tile> tile =
       holdable ? cheapest_split(problem, share, 0, kMostVectors, kMostHeldThreads, cost)
                : cheapest_split(problem, share, 0, 16, kMaxForwardThreads, cost);
@@ -262,15 +264,42 @@ bool suits_registers(const Problem& problem, const Tile& tile) {
   return tile.cluster == 1 && tile.threads <= (problem.format == kMixed ? 128 : kMostHeldThreads);
 }
 
-// One block needs no second launch for its sums, which is worth a few more steps.
+// One block needs no second launch for its sums. But it has to fold its rows' sums, and that is
+// soon slower than the launch.
 bool suits_one_block(const Problem& problem, const Tile& tile) {
+  constexpr int64_t kMostElements = 4096;
   return problem.rows == problem.cohort_rows && !(problem.access & kUnaligned) &&
-         problem.rows <= 4u * tile.rows;
+         problem.rows <= 1u * tile.rows && int64_t{problem.rows} * problem.width <= kMostElements;
+}
+
+// A short kernel's registers allow fewer threads at once than the usual one's, so it suits calls
+// that would fill the device only about once. With no branch on an option, it stays ahead for
+// longer.
+bool suits_short_kernel(const Problem& problem, const Kernel& kernel, const Tile& tile,
+                        const DeviceFacts& device) {
+  const bool is_lean = !(kernel.traits().features & (kCentre | kRotate));
+  const double most_fills = is_lean ? 2 : tile.vectors == kSpreadVectors ? 1.25 : 0.5;
+  const int64_t threads = (int64_t{problem.rows} + problem.rows_beside) * tile.threads;
+  return tile.threads * tile.rows <= kMostShortThreads &&
+         threads <= most_fills * device.resident_threads * device.multiprocessors;
 }
 
 // A cluster's weights do not fit in L1, so a prefetch would fetch them twice.
 uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device) {
   return tile.cluster == 1 ? 2 * device.multiprocessors : 0;
+}
+
+// An x that fits in L2 has usually just been written there, and needs no hints.
+Lookahead preferred_lookahead(const Problem& problem, const Tile& tile, const DeviceFacts& device) {
+  constexpr uint32_t kMostHintBytes = (1 << 20) - kVectorBytes;  // The instruction has 16 bits.
+  const float cycles = problem.card->lookahead_cycles;
+  if (cycles == 0 || problem.rows * problem.dense_row_bytes <= device.l2_bytes) return {};
+  const int64_t tile_bytes = tile.rows * problem.dense_row_bytes;
+  if (tile_bytes > kMostHintBytes) return {};
+  const uint32_t whole_tiles = problem.rows / tile.rows;
+  const uint32_t lead =
+      std::ceil(cycles * device.bytes_per_cycle * device.multiprocessors / tile_bytes);
+  return {whole_tiles - std::min(lead, whole_tiles), lead, static_cast<uint32_t>(tile_bytes)};
 }
 
 Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,

@@ -27,7 +27,11 @@ constexpr int kMostSegments = 2048;
 Tile for_short_cohorts(const Problem& problem, Tile tile, const DeviceFacts& device);  // Backward.
 bool suits_registers(const Problem& problem, const Tile& tile);                        // Forward.
 bool suits_one_block(const Problem& problem, const Tile& tile);                        // Backward.
+bool suits_short_kernel(const Problem& problem, const Kernel& kernel, const Tile& tile,
+                        const DeviceFacts& device);  // Forward.
+inline Tile spread_tile(int lanes) { return {kSpreadVectors, lanes, 128 / lanes, 1, 0}; }
 uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device);
+Lookahead preferred_lookahead(const Problem& problem, const Tile& tile, const DeviceFacts& device);
 
 // For a persistent kernel whose blocks each take about `steps` tiles.
 Pace preferred_pace(const Problem& problem, const Tile& tile, int64_t steps,

@@ -36,6 +36,8 @@ class Recipe:
         self.steps: tuple[tuple[Form, tuple[int, ...]], ...] = ()
         self.has_norm = self.reduces = self.has_root = self.is_full = False
         self.norms: tuple[int, ...] = ()  # The positions of the norms, and of the roots.
+        self.names: tuple[str, ...] = ()  # Those of the steps' operations.
+        self.moves = False  # Whether a step cuts or joins, as those of a rotation do.
         self.plans: dict[tuple, Any] = {}
         self._leaf_bytes: dict[int, int] = {}
         self._largest_bytes = 0
@@ -46,6 +48,8 @@ class Recipe:
             return longer
         longer = Recipe()
         longer.steps = (*self.steps, (form, sources))
+        longer.names = (*self.names, form.name)
+        longer.moves = self.moves or form.kind is Kind.MOVE
         longer.has_norm = self.has_norm or form.kind is Kind.NORM
         longer.reduces = self.reduces or form.kind is Kind.REDUCE
         takes_root = self.reduces and is_root(form)
@@ -138,6 +142,13 @@ class Bundle:
 
     def reads(self, storages: set[int]) -> bool:
         return not storages.isdisjoint(map(storage_of, self.leaves))
+
+    def is_twin_of(self, other: Any) -> bool:
+        """Whether both take the same steps with some of the same memory, as queries and keys do."""
+        if type(other) is not Bundle or other.recipe.names != self.recipe.names:
+            return False
+        is_alike = other.ambient == self.ambient and other.journal is self.journal
+        return is_alike and other.reads({*map(storage_of, self.leaves)})
 
     def keep_contents(self, leaf: Tensor) -> None:
         """Holds on to a leaf's present memory, because it is about to be given another."""

@@ -244,6 +244,9 @@ class Tape(OwnMode):
 
     def flush(self, bundle: Bundle, demanded: int | None = None, exposes: bool = False) -> None:
         self.bundles.remove(bundle)
+        if self.bundles and bundle.recipe.moves and len(bundle.recipe.norms) == 1:
+            if twin := next(filter(bundle.is_twin_of, self.bundles), None):
+                self.merge([bundle, twin])  # One launch can then rotate both (../pairs.py).
         if bundle.sites and not bundle.recipe.has_norm:
             last = len(bundle.lazies) - 1 if demanded is None else demanded
             form, lazy = bundle.recipe.steps[last][0], bundle.lazies[last]()

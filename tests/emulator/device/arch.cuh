@@ -27,6 +27,7 @@ inline float rsqrtf(float x) { return static_cast<float>(1.0 / std::sqrt(double{
 
 namespace arch {
 
+using emulator::bring_to_l2;
 using emulator::end_copy_batch;
 using emulator::sync_block;
 using emulator::wait_for_copies;
@@ -126,6 +127,11 @@ inline void init_mbarriers(MBarrier* mbarriers, int count, bool opens) {
   if (opens) std::memset(mbarriers, 0, count * sizeof(MBarrier));
   emulator::sync_cluster();
 }
+
+inline void open_mbarriers(MBarrier* mbarriers, int count, bool opens) {
+  if (opens) std::memset(mbarriers, 0, count * sizeof(MBarrier));
+}
+inline void wait_for_open_mbarriers() { emulator::sync_cluster(); }
 
 inline void expect_bytes(MBarrier* mbarrier, int bytes) {
   mbarrier->state |= MBarrier::kExpecting;
