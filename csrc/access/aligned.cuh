@@ -46,6 +46,7 @@ class AlignedRow : public Row<A> {
     return A::kVectors == 2 && blockDim.x <= kWarpSize && ThreadLayout<A>::step() == columns;
   }
 
+  // Brings the run's stretch of an operand that rows share into L1.
   FUSEDNORM_DEVICE void prefetch(const Cursor& from, Prefetch number) const {
     if (!from.operand || from.operand.is_full_size()) return;
     const auto touch = prefetcher(from, number);
@@ -104,7 +105,7 @@ class AlignedRow : public Row<A> {
     if (offset >= static_cast<unsigned>(this->stretch_columns())) {
       return load_as<Part>({operand, this->address(operand)}, {0, column, N}, 0, operand.dtype);
     }
-    // Of each line of the warp's slots, the run has `run_bytes`.
+    // The warp's slots lie in lines of one for each lane, and the run owns `run_bytes` of each.
     const int run_bytes = run_lanes() * kVectorBytes, byte = offset * (kVectorBytes / N);
     const int skipped = (byte >> (__ffs(run_bytes) - 1)) * (kWarpSize * kVectorBytes - run_bytes);
     const Bits* first = this->slot(operand, {0, column, N}) - lane_in_run();

@@ -12,7 +12,7 @@
 namespace fusednorm {
 
 // Where an operand's row starts. A short kernel works that out before it waits for the previous
-// kernel, and keeps it. The others spare the registers, and work it out when it is needed.
+// kernel, and keeps it. The others save the registers, and work it out when it is needed.
 template <class Row>
 class Location {
  public:
@@ -64,7 +64,8 @@ class Input {
   using P = typename Row::Pack;
 
  public:
-  // An operand that is always full-size has no `number`.
+  // `number` picks the words that its prefetch lands in. An operand that is always full-size is
+  // never prefetched, and needs none.
   FUSEDNORM_DEVICE Input(const Row& row, const Operand& operand, Prefetch number = kNoPrefetch)
       : row_(row), operand_(operand), number_(number), location_(row, operand) {}
 
@@ -97,7 +98,8 @@ class Input {
     };
   }
 
-  // The same, for an aligned operand of the format's own dtype.
+  // Like `reader`, but leaves the values packed. The operand must be aligned, and have the format's
+  // own dtype.
   FUSEDNORM_DEVICE auto packed_reader() const {
     return [this, from = cursor()](const Coordinate& at) {
       return Packed<P::kStorage>{Row::kIsShort ? held_[at] : row_.read_packed(from, at)};
@@ -128,7 +130,8 @@ class Parameter {
         row_(row),
         from_(Row::kHasRowParameters ? row.cursor(operand()) : Cursor{operand(), shared_start()}) {}
 
-  // A short kernel spares the branches, and stands in for an absent one what changes no bit.
+  // Whether to apply the parameter. A short kernel always does, to avoid a branch: it replaces an
+  // absent weight by 1 and an absent bias by -0, which change no bit.
   FUSEDNORM_DEVICE explicit operator bool() const {
     return kIsCompiled && (Row::kIsShort || bool(operand()));
   }

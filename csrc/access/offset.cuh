@@ -55,6 +55,7 @@ struct OffsetLayout : ThreadLayout<A> {
     return sum;
   }
 
+  // Undoes the offset in the thread's column sums. See `ThreadLayout::straighten`.
   FUSEDNORM_DEVICE int straighten(Values<N>* values) const {
 #pragma unroll
     for (int v = 0; v < A::kVectors; ++v) {

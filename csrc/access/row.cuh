@@ -1,5 +1,8 @@
-// One thread's share of one row: what all the ways of reaching it have in common. `RowOf<A>` is the
-// way that a kernel's traits choose, and its functions hide those of the same name here.
+// One thread's share of one row: what all the ways of reaching it have in common.
+//
+// Here and in the other accesses, `A` is the kernel's `Traits` (device/traits.cuh), and N is the
+// number of elements in a vector. `RowOf<A>` is the derived class that those traits choose, and its
+// functions hide those of the same name here.
 #pragma once
 
 #include "access/thread_layout.cuh"
@@ -32,7 +35,8 @@ class Row : public A {
   using Layout = ThreadLayout<A>;
   using Vector = Values<N>;
 
-  // A row that does not exist has no columns: its threads only keep the others company.
+  // A row past the end of the call does not `exist`. It has no columns, but its threads still take
+  // part in shuffles and barriers.
   FUSEDNORM_DEVICE Row(const KernelParams& p, const Layout& layout, uint32_t row, bool exists,
                        int buffer)
       : p_(p),
@@ -49,7 +53,7 @@ class Row : public A {
   // The number that the row would have in a contiguous x. Only a call with a seed has that.
   FUSEDNORM_DEVICE uint32_t number() const { return p_.shape.number_of(index_); }
 
-  // To be made before a loop over the vectors, not in it.
+  // Works out the row's address, so call this before a loop over the vectors, and not in it.
   FUSEDNORM_DEVICE Cursor cursor(const Operand& operand) const {
     return {operand, arch::opaque_global(address(operand))};
   }
@@ -74,14 +78,15 @@ class Row : public A {
     }
   }
 
-  // For work that every lane takes part in, so in any row it goes on past the end.
+  // Also visits the vectors past the row's end, so that every lane can take part in a shuffle.
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_vector_together(Visit visit) const {
 #pragma unroll(A::kVectors > 0 ? A::kVectors : 1)
     for (int v = 0; v < vectors(); ++v) visit(coordinate(v));
   }
 
-  // Whatever is summed must pass through mask, and only the elements with a bit in counted count.
+  // Whatever is summed must pass through `mask`, which zeroes the elements past an unaligned row's
+  // end. `counted` has a bit for each element that may enter the row's sums.
   static FUSEDNORM_DEVICE Vector mask(const Vector& values, const Coordinate&) { return values; }
   FUSEDNORM_DEVICE unsigned counted(const Coordinate&) const { return first_elements<N>(N); }
 
@@ -92,8 +97,8 @@ class Row : public A {
   // Waits until nobody reads what fetch will overwrite.
   static FUSEDNORM_DEVICE void vacate() {}
 
-  // A full-size input takes fetch, then once its copies have landed settle, which every lane of the
-  // warp must call, and then read.
+  // A full-size input is read in three steps. `fetch` starts its copies. Once they have landed,
+  // every lane of the warp must call `settle`. Then `read` gives the values.
   FUSEDNORM_DEVICE void settle(const Operand&) const {}
   FUSEDNORM_DEVICE Vector read(const Operand& operand, const Coordinate& at) const {
     return P::unpack(*slot(operand, at), operand.dtype);
@@ -125,7 +130,8 @@ class Row : public A {
     return splat<N>(load_element(from.operand, from.start, 0));
   }
 
-  // Straight from global memory. The operand may be fp32 whatever the format.
+  // Reads straight from global memory. Unless the kernel is uniform, the operand may be fp32
+  // whatever the format.
   template <int kCount = N>
   FUSEDNORM_DEVICE Values<kCount> load(const Cursor& from, const Coordinate& at) const {
     if constexpr (!A::kIsUniform) {
@@ -190,7 +196,7 @@ class Row : public A {
   FUSEDNORM_DEVICE int vectors() const { return Layout::vectors(p_); }
   FUSEDNORM_DEVICE int stretch_columns() const { return vectors() * run_lanes() * N; }
 
-  // Unsigned where it can be, so that it is one multiply-add.
+  // Unsigned arithmetic makes this one multiply-add. Only an offset row has negative columns.
   static FUSEDNORM_DEVICE int64_t byte_offset(int column, int size) {
     if constexpr (A::kIsOffset) return static_cast<int64_t>(column) * size;
     const uint64_t count = static_cast<unsigned>(column);

@@ -1,5 +1,6 @@
 // Backward of aligned rows that are too wide for the chip. A block takes one segment of its rows,
-// as if it were of a cluster, and the segments' sums meet in global memory between two launches.
+// as a block of a cluster would. The first launch leaves each segment's sums in global memory, and
+// the second adds them up.
 #pragma once
 
 #include "access/aligned.cuh"

@@ -1,5 +1,6 @@
-// For a normalised dimension that is not the contiguous one, a vector holds one column of N
-// adjacent rows. Blocks are (lanes along the rows, threads per row).
+// How the column kernels reach memory. Their normalised dimension, the *channels*, is not the
+// contiguous one, so a vector holds one channel of N adjacent rows. Blocks are (lanes along the
+// rows, threads per row).
 #pragma once
 
 #include "device/slots.cuh"
@@ -50,12 +51,13 @@ class Strip : public A {
     }
   }
 
-  // To be made before a loop over the channels, not in it.
+  // Works out an address, so call this before a loop over the channels, and not in it.
   FUSEDNORM_DEVICE Cursor cursor(const Operand& operand) const {
     return {operand, arch::opaque_global(operand.row(index_))};
   }
 
-  // `kRegisters` are free for loads that cannot be asynchronous.
+  // `kRegisters` says how many registers an unaligned strip may use for loads that cannot be
+  // asynchronous.
   template <int kRegisters>
   FUSEDNORM_DEVICE void fetch(const Operand& operand) const {
     const Cursor from = cursor(operand);
@@ -64,8 +66,8 @@ class Strip : public A {
     });
   }
 
-  // As a row's: every lane of the warp must call these, once the copies have landed and after the
-  // last write.
+  // Every lane of the warp must call these: `settle` once the copies have landed, and
+  // `finish_result` after the last write.
   FUSEDNORM_DEVICE void settle() const {}
   FUSEDNORM_DEVICE void finish_result(const Cursor&) const {}
 

@@ -30,8 +30,8 @@ struct ThreadLayout {
     const int in_block = (threadIdx.x - lane_in_run()) * (A::kIsStreaming ? 1 : count);
     first_column =
         arch::opaque((blockIdx.y * count * blockDim.x + in_block + lane_in_run()) * A::N);
-    // A short kernel also serves tiles of fewer vectors than it has, and leaves its last ones
-    // empty.
+    // A short kernel also serves tiles that have fewer vectors than it was compiled for, and leaves
+    // its last vectors empty.
     const int stretch_end = in_block * A::N + count * step();
     if (A::kIsShort && stretch_end < end) end = stretch_end;
   }

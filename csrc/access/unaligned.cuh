@@ -133,8 +133,8 @@ class UnalignedRow : public Row<A> {
   }
 };
 
-// Too wide to stay on chip, so each pass reads it again. An output that a later pass reads needs
-// the warp to synchronise after its last vector.
+// A row that is too wide to stay on chip, so each pass reads it again. If a later pass reads an
+// output, the warp must synchronise after writing that output's last vector.
 template <class A>
 class StreamingRow : public UnalignedRow<A> {
  public:

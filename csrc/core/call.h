@@ -4,8 +4,9 @@
 
 #include <cstdint>
 
-// OPERAND(name, role, the operand that backward keeps in its stead, whose shape its gradient has)
-// OPTION(type, name, default)
+// The table's entries are OPERAND(name, role, kept) and OPTION(type, name, default). `kept` is the
+// operand that backward keeps in this one's place, and whose shape this one's gradient has. It is
+// usually the operand itself. fusednorm/_op/signature.py says what each entry means.
 #define FUSEDNORM_CALL(OPERAND, OPTION)                 \
   OPERAND(x, kFullSize, x)                              \
   OPERAND(weight, kParameter, weight)                   \

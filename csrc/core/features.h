@@ -44,8 +44,9 @@ struct FeatureIndex {
 enum Feature : unsigned { FUSEDNORM_FEATURES(FUSEDNORM_BIT) };
 inline constexpr const char* kFeatureWords[] = {FUSEDNORM_FEATURES(FUSEDNORM_WORD)};
 
-// The less common ways to scale a residual branch. A kernel has all of them or none.
+// The less common options of the residual add. A kernel has all of them or none.
 constexpr unsigned kBranchExtras = kDropout | kBranchGain | kRowScale | kExactSum;
+// The stages of convolutional models, which are all that the column kernels have.
 constexpr unsigned kImageStages = kPreBias | kL2 | kActivate;
 
 // What the statistics of a call span.
@@ -106,6 +107,7 @@ enum Prefetch : int {
   kShiftPrefetch = 4,
 };
 
+// The highest number that such a kernel uses, from which the planner sizes shared memory.
 constexpr Prefetch last_prefetch(bool is_forward, unsigned features) {
   if (features & kRotate) return kSinPrefetch;
   if (!is_forward) return kSharedScalePrefetch;

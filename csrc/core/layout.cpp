@@ -1,3 +1,5 @@
+// Sorts a call's row dimensions by the output's strides, and merges neighbours where every
+// operand's strides allow it.
 #include "core/layout.h"
 
 #include <algorithm>

@@ -31,14 +31,14 @@ FUSEDNORM_INLINE constexpr int vector_size(Format format) { return kVectorBytes 
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int multiple) { return (a + multiple - 1) / multiple * multiple; }
+// The smallest power of two that is no less than `at_least`.
 constexpr int power_of_two_above(int64_t at_least) {
   int power = 1;
   while (power < at_least) power *= 2;
   return power;
 }
 
-// Divides by a run-time constant with a multiply and a shift. It is exact for numerators below
-// 2^31.
+// Divides by a run-time constant with a multiply and a shift, exactly for numerators below 2^31.
 struct Divisor {
   uint32_t value = 1;
   uint32_t multiplier = 1u << 31;

@@ -1,6 +1,6 @@
 // The arguments that the row and column kernels have whatever their stages are. Each stage adds its
-// own in stages/all.h. Host and device code share this file, so it includes no torch or CUDA
-// header.
+// own in stages/all.h. Host and device code share this file, so it includes neither torch's headers
+// nor CUDA's.
 #pragma once
 
 #include "core/features.h"
@@ -177,7 +177,7 @@ struct Crew {
 // Each block's column sums. Each `slices` consecutive ones belong to one cohort.
 struct Partials {
   float* sums[kColumnSums] = {};  // Each is [block][pitch], or null if no gradient needs that sum.
-  // When a block has a whole cohort, its sums may be the gradients, and are written in their
+  // When a block has a whole cohort, `sums` may point at the gradients themselves, which have these
   // dtypes.
   DType dtypes[kColumnSums] = {};
   int pitch = 0;  // What lies between the width and the pitch is unspecified, and may be NaN.
@@ -189,8 +189,7 @@ struct Partials {
   }
 };
 
-// The arguments of a kernel that is `kPaired`. The blocks from `second_block` on run the second
-// call.
+// The arguments of a `kPaired` kernel. The blocks from `second_block` on run the second call.
 template <class Params>
 struct Pair {
   uint32_t second_block;

@@ -28,8 +28,8 @@ struct Launch {
   unsigned block[2];
   int shared_bytes = 0;
   bool clustered = false;  // Each column of the grid is one cluster.
-  bool is_dependent =
-      false;  // With programmatic dependent launch, it may start before the previous one ends.
+  // With programmatic dependent launch, the kernel may start before the previous one ends.
+  bool is_dependent = false;
 };
 
 namespace runtime {

@@ -153,7 +153,8 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kAnyUnoffsetNorm | kAnyFp8, kHeld | kPlainParameters, {4}},
     {Family::kRowForward, kAnyNorm, kTransposed},
 
-    // In a short call each branch on an option shows, so serving's RMSNorms have kernels with none.
+    // In a short call each branch on an option costs measurable time, so the RMSNorms that language
+    // models decode with have kernels without such branches.
     {Family::kRowForward, 0, kShortWide, {2, 4}, kNarrow},
     {Family::kRowForward, kStepwise, kShortWide | kPacked, {2, 4}, kNarrow},
     {Family::kRowForward, kAdd, kShortWide, {2, 4}, kNarrow},
@@ -239,6 +240,7 @@ static_assert(serves_every_combination());
 
 // Each format's variants are dealt out to this many translation units, which compile side by side.
 constexpr int kUnits = 4;
+// Returns a variant's entry point. families/units/ instantiates this for each format and unit.
 template <Format kFormat, int kUnit>
 const void* find_kernel(int variant, int vectors);
 

@@ -25,8 +25,8 @@ FUSEDNORM_DEVICE Activated<P::kSize> sigmoid_or_silu(const typename P::Vector& x
 }
 
 // Scales `values` by the slope of ReLU or leaky ReLU at `y`. A slope of zero selects zero instead
-// of multiplying, because the value may be infinite: the gradient of sqrt(relu(y)) is, wherever y <
-// 0.
+// of multiplying, because a value may be infinite. The gradient that sqrt(relu(y)) sends back is
+// infinite wherever y is negative.
 template <int N>
 FUSEDNORM_DEVICE Values<N> rectify(const Values<N>& values, const Values<N>& y,
                                    const Options& options) {

@@ -98,8 +98,8 @@ FUSEDNORM_DEVICE void add_relaxed(uint32_t* counter, uint32_t amount) {
                "r"(amount));
 }
 
-// Counts up once the calling thread's earlier writes, and those that it has synchronised with, are
-// visible to whoever waits for the count.
+// Adds one to the counter. Whoever waits for that count also sees the calling thread's earlier
+// writes, and those of the threads that it has synchronised with.
 FUSEDNORM_DEVICE void count_up(uint32_t* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter))
                : "memory");
@@ -209,8 +209,9 @@ FUSEDNORM_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// Lets the next kernel start in that way, once every block has called this or ended. That kernel
-// may take all calls before ours to have finished, so a call's first kernel waits before this.
+// Lets the next kernel start early, once every block has called this or ended. That kernel may
+// assume that all calls before ours have finished, so a call's first kernel must call
+// `wait_for_previous_kernel` before this.
 FUSEDNORM_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -218,8 +219,9 @@ FUSEDNORM_DEVICE void admit_next_kernel() {
 }
 
 // Makes the compiler work these addresses and numbers out before `wait_for_previous_kernel`, while
-// that kernel still runs. It would move the wait as early as it can, but not past this test, which
-// never holds because no address is 1, and the other values are doubled.
+// that kernel still runs. The compiler would move the wait as early as it can, but cannot move it
+// past a conditional exit that depends on them. The exit is never taken, because no address is 1
+// and the other values are doubled.
 template <class Target, class... Values>
 FUSEDNORM_DEVICE void have_ready([[maybe_unused]] const Target* address,
                                  [[maybe_unused]] Values... values) {

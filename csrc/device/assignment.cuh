@@ -16,11 +16,12 @@ struct Assignment {
         slice(is_simple ? blockIdx.x : blockIdx.x - crew.first_block - cohort * crew.slices.value) {
   }
 
-  // Of a block that starts this far into the crew's rows.
+  // How many steps a block takes if it starts this far into the crew's rows.
   FUSEDNORM_DEVICE int steps_from(uint32_t row) const {
     return crew.step_rows.quotient(crew.rows - 1 - row) + 1;
   }
 
+  // The index of the block's partial among those of the call.
   FUSEDNORM_DEVICE uint32_t partial(const BackwardBase& p) const {
     return cohort * p.partials.slices.value + crew.first_slice + slice;
   }

@@ -32,10 +32,11 @@ FUSEDNORM_DEVICE float2 gradient_means(float2 sums, const KernelParams& p, bool 
           arch::exact_product(sums.y, p.shape.inverse_width)};
 }
 
-// A pass over the row sums d = x * zoom - pivot and its square. The first, with a zoom of 1 and a
-// pivot of 0, settles nearly every row. Another follows only where that one would be inaccurate:
-// about the mean, if the mean is large enough to cancel digits of the variance; or with a power of
-// two as the zoom, if the squares left fp32's range.
+// Finds a row's mean and rstd. Each pass over the row sums d = x * zoom - pivot, and its square.
+// The first has a zoom of 1 and a pivot of 0, and is enough for nearly every row. Another follows
+// only where that would be inaccurate. If the mean is large enough to cancel digits of the
+// variance, it becomes the pivot. If the squares leave fp32's range, the zoom becomes a power of
+// two that brings them back.
 struct MomentFinder {
   // Enough for one zoom and for the pivot to reach the nearest fp32 number to the mean.
   static constexpr int kMaxRetries = 4;

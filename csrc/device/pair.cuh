@@ -14,8 +14,8 @@ FUSEDNORM_DEVICE void for_own_call(const Params& p, Run run) {
   run(p, blockIdx.x);
 }
 
-// Each call has its own copy of the code. With one copy, every argument would be loaded through a
-// register, which takes a tenth more of them.
+// Each call has its own copy of the code. With one copy, every argument would be addressed through
+// a register, and the kernel would need a tenth more registers.
 template <class Params, class Run>
 FUSEDNORM_DEVICE void for_own_call(const Pair<Params>& pair, Run run) {
   if (blockIdx.x < pair.second_block) {

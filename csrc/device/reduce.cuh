@@ -15,7 +15,7 @@ struct Sum {
   }
 };
 
-// Of magnitudes: as in a sum, zero changes nothing.
+// The maximum, for values that are not negative. Zero is then its identity, as it is a sum's.
 struct Larger {
   FUSEDNORM_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
@@ -59,7 +59,7 @@ class RowReducer {
     shares_ = arch::opaque_shared(shares);
   }
 
-  // Before the first sum; best called while loads are in flight.
+  // Sets up a cluster's mbarriers. Call it before the first sum, ideally while loads are in flight.
   FUSEDNORM_DEVICE void connect() const {
     if (clustered()) arch::init_mbarriers(mbarriers(), 2, thread_in_block() == 0);
   }
@@ -98,7 +98,8 @@ class RowReducer {
 
     const float2* shares = reinterpret_cast<const float2*>(shares_) + buffer * buffer_shares;
     const auto share = [&](int i) { return *reinterpret_cast<const Value*>(shares + i); };
-    // These two give the bits of the shuffles below, and sooner.
+    // With few shares, each thread combines them itself. That is faster than the shuffles below,
+    // and gives the same bits.
     const auto four = [&](int first) {
       const auto or_zero = [&](int i) { return i < 2 || i < count ? share(i) : Value{}; };
       return combine(combine(or_zero(first), or_zero(first + 1)),
@@ -168,11 +169,11 @@ FUSEDNORM_DEVICE void sum_over_channels(float2 (&sums)[N], Conclude conclude) {
   for (int i = 0; i < N; ++i) sums[i] = totals[i * lanes + threadIdx.x];
 }
 
-// That sum for the column kernels, in which the blocks of a cluster share out the channels. Every
-// thread of the cluster must make the same calls.
+// Extends `sum_over_channels` to a cluster, whose blocks share out the channels. Every thread of
+// the cluster must make the same calls.
 class ColumnReducer {
  public:
-  // Best made while loads are in flight.
+  // This waits for the rest of the cluster, so it is best constructed while loads are in flight.
   FUSEDNORM_DEVICE explicit ColumnReducer(const KernelParams& p) : p_(p) {
     if (gridDim.y > 1) arch::init_mbarriers(block_scratch().mbarriers, 2, thread_in_block() == 0);
   }

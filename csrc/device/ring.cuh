@@ -25,7 +25,8 @@ class Pacer {
     if (leads_) arch::add_relaxed(&progress.y, ~0u);
   }
 
-  // The reading travels with the copies of a buffer, so nothing waits for it.
+  // Counts a step, and asks for a *reading*, which is a copy of `progress`. That travels with the
+  // buffer's other copies, so nothing waits for it.
   FUSEDNORM_DEVICE void report(int step, int buffer) const {
     if (!leads_) return;
     arch::copy_async<uint4>(&scratch().readings[buffer], &progress);
@@ -77,7 +78,7 @@ FUSEDNORM_DEVICE void run_ring(const KernelParams& p, int steps, Fetch fetch, St
     process(step, buffer);
   }
   pacer.leave();
-  // Doing this as the first copies start makes a call about 2 microseconds slower.
+  // Admitting the next kernel earlier, beside the first copies, costs about 2 microseconds.
   arch::admit_next_kernel();
 }
 

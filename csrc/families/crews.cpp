@@ -2,7 +2,8 @@
 //
 // A block that finds its multiprocessor taken by another stream's kernel runs after all the others,
 // which would double the time. So the share of the last multiprocessors goes to a second crew of
-// short blocks, which run wherever there is room. Each block's rows are fixed, and so are the sums.
+// short-lived blocks, which run wherever there is room. The plan fixes each block's rows, so the
+// sums do not depend on where or when it runs.
 #include <algorithm>
 
 #include "families/plan.h"
@@ -86,7 +87,7 @@ uint32_t choose_slices(int64_t cohorts, int64_t tiles, int64_t resident) {
     const int64_t slices = std::clamp<int64_t>(waves * resident / cohorts, 1, tiles);
     const int64_t cost =
         ceil_div(cohorts * slices, resident) * (ceil_div(tiles, slices) + kOverheadTiles);
-    // Another wave must earn its keep: a few idle multiprocessors cost no bandwidth.
+    // Another wave must save a sixteenth, because a few idle multiprocessors cost no bandwidth.
     if (cost < best_cost - best_cost / 16) best = slices, best_cost = cost;
   }
   return static_cast<uint32_t>(best);

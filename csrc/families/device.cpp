@@ -1,3 +1,4 @@
+// Caches each device's facts, reads the environment, and holds the state of the tests' probes.
 #include "families/device.h"
 
 #include <algorithm>
@@ -64,8 +65,8 @@ void read_environment() {
   room_asked_for.store(room, std::memory_order_relaxed);
 }
 
-// Making room for many costs a little, so that is only for the processes of a distributed job,
-// which NCCL's kernels run beside.
+// Leaving room on many multiprocessors costs a little time. So by default only the processes of a
+// distributed job do it, because NCCL's kernels run beside theirs.
 int spare_multiprocessors(const DeviceFacts& device) {
   const int room = room_asked_for.load(std::memory_order_relaxed);
   if (room == kSingleProcess) return device.multiprocessors >= 32 ? 1 : 0;

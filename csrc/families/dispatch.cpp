@@ -1,3 +1,5 @@
+// Turns a plan into launches: finds the kernel's entry point, divides up backward's scratch memory,
+// and adds the launches that come before and after the main one.
 #include "families/dispatch.h"
 
 #include <algorithm>
@@ -74,8 +76,8 @@ void sum_segments(BackwardParams& p, const Plan& plan, float* sums, int device) 
   p.has_segment_sums = true;
 }
 
-// Calls `leave_sums`, and then launches finalize for the sums of all the calls. That is planned
-// first, because it may refuse a call.
+// Calls `leave_sums`, which launches the kernels that write the partials, and then launches
+// finalize for all the calls. Finalize is planned first, so that nothing has run if it throws.
 template <class LeaveSums>
 void finalize_after(LeaveSums leave_sums, std::initializer_list<const BackwardBase*> calls,
                     int device) {

@@ -1,3 +1,4 @@
+// Works out a call's format and access from its operands, and has it planned (see problem.h).
 #include "families/problem.h"
 
 #include <algorithm>

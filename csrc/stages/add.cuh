@@ -55,7 +55,7 @@ struct AddForward : ForwardHooks<Row> {
     if (!is_exact()) x = &add.summed;
   }
 
-  // An unrounded sum has no room on chip, so each pass adds again.
+  // With `exact_sum`, the unrounded sum has no room on chip, so each pass adds the residual again.
   FUSEDNORM_DEVICE auto before() const {
     return [this](const Vector& x, const Coordinate& at) {
       return is_exact() ? x + residual_.reader()(at) : x;
@@ -104,6 +104,8 @@ struct AddBackward : BackwardHooks<Row> {
     if constexpr (Row::has(kBranchGradient)) visit(p.stages.add.branch, kNoPrefetch);
   }
 
+  // The sum's whole gradient is the residual's. That of x then passes through the branch's factors,
+  // for which dropout draws forward's mask again.
   template <class Affine, class Sums>
   FUSEDNORM_DEVICE Vector through_before(const BackwardVector<Row>& here, Vector grad, Affine,
                                          Sums& sums) const {

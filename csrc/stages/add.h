@@ -40,8 +40,8 @@ struct AddHost : HostHooks {
     scale_rounding = needs.round_to(promoted(p.x.dtype, p.branch_scale));
   }
 
-  // A plain sum needs no work here if nothing else used it, since x and the residual then share
-  // one gradient.
+  // A plain sum needs no feature in backward if only the norm read it. Then x and the residual
+  // share one gradient, which the norm's own kernel writes.
   void set_up_backward(const Outline&, BackwardBase& p, Needs& needs) {
     needs.add(kAdd, grad_summed || p.grad.residual || p.branch_scale);
     needs.add(kAdd | kBranchGain, p.options.branch_gain != 1);

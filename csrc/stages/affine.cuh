@@ -6,8 +6,7 @@
 
 namespace fusednorm {
 
-// Returns weight + weight_offset, or ones if there is no weight. `read()` gives the weight's
-// values.
+// Returns weight + weight_offset, or ones if there is no weight. `read()` loads the weight.
 template <int N, class Read>
 FUSEDNORM_DEVICE Values<N> effective_weight(const KernelParams& p, Read read) {
   return p.weight ? read() + p.options.weight_offset : splat<N>(1.f);
@@ -34,7 +33,7 @@ FUSEDNORM_DEVICE auto apply_affine(const typename Row::Vector& normed, const For
   }
 }
 
-// In a 16-bit format the store itself does this rounding.
+// Applies stepwise rounding to the result. In a 16-bit format the store itself does that.
 template <class Row, class Result>
 FUSEDNORM_DEVICE Result round_result(const Result& y, const ForwardParams& p) {
   return Row::Pack::kStorage == kMixed ? Row::round(y, p.rounding.result) : y;

@@ -17,12 +17,14 @@ FUSEDNORM_DEVICE uint4 philox(uint4 counter, uint2 key) {
   return counter;
 }
 
-// Returns the values after dropout, or as they are in a call without it. The add calls this on the
-// branch in forward, and on its gradient in backward.
+// Returns the values after dropout, or as they are in a call without it. Dropout has no hooks of
+// its own: add.cuh calls this on the branch in forward, and on its gradient in backward.
 //
 // The mask depends on the seed, the row and the column alone, so backward may use any other tile.
-// One draw gives four words to eight columns. Two columns share a word, and each compares it with
-// its own half in front, so the probability is exact to 2^-32.
+// One call of Philox gives four words to eight columns. Of the two columns that share a word, the
+// first compares it with the threshold as it is, and the second with its halves swapped. So each
+// depends mainly on 16 bits of its own, and yet the probability is exact to 2^-32. `factors` in
+// fusednorm/functional/_dropout.py must give the same mask.
 template <class Params, class Row>
 FUSEDNORM_DEVICE auto after_dropout(const typename Row::Vector& values, const Params& p,
                                     const Row& row, const Coordinate& at) {

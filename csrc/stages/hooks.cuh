@@ -10,8 +10,9 @@
 
 namespace fusednorm {
 
-// Only the row kernels call the hooks that return this by default. By their return type the
-// pipeline can tell whether a stage has replaced one, and the other families refuse such a stage.
+// The default return type of the hooks that only the row kernels call. A stage's own version
+// returns another type, so the pipeline can tell at compile time that it has been replaced. The
+// column kernels refuse such a stage.
 struct OnlyForRows {};
 
 FUSEDNORM_DEVICE auto unchanged() {
@@ -88,8 +89,8 @@ struct BackwardVector {
 };
 
 // Backward makes two passes over a row: one for the row's sums, and one for its gradients. Each
-// vector gets a fresh stage object in each pass, so the hooks that are not static may share
-// members.
+// vector gets a fresh stage object in each pass, so a hook that is not static may leave values in
+// members for the later hooks. Below, n is the normalised value, and g is its gradient.
 template <class Row>
 struct BackwardHooks {
   using Vector = typename Row::Vector;

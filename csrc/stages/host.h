@@ -31,8 +31,8 @@ struct Needs {
   // Forward counts the inputs that are full-size in every call with these stages. The tile depends
   // on this, and so a row's bits do not change when, say, a scale becomes full-size.
   int main_streams = 1;
-  // To move in whole vectors, the vector size must divide this mask, which is a bitwise or of
-  // counts.
+  // The bitwise or of the counts of columns, such as a head's size, that must be multiples of the
+  // vector size for the aligned kernels to serve the call.
   int column_counts = 0;
   int adjacent_columns = 0;     // Each run of this many columns must lie in adjacent lanes.
   bool allows_packed = false;   // Whether kPacked would give the right bits, if all is one dtype.

@@ -1,6 +1,6 @@
-// The device half of FP8 output: y * (1 / scale), saturated. The scale is given, or else it is what
-// takes the largest magnitude of a row, or of a span of its columns, to the format's largest
-// number.
+// The device half of FP8 output: y * (1 / scale), saturated. The scale is either given or found.
+// One that is found maps the largest magnitude of a row, or of a span of its columns, to the FP8
+// dtype's largest number.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -144,7 +144,7 @@ struct QuantiseForward : ForwardHooks<Row> {
     });
   }
 
-  char* early_values_;  // As in a `Location`.
+  char* early_values_;  // A short kernel works out the output's address ahead of time.
   float given_ = 1.f, inverse_of_given_ = 1.f;
 };
 

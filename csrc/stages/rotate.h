@@ -8,9 +8,8 @@ namespace fusednorm {
 struct RotateHost : HostHooks {
   int width = 0;  // This many columns at the start of each head are rotated.
   Divisor head;   // The rotation starts again after this many columns.
-  // With `pair_tables`, the two columns of a pair share an entry. One of these two then says how a
-  // column finds it: the second half of the columns starts again at `fold`, or neighbours drop a
-  // bit.
+  // With `pair_tables`, the two columns of a pair share an entry. If the pairs are interleaved, a
+  // column drops its lowest bit to find it. Otherwise the entries start again at column `fold`.
   int fold = 0, dropped_bits = 0;
   uint32_t table_rows = 0;  // With positions, these are the valid ones.
   // Stepwise rounding rounds the products with cos and with sin to these dtypes.

@@ -39,7 +39,7 @@ class Pairs {
 
   // Whether each vector holds its own partners.
   FUSEDNORM_DEVICE bool lie_within_vectors() const { return kIsAligned && interleaved_; }
-  // Whether, if not, a vector's partners are another vector.
+  // Whether a vector's partners are one other whole vector, given that it does not hold them.
   FUSEDNORM_DEVICE bool are_vectors() const {
     if constexpr (kPartners != Partners::kAny) return kPartners == Partners::kVector;
     return kIsAligned && (N == 4 || !(half() & 4));
@@ -49,8 +49,8 @@ class Pairs {
     return !kIsAligned || is_rotated(at.column);
   }
 
-  // These three say where a vector's partners are, its entries in a table, and its partners'
-  // entries.
+  // These three return a `Gather`: of a vector's partners, of its entries in a table, and of its
+  // partners' entries.
   FUSEDNORM_DEVICE auto partners(const Coordinate& at) const {
     return sources(at, !are_vectors(), [this](int column) { return column + to_partner(column); });
   }

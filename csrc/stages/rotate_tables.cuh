@@ -5,8 +5,8 @@
 
 namespace fusednorm {
 
-// The row of the tables that a call with `positions` picks. One that is out of range picks the
-// first.
+// The row of the tables that a call with `positions` picks. A position that is out of range reads
+// the first row, and forward's `spoil` then makes the results NaN.
 class Position {
  public:
   Position() = default;
@@ -61,8 +61,8 @@ class Tables {
 
   FUSEDNORM_DEVICE const auto& pairs() const { return pairs_; }
 
-  // Without this they would be asked for only once the row has arrived. A warp's rows are usually
-  // heads of one token, so each lane asks for one piece.
+  // Starts the tables on their way to L1, so that their misses overlap the row's. A warp's rows are
+  // usually heads of one token, so each lane asks for one piece.
   FUSEDNORM_DEVICE void prefetch(int buffer) const {
     if constexpr (!Row::kIsUnaligned) {
       const int column = lane_in_warp() * 8;

@@ -45,7 +45,7 @@ class ChannelSums {
   }
 
   FUSEDNORM_DEVICE void finish() const {
-    if constexpr (Strip::kIsUnaligned) arch::sync_block();  // It deals out the channels otherwise.
+    if constexpr (Strip::kIsUnaligned) arch::sync_block();  // Other threads made these sums.
     // Finalize reads whole vectors, padding included, and a block has a whole number of them.
     for (int v = 0, c = range_.first + threadIdx.y; v < p_.tile.vectors; ++v, c += blockDim.y) {
       const auto total = [&](int bank) {

@@ -1,3 +1,5 @@
+// The planner of the column kernels. It chooses a cluster and a tile, and shrinks the tile until it
+// fits in shared memory.
 #include <algorithm>
 #include <stdexcept>
 
@@ -58,7 +60,7 @@ std::optional<Plan> plan_columns(Problem problem, const DeviceFacts& device,
     throw std::invalid_argument("fusednorm: that tile cannot run the column kernels");
   }
   if (tile.vectors > device.shared_bytes / kWarpBytes) return {};
-  // Gives up depth and then lanes, until the tile fits.
+  // Gives up buffers and then lanes, until the tile fits.
   for (; tile.threads * tile.rows >= kWarpSize;
        tile.buffers > 1 ? --tile.buffers : tile.rows /= 2) {
     Plan plan{kernel_with(problem, 0).value(), tile};

@@ -1,4 +1,5 @@
-// Normalising a dimension that is not the contiguous one, such as the channels of NCHW.
+// The column kernels, which normalise a dimension that is not the contiguous one, such as the
+// channels of NCHW. access/strip.cuh has their thread layout.
 #pragma once
 
 #include "access/unaligned_strip.cuh"
@@ -99,8 +100,8 @@ column_forward(FUSEDNORM_PARAMS(ForwardParams) p) {
   strip.finish_result(out);
 }
 
-// Where the stages add one channel's terms of their own column sum. These kernels have room for
-// one.
+// Collects one channel's terms of a stage's column sum. These kernels have room for only one such
+// sum, which is kPreBiasSum.
 struct ChannelTerm {
   float total = 0.f;
 
@@ -122,7 +123,8 @@ FUSEDNORM_DEVICE void column_backward_tile(const BackwardParams& p, const Strip&
   constexpr unsigned kFeatures = Strip::kFeatures;
   using Stages = BackwardStages<Strip>;
   refuse_row_hooks(p, strip);
-  // Makes a function of a coordinate from one of n, the gradient of n * weight + bias, and more.
+  // Returns a function of a coordinate. It rebuilds n, the gradient of n * weight + bias and the
+  // gradient of n, and hands them to `visit`.
   const auto pass = [&](auto visit) {
     return [&, visit](const Coordinate& at) {
       const BackwardVector<Strip> here{p, strip, at};

@@ -90,7 +90,8 @@ class RowBackward {
     const Cursor weight = any_row.cursor(p_.weight);
     arch::have_ready(weight.start);
     arch::wait_for_previous_kernel();
-    // Ahead of the ring's first copies, which would otherwise delay each of start's loads in turn.
+    // These prefetches go ahead of the ring's first copies. Otherwise each load in `start` would
+    // queue behind those copies in turn.
     any_row.prefetch(weight, kWeightPrefetch);
     for_each_stage_input([&](const Operand& operand, Prefetch number) {
       if (number != kNoPrefetch && operand) any_row.prefetch(any_row.cursor(operand), number);
@@ -130,6 +131,8 @@ class RowBackward {
     fetch_moments(row.stats_slot(), row.address(p_.stats), centres());
   }
 
+  // The *gain* is the factor of n that a cohort's rows share: the weight, times any shared scale.
+  // It is not the L2 norm's option of that name.
   FUSEDNORM_DEVICE Vector load_gain(const Row& row, const Coordinate& at) const {
     const BackwardVector<Row> here{p_, row, at};
     Vector gain = effective_weight<N>(p_, [&] { return here.load(p_.weight); });
@@ -148,6 +151,8 @@ class RowBackward {
     reducer_.connect();
   }
 
+  // Takes one row through both passes. `gradient` is the row that reads grad_out. It is `row`
+  // itself except in a short kernel, where a row's registers hold only one operand.
   FUSEDNORM_DEVICE void process(const Layout& layout, const Row& row, const Row& gradient,
                                 const Moments& saved, bool first_row) {
     const Moments moments = applied_moments<Row>(p_, saved);

@@ -9,7 +9,8 @@ namespace fusednorm {
 template <int N>
 struct alignas(kVectorBytes) AlignedValues : Values<N> {};
 
-// In registers, until the block folds its rows into one partial.
+// The sums stay in registers until the block *folds* them: it adds up those of all its rows of
+// threads, and stores them as one partial.
 template <int N, int kVectors, unsigned kFeatures>
 class ColumnSums {
  public:
@@ -57,7 +58,7 @@ class ColumnSums {
       }
     }
     if (blockDim.x < kWarpSize ? warp_in_block() > 0 : row > 0) return;
-    // A copy of its own spares the usual case a branch for each quad.
+    // A call with a constant dtype spares fp32, the usual case, a branch for each quad.
     const DType dtype = p_.partials.dtypes[which];
     if (dtype == DType::kFloat32)
       return store(which, first_column, layout, partial, DType::kFloat32);

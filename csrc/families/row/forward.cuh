@@ -53,8 +53,7 @@ FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Redu
   return {Row::has(kCentre) ? moments.mean : 0.f, moments.rstd};
 }
 
-// Writes the results. `values(at)` gives them, but for the stage that mixes columns, if there is
-// one.
+// Writes the results. `values(at)` gives them as they are before any stage that mixes columns.
 template <class Row, class Values>
 FUSEDNORM_DEVICE void store_results(const ForwardParams& p, const Row& row,
                                     ForwardStages<Row>& stages, RowReducer& reducer,
@@ -83,7 +82,8 @@ FUSEDNORM_DEVICE void look_ahead(const ForwardParams& p) {
   arch::bring_to_l2(p.x.data + uint64_t{blockIdx.x + lead} * tile_bytes, tile_bytes);
 }
 
-// `block` counts from the call's first.
+// Runs one block's rows. `block` counts from the call's first block, which in a pair need not be
+// the launch's first.
 template <class Row>
 FUSEDNORM_DEVICE void forward_block(const ForwardParams& p, uint32_t block) {
   const uint32_t index = block * blockDim.y + threadIdx.y;
@@ -97,7 +97,7 @@ FUSEDNORM_DEVICE void forward_block(const ForwardParams& p, uint32_t block) {
   };
   // In a short call, one warp's chain of instructions after the wait sets the time.
   if constexpr (Row::kIsShort) {
-    // The last three bring their lines of the constant cache.
+    // The last three arguments are named only to bring their lines into the constant cache.
     arch::have_ready(row.address(p.x), p.rounding.result, p.options.centre, p.stats.data);
     if constexpr (!Row::has(kQuantise)) out.locate();
     weight.locate();
@@ -141,7 +141,7 @@ FUSEDNORM_DEVICE void forward_block(const ForwardParams& p, uint32_t block) {
     const auto normed = scaled(stages, moments.normalise(input(at)));
     return after(apply_affine<Row>(normed, p, weight, bias, at), at);
   });
-  if constexpr (Row::kIsShort) save_moments();  // Here the results do not wait for its test.
+  if constexpr (Row::kIsShort) save_moments();  // Last, so as not to delay the results.
 }
 
 template <class Row>

@@ -25,8 +25,7 @@ std::optional<Kernel> kernel_for(const Problem& problem, const Tile& tile) {
   return special_kernel(problem, kHeld, tile.vectors, tile.vectors);
 }
 
-// Lays out shared memory for a tile. There is no plan if that does not fit, or if there is no
-// kernel.
+// Lays out a tile's shared memory. There is no plan if it does not fit, or if there is no kernel.
 std::optional<Plan> realise(const Problem& problem, const std::optional<Kernel>& kernel, Tile tile,
                             const DeviceFacts& device) {
   if (!kernel) return {};
@@ -74,8 +73,8 @@ std::optional<Plan> realise(const Problem& problem, const Tile& tile, const Devi
   return realise(problem, kernel_for(problem, tile), tile, device);
 }
 
-// Gives up buffers, then rows, then adds blocks to the cluster, until the tile fits in shared
-// memory.
+// Plans the preferred tile. Until that fits in shared memory, it gives up buffers, then rows, and
+// then adds blocks to the cluster.
 std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& device) {
   const int max_cluster = largest_cluster(device);
   const std::optional<Tile> preferred =
@@ -119,6 +118,7 @@ std::optional<Plan> fit_on_chip(const Problem& problem, const DeviceFacts& devic
   }
 }
 
+// Plans the streaming access, which serves rows of any width.
 Plan stream(Problem& problem, const DeviceFacts& device) {
   problem.needed_access |= kStreaming;
   cover(problem);

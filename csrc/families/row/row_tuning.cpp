@@ -1,5 +1,5 @@
-// The table and the rules' constants come from `python -m benchmarks.tune` on an H100. What differs
-// on other cards is in families/cards.h.
+// Chooses the row kernels' tiles. The table and the rules' constants come from `python -m
+// benchmarks.tune` on an H100. What differs on other cards is in families/cards.h.
 #include "families/row/row_tuning.h"
 
 #include <algorithm>
@@ -9,7 +9,8 @@
 namespace fusednorm {
 namespace {
 
-// For plain norms of 16-bit rows.
+// The fastest tiles for plain norms of 16-bit rows. Each lists `Tile`'s members in order: vectors,
+// threads, rows, and then cluster, buffers and blocks for each multiprocessor.
 struct Tuned {
   int width;
   Tile forward, backward;
@@ -96,7 +97,8 @@ struct TileTarget {
   int resident_threads;  // The kernel's registers allow this many on a multiprocessor.
 };
 
-// These have more arithmetic than the memory system hides, and most of it is per thread.
+// Whether the kernel has more arithmetic than its waits for memory can hide. Most of that work is
+// done once for each thread.
 bool is_busy(const Problem& problem) {
   return problem.features & kRotate || (problem.features & kQuantise && problem.main_streams == 1);
 }
@@ -108,8 +110,8 @@ TileTarget forward_target(const Problem& problem) {
   return {wide ? 4. : problem.card->forward_vectors[problem.main_streams - 1], 0.2, 1536};
 }
 
-// More vectors to a thread spread a step's own work. Narrow rows need their lanes more, on any
-// card.
+// The tuning that prices a step of backward. More vectors to a thread amortise a step's own work,
+// but narrow rows need their lanes more, so those take the memory-bound numbers on any card.
 const CardTuning& tuning_of_steps(const Problem& problem) {
   return vectors_in_row(problem) > kWarpSize ? *problem.card : kMemoryBound;
 }
@@ -136,7 +138,7 @@ double backward_cost(const Problem& problem, const Tile& tile, bool wide) {
   return time + (alone ? 0.1 : 0) + 0.02 * tile.cluster + 12.0 / tile.threads;
 }
 
-// The vectors, threads and cluster.
+// Chooses the vectors, threads and cluster of a backward tile.
 std::optional<Tile> backward_split(const Problem& problem, int max_vectors, int max_cluster) {
   // Vectors for each block. The general unaligned kernel needs every warp that can be resident.
   const int least = problem.is_odd() && !problem.is_offset() ? 192 : 384;
@@ -229,7 +231,8 @@ std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int m
   return tile;
 }
 
-// A column of the tile should be two sectors long. Under half of one, a copy is faster.
+// A column of the tile should be two sectors long. If it is under half a sector, transposing the
+// input first is faster.
 std::optional<Tile> transposed_tile(const Problem& problem, Tile tile) {
   constexpr int kLeastThreads = 128, kMostThreads = kMaxBackwardThreads;
   const int size = size_of(problem.format);
@@ -272,9 +275,9 @@ bool suits_one_block(const Problem& problem, const Tile& tile) {
          problem.rows <= 1u * tile.rows && int64_t{problem.rows} * problem.width <= kMostElements;
 }
 
-// A short kernel's registers allow fewer threads at once than the usual one's, so it suits calls
-// that would fill the device only about once. With no branch on an option, it stays ahead for
-// longer.
+// A short kernel's registers allow fewer threads at once than the usual kernel's, so it suits calls
+// that would fill the device only about once. A lean one, which neither centres nor rotates, stays
+// faster up to more rows.
 bool suits_short_kernel(const Problem& problem, const Kernel& kernel, const Tile& tile,
                         const DeviceFacts& device) {
   const bool is_lean = !(kernel.traits().features & (kCentre | kRotate));

@@ -16,10 +16,12 @@ inline int fewest_rows(const Tile& tile) { return std::max(1, kWarpSize / tile.t
 std::optional<Tile> forward_tile(const Problem& problem, int max_cluster);
 std::optional<Tile> backward_tile(const Problem& problem, int max_vectors, int max_cluster);
 
-// The rows and depth for a row's split, where an input is transposed. Empty if a copy is faster.
+// Adds rows and buffers to a row's split, for a call with a transposed input. There is no tile if
+// transposing that input first is faster.
 std::optional<Tile> transposed_tile(const Problem& problem, Tile split);
 
-// Two blocks, which hide each other's start.
+// The tile of the segmented backward. A multiprocessor has two blocks, so that one works while the
+// other starts.
 constexpr Tile kSegmentTile{3, 256, 1, 1, 2, 2};
 // Each segment reads the sums of all, which past this many are more bytes than its own columns.
 constexpr int kMostSegments = 2048;
@@ -30,6 +32,7 @@ bool suits_one_block(const Problem& problem, const Tile& tile);                 
 bool suits_short_kernel(const Problem& problem, const Kernel& kernel, const Tile& tile,
                         const DeviceFacts& device);  // Forward.
 inline Tile spread_tile(int lanes) { return {kSpreadVectors, lanes, 128 / lanes, 1, 0}; }
+// How many of forward's first blocks find L1 cold, and so prefetch the weight and the bias.
 uint32_t cold_blocks(const Tile& tile, const DeviceFacts& device);
 Lookahead preferred_lookahead(const Problem& problem, const Tile& tile, const DeviceFacts& device);
 

@@ -1,4 +1,5 @@
-// A block reads its tile along the source's lines, and writes it along the target's.
+// The transpose kernel. A block reads its tile along the source's lines, stages it in shared
+// memory, and writes it along the target's lines.
 #include "device/pack.cuh"
 #include "families/transpose/transpose.h"
 

@@ -36,7 +36,7 @@ inline constexpr Transposer kTransposers[] = {
     {"transpose<16,pieces>", 2, 4}, {"transpose<16>", 2, 1}, {"transpose<32>", 4, 1}};
 const void* transpose_kernel(int index);
 
-// The first that can make the copy.
+// Returns the index of the first of `kTransposers` that can make the copy.
 inline int choose_transposer(const TransposeParams& p, int element_bytes) {
   const auto suits = [&](const Transposer& kernel, const TransposeParams::Side& side) {
     const int64_t offsets =
