@@ -7,9 +7,12 @@ plans.py decides how a bundle runs. The first time that it meets one of a new pa
 the bundle (miniature.py), builds its graph (graph.py), and hands that to rewrite.py. There each
 norm becomes a `Site` (norms.py; inline.py for one that is written out). A site grows over its
 neighbours (growth.py) by guessing which stage of the kernels they compute (rules.py) and checking
-each guess on random numbers (regions.py). pairs.py joins the sites of queries and keys,
-layout.py keeps the channels last between norms and
-convolutions, and inductor.py compiles what is left, if the user asked for that.
+each guess on random numbers (regions.py). `_best` in rewrite.py then takes the largest site that is
+safe.
+
+pairs.py joins the sites of queries and keys, layout.py keeps the channels last between norms and
+convolutions, and inductor.py compiles what is left, if the user asked for that. The glossary in
+docs/architecture.md defines the words that these files share.
 """
 
 from typing import Any
@@ -61,7 +64,7 @@ def _restore(block: Any, fusion: Fusion, name: str, signature: str, is_outer: bo
 
 
 def _unpickle(cls: Any, fusion: Fusion, name: str, signature: str) -> Any:
-    """Format 2 stored a block as a call of this."""
+    """Restores a block from a pickle in stored format 2, which calls this to make the block."""
     block = object.__new__(cls)
     _restore(block, fusion, name, signature, is_outer=False)
     return block

@@ -41,7 +41,7 @@ def find(modules: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module, bool]]
 
 
 def signature_of(block: nn.Module) -> str:
-    """With its class, this tells which blocks are of one kind."""
+    """Describes the block's parameters. Blocks of one class and signature are of one kind."""
     return repr([(n, *tools.parameter_shapes(m).values()) for n, m in block.named_modules()])
 
 
@@ -51,7 +51,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def has_compiled_part(module: nn.Module) -> bool:
-    """Among its children and the items of its lists. An `Entry` of ours counts as false."""
+    """Whether a child, or an item of a child list, is compiled. An `Entry` does not count."""
     for child in module._modules.values():
         if child is not None and (child._compiled_call_impl or "_orig_mod" in child._modules):
             return True

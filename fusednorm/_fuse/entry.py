@@ -26,7 +26,7 @@ _IS_COMPILED = "the block is compiled, so its norms are the compiler's; fuse it 
 
 @functools.cache
 def _capture() -> Any:
-    """capture/calls.py, or why this release of torch cannot run it."""
+    """Returns the module capture/calls.py, or the reason why this torch cannot run it."""
     try:
         if private.missing:
             raise ImportError(f"torch has no {private.missing[0]}")
@@ -102,7 +102,7 @@ class BlockKind:
             self._take_name(name)
 
     def note_idle_call(self, args: tuple, kwargs: dict) -> None:
-        """An outer block had nothing to gain, and is not recorded again with such inputs."""
+        """Notes that an outer block gained nothing, so that it gets no tape for such inputs."""
         self._idle_inputs.add(_layouts_of(args, kwargs))
 
     def is_idle_for(self, args: tuple, kwargs: dict) -> bool:
@@ -120,6 +120,8 @@ def _layouts_of(args: tuple, kwargs: dict) -> tuple:
 
 
 class Entry:
+    """The callable that `nn.Module.__call__` runs for a fused block."""
+
     def __init__(self, kind: BlockKind, block: nn.Module, name: str) -> None:
         self.kind, self.name = kind, name
         self._calls = _capture()

@@ -20,12 +20,16 @@ from .rewrite import Rewriter
 
 
 class Request(NamedTuple):
+    """What a flush asks of the rewriter. A pattern has one `Program` for each request."""
+
     wanted: frozenset[int]  # The positions of the results that must be computed.
     is_exact: bool  # Whether autograd must see the original's path from each of those.
     compiles: bool
 
 
 class Program(NamedTuple):
+    """A rewritten graph as a Python function, and what the rewriter found out about it."""
+
     # Takes (keep, leaves, numbers, sizes), and calls `keep(position, value)` on each output.
     function: Callable[..., None]
     outputs: list[int]
@@ -41,6 +45,7 @@ class Program(NamedTuple):
 
 
 def make_program(plan: Any, shrunk: Miniature, numbers: tuple | None, request: Request) -> Program:
+    """Builds the plan's graph at the miniature's sizes, rewrites it, and generates its code."""
     graph = _build(plan, shrunk, numbers, request.wanted)
     for node in graph.output_node().all_input_nodes if request.is_exact else ():
         node.meta["is_exact"] = plan.trains(node.meta["position"])
@@ -114,7 +119,10 @@ def _build(plan: Any, shrunk: Miniature, numbers: tuple | None, wanted: frozense
 
 
 def _generate(graph: Graph, outputs: dict[Node, int], plan: Any) -> tuple[Callable, list]:
-    """FX's own code would look functions up by name, and could not hand results to `keep`."""
+    """Returns the graph as a Python function, and the functions that read its sizes from a plan.
+
+    FX's own code would look functions up by name, and could not hand results to `keep`.
+    """
     scope: dict[str, Any] = {}
     readers: list[Callable] = []
     names: dict[Node, str] = {}

@@ -1,6 +1,8 @@
 """Grows a site over its neighbours.
 
-A rule's guess holds if the stage's reference has the region's values on random float64 numbers.
+`forwards` takes in what follows the norm, and `backwards` what precedes it. Both are directions in
+the graph, and have nothing to do with autograd's passes. Each asks rules.py which stage a region
+might be. A guess holds if that stage's formula gives the region's values on random float64 numbers.
 """
 
 import dataclasses
@@ -27,12 +29,14 @@ _CONVOLUTIONS = [
 
 
 def forwards(site: Site) -> Site:
+    """Returns the site with as many stages after the norm as it can take."""
     while grown := _one_stage_on(site, rules.AFTER):
         site = grown
     return _joined(site) or _without_widenings(rules.peeled(site))
 
 
 def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
+    """Grows the site over the largest region after it that a guess holds for, or returns None."""
     dim = site.spec.dim
     for region, end in regions.after(site.end):
         leaves = [leaf for leaf in regions.leaves(region) if leaf is not site.end]
@@ -65,6 +69,7 @@ def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
 
 
 def _after_the_norm(call: Call) -> Any:
+    """Runs only the stages that follow the norm, taking the call's x as already normalised."""
     rows = reference.affine(call, call.x.movedim(call.dim, -1))
     for stage in reference.stages_of(call):
         rows = stage.after(call, rows)
@@ -72,6 +77,7 @@ def _after_the_norm(call: Call) -> Any:
 
 
 def _before_the_norm(call: Call) -> Any:
+    """Runs only the call's one stage that precedes the norm."""
     [stage] = reference.stages_of(call)
     rows = stage.before(call, stage.prepare(call, call.x).movedim(call.dim, -1))
     return rows.movedim(-1, call.dim), None, None
@@ -95,7 +101,10 @@ def _views(site: Site, end: Node) -> list[tuple[int, ...] | None]:
 
 
 def _joined(site: Site) -> Site | None:
-    """Rotating a concatenation of norms is rotating each, by its part of the tables."""
+    """Grows over a concatenation of norms and the rotation that follows it, or returns None.
+
+    Rotating the concatenation is the same as rotating each norm by its part of the tables.
+    """
     cat: Any = next(iter(site.end.users), None)
     if cat is None or facts(cat).name != "cat" or len(site.nodes) > 1 or not site.has_rows:
         return None
@@ -130,6 +139,7 @@ def _joined(site: Site) -> Site | None:
 
 
 def backwards(site: Site) -> Site:
+    """Returns the site with a stage before the norm, or as it is if no guess holds."""
     if isinstance(site, Joined):
         return site
     [end], prepare = site.operands["x"]
@@ -165,7 +175,7 @@ def backwards(site: Site) -> Site:
 
 
 def _without_widenings(site: Site) -> Site:
-    """The kernels read a narrow operand as it is."""
+    """Takes in the casts that only widen an operand, since the kernels can read the narrow one."""
     for name, ((node, *more), prepare) in site.operands.items():
         if more or not is_cast(node) or site.inputs.count(node) > 1:
             continue

@@ -39,7 +39,7 @@ class Compiler:
         self._frame: Any = None
 
     def compile(self, leaves: list[Tensor], numbers: list, sizes: list) -> tuple[Any, str | None]:
-        """A function like the program's own, or None and the reason."""
+        """Returns (a compiled function like the program's own, None), or (None, the reason)."""
         if leaves[0].is_cuda and torch.cuda.is_current_stream_capturing():
             return None, "Inductor cannot compile inside a CUDA graph; run this size once before"
         arguments = (list(leaves), list(numbers), list(sizes))

@@ -53,7 +53,11 @@ def _may_be_part(node: Node) -> bool:
 
 
 def _matching(trial: Trial, leaf: Node, radicand: Node, end: Node) -> Call | None:
-    """It is tried where the variance dwarfs eps, where eps matters, and on huge values."""
+    """Returns the norm that the region computes, or None. `radicand` is what is under its root.
+
+    An input of zeros reveals eps. The region must then agree with the formula where the variance
+    dwarfs eps, where eps matters, and on huge values.
+    """
     noise = trial.values[leaf]
 
     def run(x: Tensor) -> list[Tensor]:

@@ -26,7 +26,11 @@ def freed(site: Site, uses_inductor: bool) -> Site:
 
 
 def convert(graph: Graph) -> bool:
-    """Once every site is in the graph, converts those convolutions. No other code sees it."""
+    """Makes the freed sites' convolutions run with the channels last. Returns whether any do.
+
+    Call this once every site is in the graph. A result that other code reads gets its original
+    layout back.
+    """
     ends = [node for node in graph.nodes if node.meta.get("is_free")]
     for node in (node for end in ends for node in _convolutions_of(end)):
         is_free = node.users.keys() <= {end.args[0] for end in ends}
@@ -55,7 +59,10 @@ def _mark_other_layout(node: Node) -> None:
 
 
 def _convolutions_of(node: Node) -> list[Node]:
-    """Those that read it, perhaps padded. Empty if anything else does, or one has groups."""
+    """Returns the convolutions that read the node, perhaps through copies or padding.
+
+    The list is empty if anything else reads it, or if a convolution has groups.
+    """
     found: list[Node] = []
     for user in node.users:
         if not user.args or user.args[0] is not node or node in user.args[1:]:

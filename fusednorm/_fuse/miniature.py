@@ -32,7 +32,7 @@ Dim = list[_Atom]  # The outermost first. A dimension of size 1 has none.
 
 
 def _atoms(*dims: Dim) -> list[_Atom]:
-    """Those that the dimensions are made of now."""
+    """Returns the atoms that the dimensions consist of, after every split and merge so far."""
     found, waiting = [], [atom for dim in dims for atom in dim][::-1]
     while waiting:
         if (atom := waiting.pop()).parts:
@@ -111,7 +111,7 @@ def _relate(form: Form, inputs: list[list[Dim]], results: list[list[Dim]]) -> bo
 
 
 def _relate_loosely(form: Form, inputs: list[list[Dim]], results: list[list[Dim]]) -> None:
-    """No trial runs such a step, but the rules still compare the sizes around it."""
+    """Relates the sizes around an opaque step. No trial runs it, but the rules compare them."""
     x, shape = inputs[0], form.inputs[0].shape
     if form.kind is Kind.CONVOLUTION:  # Its channels.
         channels = len(x) - len(inputs[1]) + 1
@@ -128,7 +128,7 @@ class Miniature(NamedTuple):
 
 
 def shrink(plan: Any, looks_inside: bool) -> Miniature:
-    """Without `looks_inside`, every step is opaque, and no size is fixed."""
+    """Returns the plan's miniature. Without `looks_inside`, all steps are opaque."""
     dims: dict[int, Any] = {~slot: _fresh(each.shape) for slot, each in plan.leaf_layouts.items()}
     opaque = set()
     for position in plan.live:

@@ -28,7 +28,11 @@ class Facts(NamedTuple):
 
     @property
     def is_polynomial(self) -> bool:
-        """If it then agrees with a formula on random numbers, it almost surely is that formula."""
+        """Whether it only adds, multiplies, copies or moves values.
+
+        If a region of such nodes agrees with a formula on random numbers, it almost surely is that
+        formula.
+        """
         is_allowed = self.moves or self.kind is Kind.COPY or self.name in ARITHMETIC
         return is_allowed and not self.is_opaque
 
@@ -50,7 +54,7 @@ def value(node: Any) -> Any:
 
 
 def memory(node: Node) -> int | None:
-    """Equal for tensors that share their memory."""
+    """Returns an id that is equal for nodes whose tensors share their memory."""
     return node.meta.get("memory")
 
 
@@ -64,6 +68,7 @@ def number_inputs(node: Node) -> list[Node]:
 
 
 def is_served(node: Node) -> bool:
+    """Whether the node is a tensor of a dtype that the kernels take."""
     return isinstance(value(node), Tensor) and value(node).dtype in KERNEL_DTYPES
 
 
@@ -72,7 +77,10 @@ def is_cast(node: Node) -> bool:
 
 
 def is_written_after(node: Node, *kept: Node | None) -> bool:
-    """Whether backward would find any of these changed. The original may have kept a copy."""
+    """Whether `node` needs a gradient, and a later step writes to one of `kept` in place.
+
+    Our backward would then find that tensor changed, whereas the original may have saved a copy.
+    """
     memories = {memory(each) for each in kept if each is not None}
     writers = (each for each in node.graph.nodes if each > node and facts(each).is_in_place)
     return value(node).requires_grad and any(memory(each) in memories for each in writers)

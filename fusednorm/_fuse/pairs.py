@@ -1,7 +1,7 @@
 """Gives the rotations of a layer's queries and keys one call, which is `qk_norm_rope`.
 
-The two are found as separate sites, in one bundle: the tape merges their bundles when it flushes the
-first (`Tape.flush`).
+The two are found as separate sites, in one bundle: the tape merges their bundles when it flushes
+the first (`Tape.flush`).
 """
 
 from collections.abc import Callable

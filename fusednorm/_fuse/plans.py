@@ -20,9 +20,8 @@ from .capture.forms import Form, Layout
 from .capture.lessons import EXPOSED
 from .capture.operations import FOR_INDUCTOR, Kind, Operation
 
-Keep = Callable[
-    [int, Tensor], Tensor
-]  # Given each result, by position; returns what to go on with.
+# It is called with each result and its position, and returns the tensor that later steps read.
+Keep = Callable[[int, Tensor], Tensor]
 # A server may meet new sizes for ever. These hold no tensors, and are quick to work out again.
 _MOST_FORMS, _MOST_PATTERNS = 2**14, 2**10
 _HEAVY = (Kind.PRODUCT, Kind.CONVOLUTION)
@@ -35,6 +34,8 @@ def _remember(cache: dict, limit: int, key: Any, value: Any) -> Any:
 
 
 class Planner:
+    """Holds the forms, recipes and patterns that all the blocks of one fused model share."""
+
     def __init__(self, uses_inductor: bool) -> None:
         self.uses_inductor = uses_inductor
         self.deferred_kinds = set(Kind) - {Kind.OTHER, *(() if uses_inductor else FOR_INDUCTOR)}
@@ -76,6 +77,8 @@ class Planner:
 
 
 class Pattern:
+    """The programs for all the plans that differ only in sizes that the miniature replaces."""
+
     def __init__(self, shrunk: miniature.Miniature, numbers: tuple | None) -> None:
         self._shrunk, self._numbers = shrunk, numbers
         self._programs: dict[graph.Request, graph.Program] = {}
@@ -90,6 +93,8 @@ class Pattern:
 
 
 class Plan:
+    """A recipe, with the set of its results that Python still holds at the flush."""
+
     def __init__(self, recipe: Recipe, held: tuple[bool, ...], looks_inside: bool) -> None:
         self.forms: list[Form] = [form for form, _ in recipe.steps]
         self.sources: list[tuple[int, ...]] = [sources for _, sources in recipe.steps]
@@ -139,7 +144,7 @@ class Plan:
         return source if source < 0 else self.memory[source]
 
     def ancestors(self, positions: Iterable[int]) -> list[int]:
-        """With those positions themselves, in order."""
+        """Returns those positions and all the steps that they depend on, in order."""
         found = set(positions)
         for position in reversed(range(len(self.forms))):
             if position in found:
@@ -167,7 +172,7 @@ class Plan:
         )
 
     def likeness(self, shrunk: miniature.Miniature) -> tuple:
-        """All that the rewriter may look at."""
+        """Returns the key of the plan's pattern, which holds all that the rewriter may look at."""
 
         def without_sizes(layout: Layout) -> tuple:
             return layout.order, *layout[2:]
@@ -285,7 +290,7 @@ class Rewrite:
         self.collects = observes or bool(self.anchored)
 
     def made_ready(self, leaves: list[Tensor], numbers: list) -> "Rewrite":
-        """The rewrite to run now. It runs the very same code whenever it is run again."""
+        """Returns the rewrite to run now, compiled if need be. It always runs the same code."""
         program = self._program
         if program is None or program.compiler is None or self._compiled is None:
             return self

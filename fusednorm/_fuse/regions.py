@@ -1,4 +1,8 @@
-"""Runs of cheap operations beside a norm, and their values on random numbers."""
+"""Finds the regions beside a norm, and runs them on random numbers.
+
+A *region* is a set of cheap nodes, just before or after a site, that has one result. A `Trial`
+computes that result in float64, so that growth.py can compare it with a stage's formula.
+"""
 
 import random
 from collections.abc import Callable, Sequence
@@ -58,11 +62,12 @@ def is_cheap(node: Node) -> bool:
 
 
 def is_like(node: Node, other: Node) -> bool:
+    """Whether the kernels take the node's dtype, and it has as many elements as `other`."""
     return nodes.is_served(node) and value(node).numel() == value(other).numel()
 
 
 def leaves(region: Sequence[Node]) -> list[Node]:
-    """The tensors that it reads from outside."""
+    """Returns the tensors that the region reads from outside, which may be other steps' results."""
     inputs = (each for node in region for each in tensor_inputs(node))
     return list(dict.fromkeys(each for each in inputs if each not in region))
 
@@ -144,6 +149,7 @@ def order_of(example: Tensor) -> tuple[int, ...]:
 
 
 def is_natural(node: Node) -> bool:
+    """Whether its dimensions nest in memory in their own order, as a contiguous tensor's do."""
     return list(order := order_of(value(node))) == sorted(order)
 
 

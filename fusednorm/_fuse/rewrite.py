@@ -32,7 +32,7 @@ class _Placed(NamedTuple):
 
 
 class Rewriter:
-    """Its attributes are the fields of `Program` that have their names."""
+    """Rewrites a graph in place. graph.py copies its public attributes into a `Program`."""
 
     def __init__(self, graph: Graph, uses_inductor: bool) -> None:
         self._graph, self._uses_inductor = graph, uses_inductor
@@ -63,7 +63,7 @@ class Rewriter:
         self.has_chosen_layouts = layout.convert(self._graph)
 
     def leaves_work_to_inductor(self) -> bool:
-        """Whether anything is left but our own calls, views, products and convolutions."""
+        """Whether anything is left but our own calls and views."""
         steps = (facts(node) for node in self._graph.nodes if node.op == "call_function")
         return any(
             each.name == "formula" or (each.form and not each.form.is_view) or each.is_in_place
@@ -71,6 +71,7 @@ class Rewriter:
         )
 
     def _rewrite(self, bare: Site) -> tuple[Site, Outcome]:
+        """Grows one norm's site, puts it into the graph, and says what to report about it."""
         bare = views.before_reshaping(bare)
         views.with_activation_first(bare)
         with growth.bias_apart(bare):
@@ -102,6 +103,7 @@ class Rewriter:
         return True
 
     def _pipeline_for(self, site: Site) -> Callable[[Call], Any]:
+        """Chooses what runs the call. A sum whose gradient the user may ask for is kept apart."""
         if site.summed is None or not value(site.end).requires_grad or nodes.bypass(site.summed):
             return route.run
         # A lazy can become the very tensor only if nothing else refers to that.
@@ -116,7 +118,10 @@ class Rewriter:
         self.fragile.update(each for each in saved if each is not None)
 
     def _put(self, site: Site, pipeline: Callable[[Call], Any], name: str) -> None:
-        """The outputs keep their nodes, which other sites may have as operands."""
+        """Replaces the site's nodes by one call.
+
+        The outputs keep their nodes, which other sites may have as operands.
+        """
         last, end, graph = site.nodes[-1], site.end, self._graph
         self._note_fragile(site)
         for node in site.nodes:
@@ -145,7 +150,10 @@ class Rewriter:
 
 
 def _not_after(norm: Node, steps: Sequence[Node]) -> list[Node]:
-    """Those that do not depend on the norm, and so are put off only if their sites are useful."""
+    """Returns the steps that do not depend on the norm.
+
+    Later calls put those off only if their call sites have been noted as useful.
+    """
     after = {norm}
     for node in steps:
         after |= {node} if after.intersection(node.all_input_nodes) else set()
@@ -161,7 +169,11 @@ def _detached(outputs: tuple, index: int) -> torch.Tensor:
 
 
 def _best(bare: Site) -> tuple[Site, str | None]:
-    """The largest site that is safe, and why it is no larger."""
+    """Returns the largest site that is safe, and the reason if a larger one was refused.
+
+    It tries growth on both sides of the norm, then only after it, then only before it. The first
+    site that hides no write, has its nodes' values and can be planned is taken.
+    """
     reason = None
     try:
         forwards = growth.forwards(bare)
@@ -193,7 +205,7 @@ def _difference(site: Site) -> str | None:
 
 
 def _refusal(site: Site) -> str | None:
-    """Asks the extension to plan the call, on small tensors, without launching it."""
+    """Says why the extension cannot plan the call, if so. It launches nothing."""
     device = site.end.meta["device"]
 
     def plan_only(call: Call) -> tuple:
@@ -216,7 +228,7 @@ def _refusal(site: Site) -> str | None:
 
 
 def _left_beside(site: Site) -> str | None:
-    """Why a neighbour that looks like part of a fusion is not."""
+    """Says, for the report, why a neighbour that looks fusable was left out."""
     [x] = site.operands["x"].nodes
     # A table of positions, for one, is neither a residual nor a bias.
     is_term = (value(term).numel() in (value(x).numel(), site.width) for term in tensor_inputs(x))
@@ -245,6 +257,9 @@ def _readers_beyond_moves(node: Node) -> list[Node]:
 
 
 def _beats_inductor(site: Site) -> bool:
-    """Inductor fuses a plain norm, with or without an add, into more neighbours than we can."""
+    """Whether our call should run the site, even though Inductor is available.
+
+    Inductor fuses a plain norm, with or without an add, into more neighbours than we can.
+    """
     has_stage = site.has("scale", "cos", "gate") or isinstance(site, Joined)
     return has_stage or not uses_only(site.spec, "scale_offset")

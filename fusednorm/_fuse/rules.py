@@ -66,6 +66,7 @@ def activation(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
 
 
 def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    """Guesses which leaf is cos and which is sin, and how their entries pair up the columns."""
     *rows, head = value(end).shape
     if not (leaves and site.takes("rotate")):
         return
@@ -139,6 +140,7 @@ def _unsigning(interleaved: bool) -> Callable[[Tensor], Tensor]:
 
 
 def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    """Guesses which leaves are the branch, the residual and perhaps the branch's scale."""
     is_allowed = site.takes("add") and site.view is None
     if not (is_allowed and is_natural(end) and is_natural(site.end) and 2 <= len(leaves) <= 3):
         return
@@ -246,7 +248,10 @@ def _is_vector(site: Site, leaf: Node, end: Node) -> bool:
 
 
 def _aligned(site: Site, leaf: Node, end: Node, may_be_one: bool = False) -> Operand | None:
-    """The leaf as the kernels address it, if they can."""
+    """Returns the leaf as an operand that broadcasts against the rows, if the kernels can read it.
+
+    With `may_be_one`, it may have a single value for each row.
+    """
     dim, rank = site.spec.dim, value(end).dim()
     if not is_served(leaf) or not _broadcasts(value(leaf).shape, value(end).shape):
         return None

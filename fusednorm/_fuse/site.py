@@ -90,7 +90,7 @@ class Site:
 
     @property
     def saved_nodes(self) -> list[Node]:
-        """Those whose values the kernels' backward reads, the norm's own parameters apart."""
+        """The nodes whose values the kernels' backward reads, other than the weight and bias."""
         names = {"gate", "scale", "branch_scale", "pre_bias", "cos", "sin"}
         if self.summed is None or self.has("branch_scale"):
             names.add("x")

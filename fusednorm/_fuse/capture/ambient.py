@@ -44,7 +44,7 @@ def autocast_as(device: torch.device, dtype: torch.dtype | None) -> Any:
 
 
 def current_stream(device: torch.device) -> int | None:
-    """Its handle. The CPU is the only other device, and has no index."""
+    """Returns the current CUDA stream's handle, or None for the CPU, which has no index."""
     return None if device.index is None else internals.raw_stream(device.index)
 
 
@@ -69,7 +69,10 @@ class Ambient(NamedTuple):
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Dispatch modes are left out: a selective checkpoint counts operations in order."""
+        """Runs code under the settings that the bundle was recorded with.
+
+        Dispatch modes stay off, because a selective checkpoint's mode counts operations in order.
+        """
         with ExitStack() as stack:
             if internals.count_dispatch_modes():
                 stack.enter_context(internals.without_dispatch_modes())
@@ -87,7 +90,11 @@ class Ambient(NamedTuple):
 
     @contextmanager
     def _on_its_stream(self) -> Iterator[None]:
-        """The caller may have waited for that stream already, so it must wait again."""
+        """Runs code on the bundle's stream, and then makes the current stream wait for it.
+
+        The caller may have waited for that stream already, but that was before this work was
+        queued.
+        """
         cuda, device = torch.cuda, self.device
         stream = cuda.default_stream(device)
         if self.stream:
@@ -99,6 +106,7 @@ class Ambient(NamedTuple):
 
 @contextmanager
 def _only_hooks(hooks: Any) -> Iterator[None]:
+    """Makes `hooks` the active saved-tensor hooks, and puts the others back afterwards."""
     others = []
     while (top := private.saved_tensor_hooks(False)) not in (hooks, None):
         others.append(top)

@@ -68,7 +68,7 @@ class Recipe:
         return self._longer.setdefault((form, sources), longer)
 
     def joined(self, other: "Recipe", slots: tuple[int, ...]) -> "Recipe":
-        """With the other's steps after its own. `slots` says where the other's leaves are now."""
+        """Appends the other's steps. `slots` gives the new index of each of the other's leaves."""
         if longer := self._longer.get((other, slots)):
             return longer
         longer, offset = self, len(self.steps)
@@ -84,7 +84,10 @@ def _nbytes(layout: Any) -> int:
 
 
 class Bundle:
-    """csrc/binding/shortcuts.cpp does what `add` does, and so knows these attributes."""
+    """A recipe with the tensors and numbers of one call.
+
+    csrc/binding/shortcuts.cpp repeats what `add` does, and so depends on these attributes.
+    """
 
     __slots__ = (
         "tape", "ambient", "journal", "recipe", "leaves", "versions", "numbers", "lazies", "places",
@@ -94,7 +97,7 @@ class Bundle:
     def __init__(self, tape: Any, ambient: Ambient, journal: Any, recipe: Recipe) -> None:
         self.tape, self.ambient, self.journal, self.recipe = tape, ambient, journal, recipe
         self.leaves: list[Tensor] = []
-        self.versions: list[int] = []  # Theirs when they were first read; -1 if they have none.
+        self.versions: list[int] = []  # Each leaf's version when first read; -1 if it has none.
         self.numbers: list = []
         self.lazies: list = []  # Weak references, so that we can tell which results Python holds.
         self.places: list[str] = []  # The report's name for each of `recipe.norms`.
@@ -162,10 +165,12 @@ class Bundle:
         self.tape.flush(self)
 
     def use(self, lazy: Any) -> Tensor:
+        """Flushes the bundle for an operation that reads the lazy, and returns what to read."""
         self.tape.flush(self, lazy._step.position)
         return lazy._step.owner.use(lazy) if type(lazy) is Lazy else lazy
 
     def expose(self, lazy: Any) -> None:
+        """Flushes the bundle, and turns the lazy itself into an ordinary tensor."""
         self.tape.flush(self, lazy._step.position, exposes=True)
         if type(lazy) is Lazy:
             lazy._step.owner.expose(lazy)

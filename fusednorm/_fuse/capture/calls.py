@@ -58,6 +58,7 @@ def call_block(entry: Any, block: nn.Module, function: Callable, args: tuple, kw
 
 
 def _reason_to_step_aside(entry: Any, block: nn.Module, args: tuple, kwargs: dict) -> str | None:
+    """Says why this call should run as a patched block does, without a tape, or returns None."""
     if entry.kind.is_outer and entry.kind.is_idle_for(args, kwargs):
         return "none of its own norms has a neighbour"
     if entry.kind.is_outer and blocks.has_compiled_part(block):
@@ -71,7 +72,8 @@ def _reason_to_step_aside(entry: Any, block: nn.Module, args: tuple, kwargs: dic
     trains = torch.is_grad_enabled()
     may_take_fast_path = entry.has_fast_path and not block.training
     if may_take_fast_path and not (trains and any(p.requires_grad for p in block.parameters())):
-        # Torch leaves that path when a function mode is on, and the other treats padding otherwise.
+        # Torch leaves its fast path when a function mode is on, and its slow path gives other
+        # values at padded positions.
         return "torch's own fast path for its encoder layers applies"
     if not trains:
         values = (*args, *kwargs.values())
@@ -83,6 +85,8 @@ def _reason_to_step_aside(entry: Any, block: nn.Module, args: tuple, kwargs: dic
 
 
 class BlockCall:
+    """Runs one call of a block, and connects its tape to the report and to checkpoints."""
+
     def __init__(self, entry: Any, block: nn.Module) -> None:
         self._entry, self._block, self._kind = entry, block, entry.kind
         self._report = entry.kind.fusion.report

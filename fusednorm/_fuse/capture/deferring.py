@@ -1,4 +1,9 @@
-"""Decides whether a call is put off, and adds it to a bundle if so."""
+"""Decides whether a call is put off, and adds it to a bundle if so.
+
+In capture/, a *site* is a call site: the place in the user's code that makes a call. It is not the
+rewriter's `Site`. A site whose calls have led to a rewrite is *useful*. Any other gets a few tries
+at starting a bundle, and after those its calls run at once.
+"""
 
 from typing import Any, NamedTuple
 
@@ -41,7 +46,11 @@ class Deferrer:
         self, operation: Operation, func: Any, args: tuple, kwargs: dict, has_lazy: bool,
         place: str | None = None, identity: Any = None,
     ) -> Verdict:  # fmt: skip
-        """A norm comes with its place in the report, and what identifies it to a checkpoint."""
+        """Puts the call off, or says that it must run now.
+
+        A norm comes with its `place` in the report, and the `identity` by which a checkpoint's
+        recomputation recognises it.
+        """
         tape = self._tape
         if self._settings != (settings := ambient.current_settings()):
             self._change_settings(Settings(*settings))
@@ -131,7 +140,7 @@ class Deferrer:
         return self._planner.form(tuple(key), operation, func, args, kwargs), tensors, numbers or ()
 
     def _bundles_to_join(self, tensors: list, form: Form | None) -> list[Bundle]:
-        """Those of the call's lazies that were recorded in the same setting, and have room."""
+        """Returns the lazies' bundles that have room, and the present settings and stream."""
         bundles: list[Bundle] = []
         stream = form and ambient.current_stream(form.results[0].device)
         for tensor in tensors:

@@ -22,9 +22,10 @@ _WRITTEN_UNSEEN = (
 
 
 def flush(tape: Any, bundle: Bundle, demanded: int | None, exposes: bool) -> None:
-    """`demanded` is the position of the step whose values are needed now.
+    """Runs the bundle. `demanded` is the position of the step whose values are needed now.
 
-    With `exposes`, its lazy goes where the user may ask for its gradient; all do if there is none.
+    With `exposes`, that step's lazy goes where the user may ask for its gradient. If no step is
+    demanded, that holds for all of them.
     """
     for leaf, version in zip(bundle.leaves, bundle.versions, strict=True):
         if version >= 0 and leaf._version != version:
@@ -67,7 +68,7 @@ def flush(tape: Any, bundle: Bundle, demanded: int | None, exposes: bool) -> Non
 def _run_with_care(
     tape: Any, bundle: Bundle, plan: Any, rewrite: Any, lazies: list, is_fragile: bool
 ) -> None:
-    """For a rewrite that skips a result, saves a fragile tensor, or lies inside a checkpoint."""
+    """Runs a rewrite that skips a result, saves a fragile tensor, or lies in a checkpoint."""
     journal, leaves = bundle.journal, bundle.leaves
     outputs: dict[int, Tensor] = {}
     output_storages: dict[int, int] = {}
@@ -116,6 +117,7 @@ def _take_last_views(plan: Any, lazies: list) -> None:
 def _rescue(
     tape: Any, pattern: Any, places: list[str], boxes: Boxes | None, unit: Any, storage: int
 ) -> None:
+    """Copies a fragile tensor that may be modified, and teaches later calls to expect that."""
     tape.learned.note(pattern, MODIFIED)
     tape.useful_sites.update(places)  # Even a norm with no neighbours must then be put off.
     if boxes:

@@ -105,7 +105,10 @@ def _is_dense(value: Any) -> bool:
 
 
 def _is_variable(number: Any, takes_numbers: bool) -> bool:
-    """Other factors and terms are inputs of a rewrite, so that one serves every layer's scale."""
+    """Whether a number is an input of the rewrite, and not a part of the form.
+
+    Factors and terms other than 0, 1 and -1 are, so that one rewrite serves every layer's scale.
+    """
     return takes_numbers and number not in (0, 1, -1)
 
 
@@ -123,7 +126,7 @@ class Slot:
 
 
 class Form:
-    """Forms are compared by identity."""
+    """A call without its tensors' values. The planner caches forms, so they compare by identity."""
 
     def __init__(self, name: str, kind: Kind, func: Callable, args: Any, kwargs: Any) -> None:
         self.name, self.kind, self.func = name, kind, func
@@ -170,7 +173,7 @@ class Form:
 
 
 def work_out(operation: Operation, func: Callable, args: tuple, kwargs: dict) -> Form | None:
-    """None if the call cannot be put off, or would raise. It then runs at once."""
+    """Returns the call's form, or None if it cannot be put off or would raise."""
     grad = torch.is_grad_enabled()
     with ambient.unobserved():
         form = _with_slots(operation, func, args, kwargs)
@@ -332,7 +335,7 @@ def _classify(form: Form) -> bool:
 
 @functools.cache
 def _copying(func: Callable) -> Callable:
-    """A step's result must be a new object, even where the prediction of strides was off."""
+    """Wraps a copy so that it never returns its input, even if strides were predicted wrongly."""
 
     def copy(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = func(x, *args, **kwargs)

@@ -70,11 +70,14 @@ class Lazy(Tensor, metaclass=_WithoutTensor):
 
 
 class _JustExposed(Tensor):
-    """Python believes `__class__` only if it differs from the object's type, by now Tensor."""
+    """What `__class__` returns once the lazy has been filled.
+
+    Python consults that answer only if it differs from the object's type, which is by now Tensor.
+    """
 
 
 def make_lazy() -> Any:
-    """It has no step yet."""
+    """Returns a new lazy, whose `_step` the caller must set."""
     return internals.make_subclass(Lazy, _NOTHING)
 
 
@@ -138,6 +141,7 @@ def map_lazies(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _class_of(lazy: Lazy, frame: Any) -> type:
+    """Answers `lazy.__class__`, and computes the values first if the asker may read them."""
     while frame.f_code.co_name == "__instancecheck__":
         frame = frame.f_back
     # Torch's compilers and transforms go on to look at the exact type.

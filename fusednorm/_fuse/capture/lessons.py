@@ -10,7 +10,8 @@ number of torch calls on it, and a call is expected to take the same path as the
 
 from typing import Any
 
-# A demand holds the positions of the steps whose results were needed after a flush, and these.
+# A *demand* is a set of the positions of the steps whose results were needed after a flush. It may
+# also hold these two flags.
 EXPOSED = -1  # Such a result reached the user, who may ask for its gradient.
 MODIFIED = -2  # A tensor that the rewrite saves could be modified before backward.
 
@@ -18,6 +19,8 @@ _MOST_PATHS = 512
 
 
 class Path:
+    """The lessons about one way through a block's Python."""
+
     def __init__(self) -> None:
         self.is_explored = False  # Whether a call has taken it under the eye of watch.py.
         # By site, the forms of the calls that were put off and led to no rewrite.
@@ -26,7 +29,8 @@ class Path:
         self.demands: dict[Any, frozenset[int]] = {}  # By the pattern of a bundle.
         self.reasons: dict[str, str] = {}  # Why a norm did not meet the sum before it, by place.
         self.guarded: set = set()  # The patterns whose fragile tensors a call has looked after.
-        # It has an `h += r`, which needs what only Python keeps track of.
+        # Whether the path puts off an `h += r`. That needs `Tape.made`, which only Python keeps, so
+        # such a path takes no shortcuts.
         self.adds_in_place = False
         self.shortcuts: dict[bytes, Any] = {}  # See shortcuts.py.
 
@@ -46,7 +50,7 @@ class Path:
 
 
 class Lessons:
-    """Those of one kind of block."""
+    """The paths and useful call sites of one kind of block."""
 
     def __init__(self) -> None:
         self.useful_sites: set = set()  # A rewrite has taken in a call from each of these.

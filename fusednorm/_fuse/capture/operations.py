@@ -101,7 +101,10 @@ class Operation(NamedTuple):
     takes_example: bool = False  # A second tensor may only lend it a dtype or a shape.
 
     def starts_bundle(self, compiles: bool) -> bool:
-        """A view of an ordinary tensor is never put off, so that no lazy shares its memory."""
+        """Whether the operation may be put off even if it joins no bundle.
+
+        A view of an ordinary tensor never is, so that no lazy shares that tensor's memory.
+        """
         if self.kind in _VIEWS:
             return compiles and self.name in ("cat", "stack", "pad")
         return self.name not in _NEVER_FIRST
@@ -160,7 +163,7 @@ def _is_torchs(func: Any) -> bool:
 
 
 def without_example(name: str, func: Callable, args: tuple) -> tuple[Callable, tuple]:
-    """The same call, with a second tensor that only lends its dtype or shape replaced by that."""
+    """Rewrites a call such as `x.type_as(y)` to take y's dtype or shape, and not y itself."""
     x, example = args
     if x.device != example.device:
         return func, args

@@ -124,6 +124,8 @@ class Journal:
 
 
 class Recording(Journal):
+    """Forward's journal, which writes each bundle that runs into the script."""
+
     def __init__(self, checkpoint: Any) -> None:
         super().__init__({})
         self.checkpoint, self.log = checkpoint, Log.of(checkpoint)
@@ -137,6 +139,8 @@ class Recording(Journal):
 
 
 class Replay(Journal):
+    """The recomputation's journal, which puts off the steps that the script names."""
+
     def __init__(self, script: Script, order: SavingOrder) -> None:
         super().__init__(script)
         self.order = order
@@ -249,7 +253,7 @@ class Repeat:
         return self.living() if self.reads(storages) else []
 
     def use(self, lazy: Any) -> Tensor:
-        """The steps so far run as they were written, and save nothing."""
+        """Gives a lazy its values early: the steps so far run as written, and save nothing."""
         self._is_disturbed = True
         with self._ambient.restored(), self._replay.order.collecting():
             self._unit.plan.evaluate(self._keep, list(self._leaves), self._numbers, self._called)

@@ -16,7 +16,7 @@ from ..._torch.internals import storage_of, without_dispatch_modes
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """It has the same strides, even with gaps or overlaps, since a compiled graph assumes them."""
+    """Copies a tensor with its strides, even gaps and overlaps, which a compiled graph assumes."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     with without_dispatch_modes():  # A selective checkpoint's two passes may differ in this.
         memory = tensor.as_strided([last + 1 if tensor.numel() else 0], [1]).clone()
@@ -77,7 +77,7 @@ class Boxes:
 
 
 class FragileTensors:
-    """Those of one call of a block, by their memory."""
+    """The fragile tensors of one call of a block, by their storages."""
 
     def __init__(self) -> None:
         self._rescues: dict[int, list[Callable[[int], None]]] = {}
@@ -90,7 +90,11 @@ class FragileTensors:
     def add(
         self, storages: Iterable[int], rescue: Callable[[int], None], from_the_caller: bool
     ) -> None:
-        """`rescue(storage)` copies it. With `from_the_caller`, that holds after the block too."""
+        """Registers `rescue(storage)`, which copies what was saved from that storage.
+
+        It runs before the block writes there. With `from_the_caller`, it also runs if the block
+        ends while its caller can reach the storage.
+        """
         for storage in storages:
             if from_the_caller:
                 self._from_the_caller.add(storage)

@@ -38,7 +38,7 @@ _sites: dict[tuple[int, int], tuple[CodeType, tuple]] = {}
 
 
 class Decision(enum.Enum):
-    """Beside a `Deferral`."""
+    """What the tape can decide about a call, other than the `Deferral` that puts it off."""
 
     RUN = enum.auto()  # The call runs at once.
     SKIP = enum.auto()  # It returns its first argument.
@@ -94,6 +94,7 @@ def remember(shortcuts: dict, key: bytes, decision: Any, named_objects: Any) -> 
 
 
 def call_site() -> tuple:
+    """Identifies the place in the user's code that made the present call."""
     frame: Any = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_FORWARDING_FILES):
         frame = frame.f_back

@@ -33,9 +33,11 @@ _MODIFIED = "a tensor may be modified between the sum and the norm; call the nor
 
 
 class Tape(OwnMode):
-    """`block` is the `BlockCall` that it records, which answers for the report and for checkpoints.
+    """The TorchFunctionMode that records one call of a block.
 
-    Unless they say otherwise, its methods are called with the tape off the stack of modes.
+    `block` is that `BlockCall`, which answers for the report and for checkpoints. The tape is *on*
+    while it is on torch's stack of function modes. Unless they say otherwise, its methods are
+    called with it off.
     """
 
     is_tape = True
@@ -47,7 +49,7 @@ class Tape(OwnMode):
         self.trains = torch.is_grad_enabled()
         self.compiles = planner.uses_inductor
         self.shortcuts = None if self.is_exploring or expected.adds_in_place else expected.shortcuts
-        self.count = 0  # Of the calls so far, queries apart.
+        self.count = 0  # The calls so far, without those that only ask for a shape or the like.
         self.has_fused = False
         self.bundles: list[Any] = []
         self.leftovers: list[Any] = []
@@ -69,7 +71,7 @@ class Tape(OwnMode):
         return self._follow(self, func, args, kwargs)
 
     def call_patched(self, module: Any, norm: Any, tensors: tuple) -> Any:
-        """For a patched module. None asks for its original `forward`."""
+        """Runs or puts off a patched module's norm. None asks for its original `forward`."""
         self.count += len(module._forward_hooks) + len(module._forward_pre_hooks)
         place = self.block.place_of(module)
         if tensors[3] is None:
@@ -85,7 +87,7 @@ class Tape(OwnMode):
         return result
 
     def call_ours(self, call: Call, in_place: bool) -> Any:
-        """For `route.run`, with the tape on."""
+        """Runs or puts off a call of ours. `route.run` calls this, with the tape on."""
         return self.unrecorded(self._call_ours, call, in_place)
 
     def unrecorded(self, function: Callable, *args: Any) -> Any:
@@ -281,7 +283,7 @@ class Tape(OwnMode):
         self.leftovers = []
 
     def finish(self, passed: Any, block: torch.nn.Module) -> None:
-        """Its caller may now modify the block's state, and the tensors in `passed`."""
+        """Ends the call, after which its caller may modify `passed` and the block's state."""
         self.settle()
         if self.fragile:
             values = _leaves_of(passed, [])
