@@ -3,12 +3,6 @@
 // fusednorm/_op/replay.py explains the idea, and what it asks of the function. This file decides
 // which calls are of one kind, and keeps a `Program` for each. recording.h writes the programs.
 
-// Without NDEBUG, RecordFunction's header asserts on a flag that torch's release builds never set.
-// A JIT build does not define it.
-#ifndef NDEBUG
-#define NDEBUG
-#endif
-
 #include "binding/replay.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>

@@ -51,9 +51,9 @@ py::object step_of(Object lazy) { return py::getattr(lazy, NAME(_step)); }
 py::list list_of(Object bundle, Object name) { return py::getattr(bundle, name); }
 
 // A key holds everything that the tape's decision about a call depends on.
-class Key : public CallKey {
+class TapeKey : public CallKey {
  public:
-  Key() : CallKey(known.lazy_type) {}
+  TapeKey() : CallKey(known.lazy_type) {}
 
   c10::SmallVector<py::object, 2> bundles;  // These own the lazy tensors among `tensors`.
 
@@ -167,7 +167,7 @@ py::object represent_next(py::object lazy, Object bundle, py::list& lazies, Obje
 }
 
 // Puts the call off by adding it to its bundle, and returns the lazy tensors that stand for it.
-py::object defer(Object tape, const Key& key, Object deferral) {
+py::object defer(Object tape, const TapeKey& key, Object deferral) {
   const Object ambient = field(deferral, kAmbient), layouts = field(deferral, kLayouts);
   const py::object bundle =
       key.bundles.empty() ? py::getattr(tape, NAME(start_bundle))(ambient) : key.bundles[0];
@@ -204,7 +204,7 @@ py::object defer(Object tape, const Key& key, Object deferral) {
 
 // Finds what the tape decided about an equal call, and applies that if it was to put the call off.
 // Returns the lazy result, `Decision.RUN`, the key of a call that is new, or None if it has no key.
-py::object look_up(Object tape, Object func, Object args, Object kwargs, Object site, Key& key) {
+py::object look_up(Object tape, Object func, Object args, Object kwargs, Object site, TapeKey& key) {
   const py::object shortcuts = py::getattr(tape, NAME(shortcuts));
   if (shortcuts.is_none() || !key.describe(tape, func, args, kwargs, site)) return py::none();
   py::bytes bytes = key.bytes();
@@ -217,15 +217,15 @@ py::object look_up(Object tape, Object func, Object args, Object kwargs, Object 
   py::list bundles;
   for (const py::object& bundle : key.bundles) bundles.append(bundle);
   py::getattr(tape, NAME(merge))(bundles);
-  return look_up(tape, func, args, kwargs, site, key = Key());
+  return look_up(tape, func, args, kwargs, site, key = TapeKey());
 }
 
-py::object call(Object func, Object args, Object kwargs) {
+py::object call_torch(Object func, Object args, Object kwargs) {
   return checked(PyObject_Call(func.ptr(), args.ptr(), kwargs.is_none() ? nullptr : kwargs.ptr()));
 }
 
 // Runs a call that is not to be put off, after computing the lazy tensors that it reads.
-py::object run_at_once(Object tape, Object func, Object args, Object kwargs, const Key& key) {
+py::object run_at_once(Object tape, Object func, Object args, Object kwargs, const TapeKey& key) {
   bool has_lazy = false;
   for (const Object tensor : key.tensors) {
     if (!has_type(tensor, known.lazy_type)) continue;
@@ -233,7 +233,7 @@ py::object run_at_once(Object tape, Object func, Object args, Object kwargs, con
     has_lazy |= has_type(tensor, known.lazy_type);  // A sum stays lazy in training.
   }
   return has_lazy ? py::getattr(tape, NAME(run_on_lazies))(func, args, kwargs)
-                  : call(func, args, kwargs);
+                  : call_torch(func, args, kwargs);
 }
 
 // Handles a call as `Tape.decide` would, and calls that if there is no shortcut. The tape must be
@@ -241,10 +241,10 @@ py::object run_at_once(Object tape, Object func, Object args, Object kwargs, con
 py::object follow(Object tape, Object func, Object args, Object kwargs) {
   if (PySet_Contains(known.queries.ptr(), func.ptr()) > 0 && PyTuple_GET_SIZE(args.ptr()) > 0 &&
       !has_type(field(args, 0), known.lazy_type)) {
-    return call(func, args, kwargs);
+    return call_torch(func, args, kwargs);
   }
   const py::int_ count = PyLong_AsLong(py::getattr(tape, NAME(count)).ptr()) + 1;
-  Key key;
+  TapeKey key;
   const bool is_barrier = PySet_Contains(py::getattr(tape, NAME(barriers)).ptr(), count.ptr()) > 0;
   const py::object found =
       is_barrier ? py::none() : look_up(tape, func, args, kwargs, py::none(), key);
@@ -263,7 +263,7 @@ py::object follow_method(Object tape, Object func, Object args, Object kwargs) {
 }
 
 py::object look_up_norm(Object tape, Object norm, Object tensors, Object place) {
-  Key key;
+  TapeKey key;
   return look_up(tape, norm, tensors, py::none(), place, key);
 }
 

@@ -175,20 +175,20 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kLayerGradient, 0, {2, 3, 4}},
     {Family::kRowBackward, kLayerGradient | kAdd, 0, {2, 3}},
     {Family::kRowBackward, kLayerGradient | kAnyAdd, 0, {2}},
-    {Family::kRowBackward, kGate, 0, {2, 3}},
+    {Family::kRowBackward, kGate, 0, {2, 3}, kNarrow},
     {Family::kRowBackward, kLayerGradient | kGate, 0, {2}},
     {Family::kRowBackward, kAdaGradient, 0, {2}},
     {Family::kRowBackward, kAdaGradient | kAnyAdd, 0, {2}},
     {Family::kRowBackward, kLayerGradient, kUnaligned | kOffset, {2, 3}},
     {Family::kRowBackward, kLayerGradient | kAdd, kUnaligned, {2}},
-    {Family::kRowBackward, kLayerGradient | kGate, kUnaligned, {2}},
-    {Family::kRowBackward, kAdaGradient | kAnyAdd, kUnaligned, {2}},
+    {Family::kRowBackward, kLayerGradient | kGate, kUnaligned, {2}, kRare},
+    {Family::kRowBackward, kAdaGradient | kAnyAdd, kUnaligned, {2}, kRare},
     {Family::kRowBackward, kAdaGradient | kAnyAdd | kGate, kUnaligned | kStreaming, {0}, kRare},
     {Family::kRowBackward, kLayerGradient | kImageStages, 0, {2}},
     {Family::kRowBackward, kLayerGradient | kImageStages, kUnaligned, {2}, kRare},
     {Family::kRowBackward, kLayerGradient | kImageStages, kUnaligned | kStreaming, {0}, kRare},
     {Family::kRowBackward, kRotate, kPaired, {2, 3}},
-    {Family::kRowBackward, kRotate | kHeads, 0, {2, 3}},
+    {Family::kRowBackward, kRotate | kHeads, 0, {2, 3}, kNarrow},
     {Family::kRowBackward, kLayerGradient | kRotate | kHeads, 0, {2}},
     {Family::kRowBackward, kLayerGradient | kRotate | kHeads, kUnaligned, {1}, kRare},
     {Family::kRowBackward, kLayerGradient | kRotate | kHeads, kUnaligned | kStreaming, {0}, kRare},
@@ -239,8 +239,7 @@ constexpr bool serves_every_combination() {
 static_assert(serves_every_combination());
 
 // Each format's variants are dealt out to this many translation units, which compile side by side.
-constexpr int kUnits = 4;
-// Returns a variant's entry point. families/units/ instantiates this for each format and unit.
+constexpr int kUnits = 5;
 template <Format kFormat, int kUnit>
 const void* find_kernel(int variant, int vectors);
 

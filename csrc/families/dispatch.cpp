@@ -14,7 +14,7 @@ namespace {
 template <Format kFormat>
 constexpr const void* (*kFinders[kUnits])(int, int) = {
     find_kernel<kFormat, 0>, find_kernel<kFormat, 1>, find_kernel<kFormat, 2>,
-    find_kernel<kFormat, 3>};
+    find_kernel<kFormat, 3>, find_kernel<kFormat, 4>};
 
 const void* entry_point_of(const Kernel& kernel) {
   const auto finders = kernel.format == DType::kBFloat16  ? kFinders<DType::kBFloat16>

@@ -52,8 +52,9 @@ def source_files() -> list[Path]:
 
 
 def sources() -> list[Path]:
-    """Lists the translation units."""
-    return [path for path in source_files() if path.suffix in {".cpp", ".cu"}]
+    """Lists the translation units. Those in binding/units/ include most of the binding's files."""
+    units = [path for path in source_files() if path.suffix in {".cpp", ".cu"}]
+    return [path for path in units if path.parent.name != "binding" or path.stem == "runtime"]
 
 
 def include_dirs() -> list[str]:

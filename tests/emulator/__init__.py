@@ -63,7 +63,7 @@ def _ninja_file(cpp_extension):
 
     for source in sources:
         # These are slow to compile, so the plain and sanitized builds share them.
-        sees_torch = source.parent.name == "binding"
+        sees_torch = source.parent.parent.name == "binding"
         if sees_torch:
             flags = f"-std=c++20 -O0 -DTORCH_EXTENSION_NAME={_NAME}"
             shared = compile_(source, f"{source.stem}.o", flags)
