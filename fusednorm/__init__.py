@@ -22,6 +22,7 @@ from .functional import (
     add_adaln_modulate,
     add_layer_norm,
     add_rms_norm,
+    gated_activation,
     gated_layer_norm,
     gated_rms_norm,
     group_norm,
@@ -34,6 +35,7 @@ from .functional import (
     rms_norm,
     rms_norm_fp8,
     rms_norm_rope,
+    rope,
 )
 from .functional.diagnosis import TUNED_HIDDEN_SIZES, explain
 from .modules import AdaLayerNorm, GatedRMSNorm, GroupNorm, LayerNorm, RMSNorm
@@ -58,6 +60,7 @@ __all__ = [
     "decompositions",
     "explain",
     "fuse",
+    "gated_activation",
     "gated_layer_norm",
     "gated_rms_norm",
     "group_norm",
@@ -72,5 +75,6 @@ __all__ = [
     "rms_norm",
     "rms_norm_fp8",
     "rms_norm_rope",
+    "rope",
     "unpatch",
 ]

@@ -122,7 +122,7 @@ template <class Row, bool kIsWeight>
 class Parameter {
   using P = typename Row::Pack;
   static constexpr int N = P::kSize;
-  static constexpr bool kIsCompiled = kIsWeight || Row::has(kBias);
+  static constexpr bool kIsCompiled = kIsWeight ? !Row::has(kNoNorm) : Row::has(kBias);
 
  public:
   FUSEDNORM_DEVICE Parameter(const KernelParams& p, const Row& row)

@@ -86,6 +86,9 @@ std::string remember(const Call& call, const Outputs& outputs, bool in_place,
   }
   if (call.options.out_activation != Activation::kNone) kept[Id::shift] = in.shift;
   if (outputs.summed.defined()) kept[Id::x] = outputs.summed;
+  // A rotation alone is linear in x, so only the gradients of its tables would need x.
+  const bool only_rotates = !call.options.normalises && in.cos.defined();
+  if (only_rotates && !in.cos.requires_grad() && !in.sin.requires_grad()) kept[Id::x] = Tensor();
   kept[Id::kCount] = outputs.stats;
   if (in.branch_scale.defined() && in.branch_scale.requires_grad()) kept[Id::kCount + 1] = in.x;
   return record.to_text();
@@ -114,6 +117,7 @@ struct Recalled {
       b.wanted[id] = scalar_type(record.dtypes[id]);
       uses_kernels &= kOperands[id].role < Role::kTable;
     }
+    if (!b.call.in.x.defined()) b.call.in.x = b.grad_out;  // It lends only its shape.
     b.stats = std::move(kept[Id::kCount]), b.branch = std::move(kept[Id::kCount + 1]);
   }
 
@@ -121,9 +125,10 @@ struct Recalled {
     if (!b.grad_out.defined() && !b.grad_summed.defined()) return {};
     if (!uses_kernels) return backward_fallback(b);
     // The gradient of a full-size shift equals the output's, so the kernels need not write it.
-    const bool passes_shift = !in_place && !b.call.options.groups &&
-                              b.wanted.shift == b.grad_out.scalar_type() &&
+    const bool is_full_size = b.wanted.shift == b.grad_out.scalar_type() && !in_place &&
+                              !b.call.options.groups &&
                               b.call.in.scale.sizes() == b.grad_out.sizes();
+    const bool passes_shift = b.wanted.shift && (is_full_size || !b.call.options.normalises);
     if (passes_shift) b.wanted.shift.reset();
     Tensors grads = run_backward(b, in_place);
     if (passes_shift) grads.shift = b.grad_out;

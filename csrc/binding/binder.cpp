@@ -72,7 +72,7 @@ c10::SmallVector<int64_t, 6> stats_sizes(const Tensor& x, const Options& options
   if (options.groups) return {x.size(0), options.groups, 2};
   c10::SmallVector<int64_t, 6> sizes(x.sizes().begin(), x.sizes().end());
   sizes.erase(sizes.end() + options.dim);
-  sizes.push_back(options.centre ? 2 : 1);
+  sizes.push_back(!options.normalises ? 0 : options.centre ? 2 : 1);
   return sizes;
 }
 
@@ -132,7 +132,7 @@ void Binder::output(Operand& operand, const Tensor& tensor) {
 }
 
 void Binder::trailing(Operand& operand, const Tensor& tensor, bool splits_cohorts) {
-  if (!tensor.defined()) return;
+  if (!tensor.defined() || tensor.numel() == 0) return;
   const bool copy = copying_ == Copies::kAll && !tensor.is_contiguous();
   if (copy) copies_.push_back(tensor.contiguous());
   layout_.bind(operand, view_of(copy ? copies_.back() : tensor, -1), splits_cohorts);

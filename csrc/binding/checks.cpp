@@ -120,11 +120,12 @@ void check_stages(const Outline& call) {
     TORCH_CHECK(!fault, "fusednorm: ", fault);
     used |= stage.used_by(call);
   });
-  const Extent extent = call.options.groups      ? Extent::kGroups
+  const Extent extent = !call.options.normalises ? Extent::kNothing
+                        : call.options.groups    ? Extent::kGroups
                         : call.options.dim == -1 ? Extent::kLastDimension
                                                  : Extent::kOtherDimension;
   constexpr const char* kNorms[] = {"the last dimension", "another dimension than the last",
-                                    "groups"};
+                                    "groups", "nothing"};
   const auto has_them = [&](const Combination& combination) {
     return combination.extent == extent && !(used & ~combination.stages);
   };
@@ -144,8 +145,9 @@ Outline check_forward(const Call& call, const Outputs& given) {
   TORCH_CHECK(
       !options.exact_sum || !given.summed.defined(),
       "fusednorm: a sum that is normalised before it is rounded cannot be written in place");
-  TORCH_CHECK(!in.shift.defined() || in.shift.sizes() == in.scale.sizes(),
-              "fusednorm: shift needs a scale of the same shape");
+  TORCH_CHECK(
+      !in.shift.defined() || in.shift.sizes() == (options.normalises ? in.scale : in.x).sizes(),
+      "fusednorm: shift needs a scale of the same shape, or without a norm the input's shape");
   check_given_output(given.out, options.out_dtype, call);
   check_given_output(given.summed, options.summed_dtype, call);
   return outline;
@@ -167,6 +169,8 @@ Outline check_backward(const Backward& b) {
         !b.wanted[id] || (in[kOperands[id].kept].defined() && kOperands[id].role < Role::kTable),
         "fusednorm: the kernels cannot give ", kOperands[id].name, " a gradient here");
   }
+  TORCH_CHECK(!b.wanted.shift || b.call.options.normalises,
+              "fusednorm: without a norm, the shift's gradient is the output's own");
   TORCH_CHECK(!b.wanted.branch_scale || b.branch.defined(),
               "fusednorm: branch_scale's gradient needs the branch");
   TORCH_CHECK(b.stats.defined() && b.stats.scalar_type() == at::kFloat &&

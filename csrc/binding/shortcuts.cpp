@@ -204,7 +204,8 @@ py::object defer(Object tape, const TapeKey& key, Object deferral) {
 
 // Finds what the tape decided about an equal call, and applies that if it was to put the call off.
 // Returns the lazy result, `Decision.RUN`, the key of a call that is new, or None if it has no key.
-py::object look_up(Object tape, Object func, Object args, Object kwargs, Object site, TapeKey& key) {
+py::object look_up(Object tape, Object func, Object args, Object kwargs, Object site,
+                   TapeKey& key) {
   const py::object shortcuts = py::getattr(tape, NAME(shortcuts));
   if (shortcuts.is_none() || !key.describe(tape, func, args, kwargs, site)) return py::none();
   py::bytes bytes = key.bytes();

@@ -46,7 +46,8 @@
   OPTION(bool, fp8_power_of_two, false)                 \
   OPTION(bool, exact_sum, false)                        \
   OPTION(bool, pair_tables, false)                      \
-  OPERAND(positions, kIndex, positions)
+  OPERAND(positions, kIndex, positions)                 \
+  OPTION(bool, normalises, true)
 
 namespace fusednorm {
 

@@ -2,7 +2,7 @@
 //
 // A call says which features it needs (stages/host.h), and runs on the first kernel that has them
 // all (variants.h). A kernel that has a feature still looks at run time whether the call uses it.
-// Only kRotate and kQuantise always apply.
+// Only kNoNorm, kRotate and kQuantise always apply.
 #pragma once
 
 #include "core/numbers.h"
@@ -10,29 +10,30 @@
 namespace fusednorm {
 
 // FEATURE(constant, its word in kernels' names and in errors)
-#define FUSEDNORM_FEATURES(FEATURE)                                                            \
-  FEATURE(kCentre, "centre")                  /* The mean is subtracted, as in LayerNorm. */   \
-  FEATURE(kWeightOffset, "weight_offset")     /* Forward: a number is added to the weight. */  \
-  FEATURE(kBias, "bias")                      /* Forward: there is a bias. */                  \
-  FEATURE(kStepwise, "stepwise")              /* Forward: intermediate results are rounded. */ \
-  FEATURE(kBiasGradient, "bias_gradient")     /* Backward: it gathers kGradSum. */             \
-  FEATURE(kAdd, "add")                        /* There is a residual. */                       \
-  FEATURE(kBranchScale, "branch_scale")       /* Forward: there is a branch_scale. */          \
-  FEATURE(kDropout, "dropout")                /* The branch passes through dropout. */         \
-  FEATURE(kBranchGain, "branch_gain")         /* The branch is multiplied by a number. */      \
-  FEATURE(kRowScale, "row_scale")             /* branch_scale has one value for each row. */   \
-  FEATURE(kExactSum, "exact_sum")             /* Forward: the unrounded sum is normalised. */  \
-  FEATURE(kBranchGradient, "branch_gradient") /* Backward: branch_scale gets a gradient. */    \
-  FEATURE(kPreBias, "pre_bias")                                                                \
-  FEATURE(kGate, "gate")                                                                       \
-  FEATURE(kL2, "l2")                                                                           \
-  FEATURE(kModulate, "modulate")    /* Forward: there is a scale, and perhaps a shift. */      \
-  FEATURE(kFullScale, "full_scale") /* Backward: that scale is full-size. */                   \
-  FEATURE(kActivate, "activate")                                                               \
-  FEATURE(kRotate, "rotate")                                                                   \
-  FEATURE(kHeads, "heads") /* The rotation starts again within a row. */                       \
-  FEATURE(kQuantise, "quantise")                                                               \
-  FEATURE(kFoundScale, "found_scale") /* No FP8 scale is given, so the kernel finds them. */   \
+#define FUSEDNORM_FEATURES(FEATURE)                                                           \
+  FEATURE(kCentre, "centre")              /* The mean is subtracted, as in LayerNorm. */      \
+  FEATURE(kWeightOffset, "weight_offset") /* Forward: a number is added to the weight. */     \
+  FEATURE(kBias, "bias")                  /* Forward: there is a bias. */                     \
+  FEATURE(kStepwise, "stepwise")          /* Forward: intermediate results are rounded. */    \
+  FEATURE(kBiasGradient, "bias_gradient") /* Backward: it gathers kGradSum. */                \
+  FEATURE(kNoNorm, "no_norm") /* There are no statistics, and the stages act on x itself. */  \
+  FEATURE(kAdd, "add")        /* There is a residual. */                                      \
+  FEATURE(kBranchScale, "branch_scale")       /* Forward: there is a branch_scale. */         \
+  FEATURE(kDropout, "dropout")                /* The branch passes through dropout. */        \
+  FEATURE(kBranchGain, "branch_gain")         /* The branch is multiplied by a number. */     \
+  FEATURE(kRowScale, "row_scale")             /* branch_scale has one value for each row. */  \
+  FEATURE(kExactSum, "exact_sum")             /* Forward: the unrounded sum is normalised. */ \
+  FEATURE(kBranchGradient, "branch_gradient") /* Backward: branch_scale gets a gradient. */   \
+  FEATURE(kPreBias, "pre_bias")                                                               \
+  FEATURE(kGate, "gate")                                                                      \
+  FEATURE(kL2, "l2")                                                                          \
+  FEATURE(kModulate, "modulate")    /* Forward: there is a scale, and perhaps a shift. */     \
+  FEATURE(kFullScale, "full_scale") /* Backward: that scale is full-size. */                  \
+  FEATURE(kActivate, "activate")                                                              \
+  FEATURE(kRotate, "rotate")                                                                  \
+  FEATURE(kHeads, "heads") /* The rotation starts again within a row. */                      \
+  FEATURE(kQuantise, "quantise")                                                              \
+  FEATURE(kFoundScale, "found_scale") /* No FP8 scale is given, so the kernel finds them. */  \
   FEATURE(kE5m2, "e5m2")
 
 #define FUSEDNORM_BIT(constant, word) constant = 1u << FeatureIndex::constant,
@@ -53,7 +54,8 @@ constexpr unsigned kImageStages = kPreBias | kL2 | kActivate;
 enum class Extent {
   kLastDimension,
   kOtherDimension,
-  kGroups,  // As in GroupNorm: some channels, and all their positions.
+  kGroups,   // As in GroupNorm: some channels, and all their positions.
+  kNothing,  // The call has no norm, and so no weight or bias.
 };
 
 // The largest sets of stages that one call may have. Any of them goes with any norm, weight, bias
@@ -70,6 +72,9 @@ inline constexpr Combination kCombinations[] = {
     {Extent::kLastDimension, kImageStages},
     {Extent::kOtherDimension, kImageStages},
     {Extent::kGroups, kPreBias | kModulate | kActivate},
+    {Extent::kNothing, kGate},
+    {Extent::kNothing, kRotate},
+    {Extent::kNothing, kModulate},
 };
 
 // The sums over rows that backward gathers for each column, from which the gradients of parameters
@@ -90,6 +95,7 @@ FUSEDNORM_INLINE constexpr unsigned features_to_gather(int sum) {
 }
 
 FUSEDNORM_INLINE constexpr bool gathers(unsigned features, int sum) {
+  if (sum == kNormedSum && features & kNoNorm) return features & kFullScale;
   return !(features_to_gather(sum) & ~features);
 }
 

@@ -111,6 +111,7 @@ constexpr unsigned kAnyUnoffsetNorm = kAnyNorm & ~kWeightOffset;
 constexpr unsigned kLayerGradient = kCentre | kBiasGradient;
 constexpr unsigned kScaledAdd = kAdd | kBranchScale;
 constexpr unsigned kAnyAdd = kScaledAdd | kBranchExtras;
+constexpr unsigned kAnyPointwise = kNoNorm | kStepwise;
 constexpr unsigned kAnyFp8 = kQuantise | kFoundScale | kE5m2;
 constexpr unsigned kAdaGradient = kLayerGradient | kAdd | kBranchGradient | kFullScale;
 constexpr unsigned kSegmentedFeatures = kLayerGradient | kAdd;
@@ -159,10 +160,11 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kStepwise, kShortWide | kPacked, {2, 4}, kNarrow},
     {Family::kRowForward, kAdd, kShortWide, {2, 4}, kNarrow},
     {Family::kRowForward, kAdd | kStepwise, kShortWide | kPacked, {2, 4}, kNarrow},
-    {Family::kRowForward, kQuantise, kShortWide, {2, 4}, kNarrow},
+    {Family::kRowForward, kQuantise, kShortWide, {4}, kNarrow},
     {Family::kRowForward, kAdd | kQuantise, kShortWide, {2, 4}, kNarrow},
     {Family::kRowForward, kRotate, kShortUniform | kPaired, {kSpreadVectors}, kNarrow},
-    {Family::kRowForward, kAnyNorm, kShortWide, {2, 4}},
+    {Family::kRowForward, kAnyNorm, kShortWide, {2}, kNarrow},
+    {Family::kRowForward, kAnyNorm, kShortWide, {4}},
     {Family::kRowForward, kAnyNorm, kShortUniform, {kSpreadVectors}},
     {Family::kRowForward, kAnyNorm | kScaledAdd, kShortWide, {4}, kNarrow},
     {Family::kRowForward, kAnyNorm | kGate, kShortWide, {4}, kNarrow},
@@ -197,6 +199,17 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, 0, kShortUniform, {2, 3, 4}},
     {Family::kRowBackward, kLayerGradient, kShortUniform, {2, 3}},
 
+    {Family::kRowForward, kAnyPointwise | kGate, 0},
+    {Family::kRowForward, kAnyPointwise | kModulate, 0},
+    {Family::kRowForward, kAnyPointwise | kGate | kModulate, kUnaligned, {0}, kRare},
+    {Family::kRowForward, kAnyPointwise | kRotate, 0},
+    {Family::kRowForward, kAnyPointwise | kRotate, kUnaligned, {0}, kRare},
+    {Family::kRowBackward, kNoNorm | kGate, 0, {2}},
+    {Family::kRowBackward, kNoNorm | kFullScale, 0, {2}},
+    {Family::kRowBackward, kNoNorm | kGate | kFullScale, kUnaligned, {1}, kRare},
+    {Family::kRowBackward, kNoNorm | kRotate, 0, {2}},
+    {Family::kRowBackward, kNoNorm | kRotate, kUnaligned, {1}, kRare},
+
     {Family::kColumnForward, kAnyNorm, 0},
     {Family::kColumnForward, kAnyNorm | kImageStages, 0},
     {Family::kColumnForward, kAnyNorm, kUnaligned},
@@ -228,9 +241,12 @@ constexpr int kVariantCount = static_cast<int>(std::size(kVariants));
 constexpr bool serves_every_combination() {
   for (const Combination& combination : kCombinations) {
     bool is_served = combination.extent == Extent::kGroups;
+    // Rows without a norm are cut into segments, and never streamed.
+    const bool has_norm = combination.extent != Extent::kNothing;
+    const unsigned features = combination.stages | (has_norm ? kAnyNorm : kAnyPointwise);
     for (const Variant& variant : kVariants) {
-      is_served |= variant.family == Family::kRowForward && variant.access & kStreaming &&
-                   !((combination.stages | kAnyNorm) & ~variant.features);
+      is_served |= variant.family == Family::kRowForward && !(features & ~variant.features) &&
+                   variant.access & (has_norm ? kStreaming : kUnaligned);
     }
     if (!is_served) return false;
   }
@@ -240,6 +256,7 @@ static_assert(serves_every_combination());
 
 // Each format's variants are dealt out to this many translation units, which compile side by side.
 constexpr int kUnits = 5;
+// Returns a variant's entry point. families/units/ instantiates this for each format and unit.
 template <Format kFormat, int kUnit>
 const void* find_kernel(int variant, int vectors);
 

@@ -42,9 +42,8 @@ FUSEDNORM_DEVICE bool is_rectifier(Activation kind) {
 // The value and slope of every activation but the rectifiers.
 template <class P>
 FUSEDNORM_DEVICE Activated<P::kSize> smooth_activation(const typename P::Vector& y,
-                                                       const Options& options) {
+                                                       Activation kind) {
   constexpr int N = P::kSize;
-  const Activation kind = options.out_activation;
   if (kind == Activation::kNone) return {y, splat<N>(1.f)};
   if (kind == Activation::kSilu) return sigmoid_or_silu<P>(y, true);
   // Both forms of GELU are y * share(y).
@@ -65,8 +64,9 @@ FUSEDNORM_DEVICE Activated<P::kSize> smooth_activation(const typename P::Vector&
 
 template <class P>
 FUSEDNORM_DEVICE Values<P::kSize> activate(const typename P::Vector& y, const Options& options) {
-  return is_rectifier(options.out_activation) ? rectify(y, y, options)
-                                              : smooth_activation<P>(y, options).value;
+  return is_rectifier(options.out_activation)
+             ? rectify(y, y, options)
+             : smooth_activation<P>(y, options.out_activation).value;
 }
 
 // The gradient of the activation's input `y`, given `grad`, that of its output.
@@ -74,8 +74,9 @@ template <class P>
 FUSEDNORM_DEVICE Values<P::kSize> activation_gradient(const typename P::Vector& grad,
                                                       const typename P::Vector& y,
                                                       const Options& options) {
-  return is_rectifier(options.out_activation) ? rectify(grad, y, options)
-                                              : grad * smooth_activation<P>(y, options).slope;
+  return is_rectifier(options.out_activation)
+             ? rectify(grad, y, options)
+             : grad * smooth_activation<P>(y, options.out_activation).slope;
 }
 
 }  // namespace fusednorm

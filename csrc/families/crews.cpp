@@ -48,7 +48,7 @@ std::optional<Split> split_for_other_streams(const Problem& problem, const Tile&
   // The least time of a short block, in overheads, and the most that run one after another.
   constexpr double kLeastOverheads = 6, kMostRounds = 6;
   // Larger clusters lose half their places to a few blocks.
-  if (tile.cluster > 2 || problem.access & kSegmented) return {};
+  if (tile.cluster > 2 || problem.is_in_segments) return {};
   const int64_t cohorts = problem.rows / problem.cohort_rows;
   const int64_t resident = resident_blocks(problem, tile, device);
   const int64_t early =

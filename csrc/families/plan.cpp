@@ -9,8 +9,10 @@ namespace {
 // Whether the variant can run the problem, if the planner also allows the `special` access.
 bool serves(const Variant& variant, const Problem& problem, unsigned special = 0) {
   const unsigned allowed = kNeededAccess | kPaired | problem.allowed_access | special;
-  return variant.family == problem.family && variant.serves(problem.format) &&
-         !(problem.needed_features & ~variant.features) &&
+  constexpr unsigned kAlwaysApplied = kNoNorm | kRotate | kQuantise;
+  return variant.family == problem.family &&
+         !(variant.features & kAlwaysApplied & ~problem.needed_features) &&
+         variant.serves(problem.format) && !(problem.needed_features & ~variant.features) &&
          !((problem.needed_access | special) & ~variant.access) && !(variant.access & ~allowed);
 }
 

@@ -27,6 +27,7 @@ struct Problem {
   uint32_t rows = 0;
   uint32_t rows_beside = 0;  // These are the rows of another call, which may share the launch.
   uint32_t cohort_rows = 0;
+  bool is_in_segments = false;  // If so, `width` is a segment's, and `rows` counts segments.
   bool is_one_cohort = true;  // All the rows share their parameters, and go in the output's order.
   int streams = 0;            // How many inputs are full-size.
   int main_streams = 1;       // See `Needs`.
@@ -63,7 +64,7 @@ struct Plan {
   int unspread_threads = 0;  // Forward: see `KernelHeader`.
   uint32_t slices = 0;       // Backward: how many blocks each cohort has.
   Crew crews[2] = {};        // Backward: which rows those blocks take.
-  uint32_t segments = 1;     // Backward: how many blocks share a row without being a cluster.
+  uint32_t segments = 1;     // How many blocks share a row without being a cluster.
   bool finalizes = true;     // Backward: whether the column sums go to scratch memory first.
 };
 

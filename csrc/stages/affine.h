@@ -1,11 +1,25 @@
-// The host half of the norm itself, with its weight and bias. Every call has it.
+// The host half of the norm itself, with its weight and bias. Every call has it, even one
+// whose option `normalises` switches it off.
 #pragma once
 
 #include "stages/host.h"
 
 namespace fusednorm {
 
+// A row without a norm is cut into segments, one for each row of the grid.
+constexpr int64_t kMaxWidthWithoutNorm = int64_t{1} << 25;
+
 struct AffineHost : HostHooks {
+  static const char* fault(const Outline& call) {
+    const Options& options = call.options;
+    if (options.normalises) return nullptr;
+    if (call.has.weight || call.has.bias || call.has.positions || options.centre ||
+        options.groups || options.head_size || options.gate_first || options.dim != -1)
+      return "a call without a norm takes no option of a norm's";
+    return call.width > kMaxWidthWithoutNorm ? "without a norm, the limit of the width is 33554432"
+                                             : nullptr;
+  }
+
   void set_up_forward(const Outline& call, ForwardBase& p, Needs& needs) {
     set_up(p, needs);
     needs.add(kWeightOffset, p.options.weight_offset != 0);
@@ -29,6 +43,7 @@ struct AffineHost : HostHooks {
 
  private:
   static void set_up(KernelParams& p, Needs& needs) {
+    needs.add(kNoNorm, !p.options.normalises);
     needs.add(kCentre, p.options.centre);
     // Adding minus zero changes no bit, so kernels that skip the addition agree with the rest.
     if (p.options.weight_offset == 0 || !p.weight) p.options.weight_offset = -0.f;

@@ -9,7 +9,18 @@ namespace fusednorm {
 
 template <class Row>
 FUSEDNORM_DEVICE auto activated_gate(const typename Row::Vector& gate, const Options& options) {
-  return sigmoid_or_silu<typename Row::Pack>(gate, options.activation == Activation::kSilu);
+  using P = typename Row::Pack;
+  const Activation kind = options.activation;
+  if constexpr (Row::has(kNoNorm)) {
+    if (kind == Activation::kGelu || kind == Activation::kGeluTanh)
+      return smooth_activation<P>(gate, kind);
+    if (kind == Activation::kRelu) {
+      return Activated<Row::N>{
+          tabulate<Row::N>([&](int i) { return gate[i] <= 0.f ? 0.f : gate[i]; }),
+          tabulate<Row::N>([&](int i) { return gate[i] <= 0.f ? 0.f : 1.f; })};
+    }
+  }
+  return sigmoid_or_silu<P>(gate, kind == Activation::kSilu);
 }
 
 template <class Row>
@@ -39,7 +50,8 @@ struct GateForward : ForwardHooks<Row> {
 
  private:
   FUSEDNORM_DEVICE Vector factor(const Coordinate& at) const {
-    return activated_gate<Row>(gate_.reader()(at), p.options).value;
+    const Vector value = activated_gate<Row>(gate_.reader()(at), p.options).value;
+    return Row::has(kNoNorm) ? Row::round(value, p.stages.gate.factor_rounding) : value;
   }
 
   Input<Row> gate_;
@@ -73,7 +85,11 @@ struct GateBackward : BackwardHooks<Row> {
                                          Sums&) const {
     if (!here.p.gate) return grad;
     const bool first = here.p.options.gate_first;
-    here.write(here.p.grad.gate, (first ? grad * x_ : grad_out_ * affine()) * gate_.slope);
+    const Vector of_factor = first ? grad * x_ : grad_out_ * affine();
+    // ReLU selects, because an infinite gradient times a slope of zero would be NaN.
+    const bool selects = Row::has(kNoNorm) && here.p.options.activation == Activation::kRelu;
+    const auto selected = [&](int i) { return gate_.slope[i] == 0.f ? 0.f : of_factor[i]; };
+    here.write(here.p.grad.gate, selects ? tabulate<Row::N>(selected) : of_factor * gate_.slope);
     return first ? grad * gate_.value : grad;
   }
 

@@ -1,5 +1,6 @@
 // The host half of modulation, as in adaLN: y * (scale + scale_offset) + shift, where y is the
-// norm's output with its weight and bias.
+// norm's output with its weight and bias. Without a norm it is a scaled residual add, and the shift
+// is the residual.
 #pragma once
 
 #include "stages/host.h"
@@ -26,12 +27,14 @@ struct ModulateHost : HostHooks {
 
   void set_up_forward(const Outline& call, ForwardBase& p, Needs& needs) {
     needs.features |= kModulate;
+    if (!call.options.normalises) needs.main_streams = 2;  // The shift is then full-size.
     if (call.step_dtype) round_stepwise(*call.step_dtype, p.scale, call.options, p.rounding);
     needs.round_to(factor_rounding);
   }
 
   void set_up_backward(const Outline&, BackwardBase& p, Needs& needs) {
-    needs.add(kFullScale, p.scale.is_full_size());
+    // Without a norm, the other kernels have no gain for a shared scale either.
+    needs.add(kFullScale, p.scale.is_full_size() || !p.options.normalises);
   }
 
   // The kernels leave a scale that rows share out of their column sums, so it is put back here.

@@ -35,6 +35,7 @@ class Program(NamedTuple):
     outputs: list[int]
     size_readers: list[Callable[[Any], Any]]  # Each finds one of `sizes` in a plan.
     outcomes: list[tuple[int, Outcome]]  # By each norm's index in `Recipe.norms`.
+    without_norm: list[Outcome]  # One for each fused call that has no norm.
     useful: set[int]  # The steps that a fused call has taken in.
     # Autograd sees no path from these outputs to a norm that read them. A fused sum is one, since
     # it shares its autograd node with the norm.
@@ -68,6 +69,7 @@ def make_program(plan: Any, shrunk: Miniature, numbers: tuple | None, request: R
         outputs=list(outputs.values()),
         size_readers=readers,
         outcomes=[(plan.norms.index(at), outcome) for at, outcome in rewriter.outcomes],
+        without_norm=rewriter.without_norm,
         useful=rewriter.useful,
         bypassed=frozenset(at for node, at in outputs.items() if node.meta.get("is_bypassed")),
         fragile=rewriter.fragile,
@@ -113,6 +115,7 @@ def _build(plan: Any, shrunk: Miniature, numbers: tuple | None, wanted: frozense
             "memory": plan.memory[position],
             "device": form.results[0].device,
             "autocast": form.autocast,
+            "suits_rows": position in shrunk.suit_rows,
         }
     graph.output(tuple(nodes[position] for position in sorted(wanted)))
     return graph

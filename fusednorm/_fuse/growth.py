@@ -32,7 +32,7 @@ def forwards(site: Site) -> Site:
     """Returns the site with as many stages after the norm as it can take."""
     while grown := _one_stage_on(site, rules.AFTER):
         site = grown
-    return _joined(site) or _without_widenings(rules.peeled(site))
+    return _joined(site) or without_widenings(rules.peeled(site))
 
 
 def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
@@ -170,11 +170,11 @@ def backwards(site: Site) -> Site:
                 options = options if is_plain else options | {"step_dtype": None}
                 summed = end if "residual" in operands else None
                 site = site.grown([*gates, *region], operands, options, summed=summed)
-                return _without_widenings(site)
+                return without_widenings(site)
     return site
 
 
-def _without_widenings(site: Site) -> Site:
+def without_widenings(site: Site) -> Site:
     """Takes in the casts that only widen an operand, since the kernels can read the narrow one."""
     for name, ((node, *more), prepare) in site.operands.items():
         if more or not is_cast(node) or site.inputs.count(node) > 1:

@@ -16,10 +16,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .capture.forms import Form
+from .._op.signature import MAX_ROWS, MAX_WIDTH_WITHOUT_NORM
+from .capture.forms import Form, Layout
 from .capture.operations import Kind
 
 _SMALL_SIZES = (2, 3, 5, 7, 11, 13, 17, 19)
+_LEAST_WIDTH = 8  # Narrower rows do not fill one thread's vector.
 
 
 class _Atom:
@@ -125,6 +127,14 @@ def _relate_loosely(form: Form, inputs: list[list[Dim]], results: list[list[Dim]
 class Miniature(NamedTuple):
     shapes: dict[int, tuple]  # By source. A step that returns a tuple has a tuple of shapes.
     opaque: frozenset[int]  # Positions.
+    # The positions of the results whose real sizes suit a kernel that has no norm. A norm fixes its
+    # width, but such a kernel's is shrunk with the other sizes.
+    suit_rows: frozenset[int]
+
+
+def _suits_rows(layout: Layout) -> bool:
+    width = layout.shape[layout.order[-1]] if layout.shape else 0
+    return _LEAST_WIDTH <= width <= MAX_WIDTH_WITHOUT_NORM and math.prod(layout.shape) <= MAX_ROWS
 
 
 def shrink(plan: Any, looks_inside: bool) -> Miniature:
@@ -155,4 +165,7 @@ def shrink(plan: Any, looks_inside: bool) -> Miniature:
             return tuple(map(shape_of, value))
         return tuple(math.prod(sizes[atom] for atom in _atoms(dim)) for dim in value)
 
-    return Miniature({source: shape_of(value) for source, value in dims.items()}, frozenset(opaque))
+    shapes = {source: shape_of(value) for source, value in dims.items()}
+    ends = plan.live if looks_inside and plan.may_hold_stage else ()
+    suit_rows = (at for at in ends if _suits_rows(plan.forms[at].results[0]))
+    return Miniature(shapes, frozenset(opaque), frozenset(suit_rows))

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from .._op.signature import KERNEL_DTYPES
-from .capture.operations import Kind
+from .capture.operations import GATE_ACTIVATIONS, Kind
 
 ARITHMETIC = {"add", "sub", "rsub", "mul", "neg", "addcmul"}
-ACTIVATIONS = {"silu", "relu", "leaky_relu", "gelu", "sigmoid"}
+ACTIVATIONS = {*GATE_ACTIVATIONS, "leaky_relu"}
 # Pointwise operations that only rearrange or make room for values.
 _PLUMBING = {"complex", "real", "imag", "copy", "empty_like", "zeros_like"}
 

@@ -8,23 +8,35 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Node
 
 from .._op import pair
-from .nodes import value
+from .nodes import facts, value
 from .site import Joined, Site
 
 
 def can_pair(first: Site, second: Site) -> bool:
-    """Whether the second site can run in the first one's place, and in the same launch."""
+    """Whether one launch can run both sites."""
 
     def rotates_heads(site: Site) -> bool:
         is_plain_rms_norm = not (site.spec.centre or site.spec.head_size or site.has("bias"))
         return site.has("cos") and is_plain_rms_norm and not isinstance(site, Joined)
 
-    is_ready = all(node.op == "placeholder" for node in second.inputs)
     trains_alike = value(first.end).requires_grad == value(second.end).requires_grad
     is_alike = rotates_heads(first) and rotates_heads(second) and first.width == second.width
-    return is_alike and is_ready and trains_alike and first.end < second.end
+    return is_alike and trains_alike and first.end < second.end
+
+
+def meeting_place(first: Node, second: Node) -> Node | None:
+    """Returns one of the two calls, in whose place both can run, or None."""
+    between = [node for node in first.graph.nodes if first < node < second]
+    if all(node < first for node in second.all_input_nodes):
+        is_possible, place = True, first
+    else:  # Steps in between make the keys, as an adapter's do. So the queries must wait.
+        is_possible = not any(node in result.users for result in first.users for node in between)
+        is_possible &= not any(result in second.all_input_nodes for result in first.users)
+        place = second
+    return place if is_possible and not any(facts(node).is_in_place for node in between) else None
 
 
 def function(first: Site, second: Site) -> Callable[..., tuple[Tensor, Tensor]]:

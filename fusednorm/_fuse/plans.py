@@ -62,11 +62,11 @@ class Planner:
     def make_plan(self, recipe: Recipe, key: tuple) -> "Plan":
         """The key says which results Python holds, whether to compile, and any fixed numbers."""
         held, compiles, numbers = key
-        may_hold_norm = recipe.has_norm or recipe.has_root
+        may_fuse = recipe.has_norm or recipe.has_root or (recipe.may_hold_stage and not compiles)
         with unwatched():
-            plan = Plan(recipe, held, may_hold_norm or compiles)
-            if plan.live and (may_hold_norm or (compiles and plan.is_worth_compiling)):
-                shrunk = miniature.shrink(plan, may_hold_norm)
+            plan = Plan(recipe, held, may_fuse or compiles)
+            if plan.live and (may_fuse or (compiles and plan.is_worth_compiling)):
+                shrunk = miniature.shrink(plan, may_fuse)
                 likeness = plan.likeness(shrunk), numbers
                 plan.pattern = self._patterns.get(likeness) or _remember(
                     self._patterns, _MOST_PATTERNS, likeness, Pattern(shrunk, numbers)
@@ -98,7 +98,7 @@ class Plan:
     def __init__(self, recipe: Recipe, held: tuple[bool, ...], looks_inside: bool) -> None:
         self.forms: list[Form] = [form for form, _ in recipe.steps]
         self.sources: list[tuple[int, ...]] = [sources for _, sources in recipe.steps]
-        self.norms = recipe.norms
+        self.norms, self.may_hold_stage = recipe.norms, recipe.may_hold_stage
         self.held = frozenset(itertools.compress(itertools.count(), held))  # By Python.
         self.autocast = self.forms[-1].autocast  # The bundle is flushed under its last step's.
         self.pattern: Pattern | None = None
@@ -190,7 +190,8 @@ class Plan:
             results = tuple(map(without_sizes, form.results))
             steps.append((position, self.sources[position], *facts, results))
         leaves = tuple(map(without_sizes, self.leaf_layouts.values()))
-        return tuple(steps), leaves, tuple(shrunk.shapes.items()), shrunk.opaque, self.held
+        shapes = tuple(shrunk.shapes.items())
+        return tuple(steps), leaves, shapes, shrunk.opaque, shrunk.suit_rows, self.held
 
     def evaluate(self, keep: Keep, leaves: Any, numbers: list, positions: Any = None) -> Any:
         """Runs the steps as they were written, and returns the last one's result."""
@@ -276,6 +277,7 @@ class Rewrite:
             program.useful,
             program.is_fused,
         )
+        self.without_norm = program.without_norm
         self._function, self.fragile = program.function, program.fragile
         self._sizes = [read(plan) for read in program.size_readers]
         self._compiled: dict[tuple, Rewrite] | None = {} if program.compiler else None

@@ -12,7 +12,7 @@ from .._op import library, reference, route
 from .._op.replay import replayed
 from .._op.signature import Call, uses_only
 from .._op.sums import run_with_separate_sum
-from . import growth, layout, nodes, norms, pairs, regions, views
+from . import growth, layout, nodes, norms, pairs, regions, unnormed, views
 from .capture.norm_calls import OfTorch
 from .capture.operations import Kind
 from .nodes import facts, memory, tensor_inputs, value
@@ -37,6 +37,7 @@ class Rewriter:
     def __init__(self, graph: Graph, uses_inductor: bool) -> None:
         self._graph, self._uses_inductor = graph, uses_inductor
         self.outcomes: list[tuple[int, Outcome]] = []
+        self.without_norm: list[Outcome] = []
         self.useful: set[int] = set()
         self.fragile: set[int] = set()
         self.is_fused = self.has_chosen_layouts = False
@@ -60,6 +61,8 @@ class Rewriter:
             self.outcomes.append((position, outcome))
             self.useful |= {position} if outcome.function or outcome.reason else set()
         self.is_fused |= any(outcome.function for _, outcome in self.outcomes)
+        if not self._uses_inductor:  # Inductor fuses these as well as we do, and with more.
+            self._rewrite_without_norms()
         self.has_chosen_layouts = layout.convert(self._graph)
 
     def leaves_work_to_inductor(self) -> bool:
@@ -91,14 +94,28 @@ class Rewriter:
             self.useful.update(_positions(before[0] if before else []))
         return site, Outcome(site.name if len(site.nodes) > 1 else None, reason)
 
+    def _rewrite_without_norms(self) -> None:
+        for site in unnormed.candidates(self._graph):
+            if _passes_checks(site):
+                self.useful.update(_positions(site.nodes))
+                self._put(site, route.run, "ours")
+                # A scaled add has no public function, so the report does not count it.
+                self.without_norm.append(Outcome(site.name, is_part=not site.has("gate")))
+                self.is_fused = True
+
     def _pair(self, first: _Placed | None, second: _Placed | None) -> bool:
         """Replaces the calls of two sites by one, if they are queries and keys."""
         if not (first and second and pairs.can_pair(first.site, second.site)):
             return False
-        first.call.target = replayed(pairs.function(first.site, second.site))
-        first.call.args = (*first.call.args, *second.call.args)
-        second.site.end.args = (first.call, 1)
-        nodes.erase_unused([second.call])
+        if (call := pairs.meeting_place(first.call, second.call)) is None:
+            return False
+        call.target = replayed(pairs.function(first.site, second.site))
+        call.args = (*first.call.args, *second.call.args)
+        for index, end in enumerate([first.site.end, second.site.end]):
+            end.args = (call, index)
+            if end < call:
+                call.append(end)
+        nodes.erase_unused([first.call, second.call])
         self._unpaired = None
         return True
 
@@ -183,11 +200,7 @@ def _best(bare: Site) -> tuple[Site, str | None]:
             lambda: growth.backwards(bare),
         ):
             site = grow()
-            problem = len(site.nodes) > 1 and regions.conflict(site.nodes, site.summed)
-            # Joined norms have only the one stage, and no trial can run their concatenation.
-            if not problem and len(site.nodes) > 1 and not isinstance(site, Joined):
-                problem = _difference(site) or _refusal(site)
-            if not problem:
+            if not (problem := _problem(site) if len(site.nodes) > 1 else None):
                 return site, reason
             reason = reason or problem
     except Exception as error:
@@ -195,12 +208,26 @@ def _best(bare: Site) -> tuple[Site, str | None]:
     return bare, reason
 
 
+def _passes_checks(site: Site) -> bool:
+    try:
+        return _problem(site) is None
+    except Exception:  # The steps then run as they were written.
+        return False
+
+
+def _problem(site: Site) -> str | None:
+    """Says why the site's call must not replace its nodes, or returns None."""
+    problem = regions.conflict(site.nodes, site.summed)
+    # Joined norms have only the one stage, and no trial can run their concatenation.
+    return problem if problem or isinstance(site, Joined) else _difference(site) or _refusal(site)
+
+
 def _difference(site: Site) -> str | None:
     """Each stage has been checked alone. This checks that they also compose as the nodes do."""
     trial = regions.Trial(site.nodes)
     ends = [site.end] if site.summed is None else [site.end, site.summed]
-    pairs = zip(site.evaluate(trial.values, reference.forward), trial.run(ends), strict=False)
-    is_same = all(regions.agree(ours, theirs, _TOLERANCE) for ours, theirs in pairs)
+    results = zip(site.evaluate(trial.values, reference.forward), trial.run(ends), strict=False)
+    is_same = all(regions.agree(ours, theirs, _TOLERANCE) for ours, theirs in results)
     return None if is_same else "the fused call gave other values"
 
 
@@ -221,7 +248,7 @@ def _refusal(site: Site) -> str | None:
         site.function(plan_only)(value(site.end).shape, *(stand_in(value(n)) for n in site.inputs))
     except torch.OutOfMemoryError:  # What is fused must not depend on that.
         return None
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         if str(error).startswith("fusednorm:"):
             return f"the kernels lack this combination ({error})"
     return None

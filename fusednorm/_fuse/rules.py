@@ -7,7 +7,7 @@ the region is spelt, which is why any spelling of a formula is found.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..functional._modulation import is_addressable
-from ..functional.rope import packed
+from ..functional.rotary import packed
 from .capture.operations import Kind
 from .nodes import facts, is_cast, is_served, number_inputs, tensor_inputs, value
 from .regions import is_natural, order_of
@@ -44,7 +44,7 @@ def modulation(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
     """A gate first matches as a scale. If an activation made that, `peeled` makes it a gate."""
     if not (site.takes("modulate") and _is_open(site) and (site.spec.groups or is_natural(end))):
         return
-    operands: list[Any] = [_aligned(site, leaf, end) for leaf in leaves]
+    operands: list[Any] = [aligned(site, leaf, end) for leaf in leaves]
     if all(operands) and len({value(leaf).shape for leaf in leaves}) == 1:
         for order, offset in itertools.product(itertools.permutations(operands), (0.0, 1.0)):
             yield dict(zip(("scale", "shift"), order, strict=False)), {"scale_offset": offset}
@@ -59,7 +59,7 @@ def activation(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
         yield {}, {"out_activation": "silu"}
     elif names in (["silu"], ["relu"], ["leaky_relu"], ["gelu"]):
         args, kwargs = steps[0].args, steps[0].kwargs
-        name = "gelu_tanh" if kwargs.get("approximate") == "tanh" else names[0]
+        name = activation_name(steps[0])
         given: Any = kwargs.get("negative_slope", [*args, 0.01][1])
         slope = given if name == "leaky_relu" else 0.01
         yield {}, {"out_activation": name, "negative_slope": float(slope)}
@@ -156,8 +156,8 @@ def residual_add(site: Site, region: list[Node], end: Node, leaves: list[Node]) 
         operands: dict[str, Any] = {"x": Operand((x,)), "residual": Operand((residual,))} | gain
         # Two patterns over four dimensions of rows may need more than three strides.
         if scale and value(end).dim() <= 4:
-            operands["branch_scale"] = _aligned(site, scale[0], end, may_be_one=True)
-        if _is_full(x, end) and _is_full(residual, end) and all(operands.values()):
+            operands["branch_scale"] = aligned(site, scale[0], end, may_be_one=True)
+        if is_full(x, end) and is_full(residual, end) and all(operands.values()):
             yield operands, {"summed_dtype": value(end).dtype}
 
 
@@ -171,8 +171,8 @@ def _reciprocal(number: Any) -> Any:
 
 def pre_bias(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     """A convolution's bias and a time embedding, which add up to one operand."""
-    full = [leaf for leaf in leaves if _is_full(leaf, end)]
-    terms: dict[Node, Any] = {n: _aligned(site, n, end) for n in leaves if n not in full}
+    full = [leaf for leaf in leaves if is_full(leaf, end)]
+    terms: dict[Node, Any] = {n: aligned(site, n, end) for n in leaves if n not in full}
     if not site.takes("pre_bias") or len(full) != 1 or not terms or not all(terms.values()):
         return
     if not site.spec.groups:
@@ -192,7 +192,7 @@ def pre_bias(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> G
 def gate_first(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     if site.takes("gate") and len(leaves) == 2 and is_natural(site.end):
         for x, gate in itertools.permutations(leaves):
-            if _is_full(x, end) and _is_full(gate, end) and is_gate(gate, region):
+            if is_full(x, end) and is_full(gate, end) and is_gate(gate, region):
                 operands = {"x": Operand((x,)), "gate": Operand(tuple(tensor_inputs(gate)))}
                 yield operands, {"gate_first": True, "activation": facts(gate).name}
 
@@ -207,7 +207,7 @@ def peeled(site: Site) -> Site:
     if len(source) != 1 or not is_private or not is_served(source[0]):
         return site
     is_alone = site.has_rows and not site.has("shift") and site.view is None
-    if is_alone and _is_full(scale, site.end) and is_gate(scale, site.nodes):
+    if is_alone and is_full(scale, site.end) and is_gate(scale, site.nodes):
         site = site.grown([scale], {"gate": Operand(source)}, {"activation": name})
         del site.operands["scale"]
     elif name == "add" and scale.args in ((*source, 1), (1, *source)) and not scale.kwargs:
@@ -225,15 +225,19 @@ def _is_open(site: Site) -> bool:
     return not site.has("scale", "gate", "cos") and site.spec.out_activation == "none"
 
 
-def is_gate(node: Node, region: Sequence[Node]) -> bool:
-    return (
-        facts(node).name in ("silu", "sigmoid")
-        and not facts(node).is_in_place
-        and set(node.users) <= set(region)
-    )
+def is_gate(
+    node: Node, region: Sequence[Node], names: Container[str] = ("silu", "sigmoid")
+) -> bool:
+    """Whether the node is one of those activations, and only the region reads it."""
+    known = facts(node)
+    return known.name in names and not known.is_in_place and set(node.users) <= set(region)
 
 
-def _is_full(leaf: Node, end: Node) -> bool:
+def activation_name(node: Node) -> str:
+    return "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else facts(node).name
+
+
+def is_full(leaf: Node, end: Node) -> bool:
     return is_served(leaf) and value(leaf).shape == value(end).shape
 
 
@@ -244,10 +248,10 @@ def _broadcasts(sizes: Sequence, target: Sequence) -> bool:
 
 
 def _is_vector(site: Site, leaf: Node, end: Node) -> bool:
-    return _aligned(site, leaf, end) is not None and value(leaf).numel() == site.width
+    return aligned(site, leaf, end) is not None and value(leaf).numel() == site.width
 
 
-def _aligned(site: Site, leaf: Node, end: Node, may_be_one: bool = False) -> Operand | None:
+def aligned(site: Site, leaf: Node, end: Node, may_be_one: bool = False) -> Operand | None:
     """Returns the leaf as an operand that broadcasts against the rows, if the kernels can read it.
 
     With `may_be_one`, it may have a single value for each row.

@@ -193,6 +193,8 @@ class Site:
     def name(self) -> str:
         """The name of the public function that makes such a call, which the report shows."""
         spec, kind = self.spec, "layer" if self.spec.centre else "rms"
+        if not spec.normalises:
+            return "gated_activation" if self.has("gate") else "scaled add"
         if spec.l2:
             return "l2_norm"
         if spec.groups:

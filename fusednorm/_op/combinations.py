@@ -13,6 +13,7 @@ class Extent(enum.IntEnum):
     LAST_DIMENSION = 0
     OTHER_DIMENSION = 1
     GROUPS = 2
+    NOTHING = 3
 
 
 _BRANCH_EXTRAS = {"dropout", "branch_gain", "row_scale", "exact_sum"}
@@ -26,6 +27,9 @@ COMBINATIONS = [
     (Extent.LAST_DIMENSION, _IMAGE_STAGES),
     (Extent.OTHER_DIMENSION, _IMAGE_STAGES),
     (Extent.GROUPS, {"pre_bias", "modulate", "activate"}),
+    (Extent.NOTHING, {"gate"}),
+    (Extent.NOTHING, {"rotate"}),
+    (Extent.NOTHING, {"modulate"}),
 ]
 
 

@@ -44,6 +44,9 @@ def save(ctx: Any, names: Sequence[str], call: Call, outputs: Any) -> None:
     kept["x"] = call.x if call.residual is None else outputs[2]  # Backward starts from the sum.
     # The shift's value affects the gradients only through an activation that follows it.
     kept["shift"] = None if call.out_activation == "none" else call.shift
+    # A rotation alone is linear in x, so only the gradients of its tables would need x.
+    if not call.normalises and call.cos is not None and not ctx.wanted.keys() & {"cos", "sin"}:
+        kept["x"] = None
     stats = outputs[1]
     branch = call.x if "branch_scale" in ctx.wanted else None
     ctx.save_for_backward(*[kept.get(name) for name in OPERANDS], stats, branch)
@@ -57,6 +60,10 @@ def gradients_of(ctx: Any, grad_out: Any, grad_summed: Any = None) -> Gradients:
         if "modified by an inplace operation" not in str(error):
             raise
         raise RuntimeError(f"{MODIFIED_IN_PLACE} {error}") from None
+    if kept[0] is None:  # Then x lends only its shape.
+        if grad_out is None:
+            return {}
+        kept[0] = grad_out
     call = Call(**dict(zip(OPERANDS, kept, strict=True)), **ctx.options)
     return _gradients(Backward(call, grad_out, grad_summed, stats, branch, ctx.wanted))
 
@@ -78,11 +85,11 @@ def _gradients(b: Backward) -> Gradients:
     # its gradient is the output's.
     if (
         not call.groups
-        and wanted.get("shift") == b.grad_out.dtype
+        and "shift" in wanted
+        and (wanted["shift"] == b.grad_out.dtype or not call.normalises)
         and like(call, "shift").shape == call.x.shape
     ):
-        grads["shift"] = b.grad_out
-        del wanted["shift"]
+        grads["shift"] = b.grad_out.to(wanted.pop("shift"))
     asked = Backward(call, b.grad_out, b.grad_summed, b.stats, b.branch, wanted)
     computed = norm_backward(*signature.backward_arguments(asked))
     grads |= dict(zip([name for name in OPERANDS if name in wanted], computed, strict=True))

@@ -102,7 +102,9 @@ def _empty_stats(call: Call) -> Tensor:
     width = rows.pop(call.dim)
     if call.groups:
         rows = [call.x.shape[0], call.groups]
-    if call.out_dtype not in FP8_DTYPES:
+    if not call.normalises:
+        per_row = 0
+    elif call.out_dtype not in FP8_DTYPES:
         per_row = 2 if call.centre else 1
     elif call.fp8_group:
         per_row = width // call.fp8_group

@@ -211,6 +211,8 @@ def _groups_to_rows(call: Call, groups: Tensor) -> Tensor:
 
 def _normalise(call: Call, stages: list[Stage], value: Tensor) -> tuple[Tensor, Any, Tensor]:
     """Returns (normalised, mean, rstd) along the last dimension. RMSNorm's mean is None."""
+    if not call.normalises:
+        return value, None, value[..., :0]
     for stage in stages:
         if (own := stage.normalise(call, value)) is not None:
             return own
@@ -262,7 +264,7 @@ def _native_norm(call: Call, x: Tensor, weight: Tensor | None = None, bias: Any 
 
 def _native_norm_serves(call: Call) -> bool:
     """Whether torch's own operator may do the normalising step of this call."""
-    if call.l2:
+    if call.l2 or not call.normalises:
         return False
     if call.dim != -1 and not call.groups:  # Torch's output would not have x's layout.
         return False

@@ -16,6 +16,7 @@ KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALE_GROUP = 128  # The columns of a span, which share an FP8 scale.
 MAX_WIDTH = 2**30
+MAX_WIDTH_WITHOUT_NORM = 2**25
 MAX_ROWS = 2**31 - 1
 
 
@@ -79,6 +80,8 @@ class Call(NamedTuple):
     pair_tables: bool = False  # cos and sin have one entry for each pair of rotated columns.
     # Integers that end in a size of 1. They pick rows of cos and sin, which are then matrices.
     positions: Annotated[Tensor | None, Operand(by_formula=True)] = None
+    # If this is off, there are no statistics: the stages act on x, and a shift has its shape.
+    normalises: bool = True
 
 
 OPERANDS: dict[str, Operand] = {
@@ -98,6 +101,8 @@ def operands(call: Call) -> dict[str, Tensor]:
 
 def like(call: Call, name: str) -> Tensor:
     """The kept tensor whose shape an operand's gradient has."""
+    if name == "shift" and not call.normalises:
+        return call.x
     return getattr(call, OPERANDS[name].kept or name)
 
 

@@ -85,6 +85,8 @@ def run_distributed(run: Callable[[Call], Any], call: Call) -> tuple[Tensor, Any
     # The residual stream's placements win, so that a partial x is reduce-scattered onto them.
     leader: Any = x if call.residual is None else call.residual
     normalised = range(1, ndim) if call.groups else [ndim + call.dim]
+    if not call.normalises and call.cos is None:  # Then no column depends on another.
+        normalised = []
     # For each dimension of the mesh, this has the dimension of x that stays sharded, or None.
     sharded_dims = [
         p.dim if type(p) is Shard and p.dim not in normalised else None for p in leader.placements

@@ -77,7 +77,8 @@ def add_and_norm(
     # flash-attention writes to `out` and `residual_out` in training too. Our functions do not, so
     # in training the results are copied there afterwards.
     tensors = (x, residual, scale, out, residual_out, weight, bias)
-    is_training = any(t is not None and needs_derivative(t) for t in tensors)
+    has_buffers = out is not None or residual_out is not None
+    is_training = has_buffers and any(t is not None and needs_derivative(t) for t in tensors)
     direct_out = None if is_training else out
     norm: Any = plain.rms_norm if is_rms else plain.layer_norm
     is_x_alone = residual is None and scale is None and not dropout_p and x is terms.x

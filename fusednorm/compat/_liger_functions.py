@@ -122,11 +122,14 @@ def modulated(
     rows = scale.numel() // width
     if rows == 0 or scale.numel() % width != 0 or x.numel() % scale.numel() != 0:
         raise ArgumentError("liger_modulated_rms_norm: the rows of scale must divide those of X")
+    # With a scale for each token, the batch stays the first dimension, as ExpandedWeights need.
+    is_per_token = x.dim() == 3 and scale.numel() == x.numel()
+    sizes = list(x.shape) if is_per_token else [rows, width]
     if shift is not None:
-        shift = shift.reshape(rows, width)
+        shift = shift.reshape(sizes)
     if weight is not None and offset != 0:
         weight = weight.float() + offset
-    samples, scale = x.reshape(rows, -1, width), scale.reshape(rows, width)
+    samples, scale = x if is_per_token else x.reshape(rows, -1, width), scale.reshape(sizes)
     return adaln_modulate(samples, scale, shift, None, eps, norm="rms", weight=weight).view(x.shape)
 
 

@@ -8,7 +8,7 @@ and gives that to `route.run`. The kernels normalise one dimension and broadcast
 one way, so a function also takes whatever views turn its arguments into that form. That Python
 runs only for the first call of each kind, and _op/replay.py repeats it for the later ones.
 
-Each feature has one file: plain.py, add.py, adaln.py, gated.py, rope.py, fp8.py, l2.py and
+Each feature has one file: plain.py, add.py, adaln.py, gated.py, rotary.py, fp8.py, l2.py and
 group.py. It holds the feature's functions, their own checks, and its `Stage`, which is its step of
 the formula in plain PyTorch. diagnosis.py has `explain`.
 
@@ -22,17 +22,18 @@ Throughout, `caller` is the name of the public function, for error messages.
 from .adaln import adaln_modulate, add_adaln_modulate
 from .add import add_layer_norm, add_rms_norm
 from .fp8 import layer_norm_fp8, rms_norm_fp8
-from .gated import gated_layer_norm, gated_rms_norm
+from .gated import gated_activation, gated_layer_norm, gated_rms_norm
 from .group import group_norm, instance_norm
 from .l2 import l2_norm
 from .plain import layer_norm, rms_norm
-from .rope import layer_norm_rope, qk_norm_rope, rms_norm_rope
+from .rotary import layer_norm_rope, qk_norm_rope, rms_norm_rope, rope
 
 __all__ = [
     "adaln_modulate",
     "add_adaln_modulate",
     "add_layer_norm",
     "add_rms_norm",
+    "gated_activation",
     "gated_layer_norm",
     "gated_rms_norm",
     "group_norm",
@@ -45,4 +46,5 @@ __all__ = [
     "rms_norm",
     "rms_norm_fp8",
     "rms_norm_rope",
+    "rope",
 ]

@@ -21,6 +21,14 @@ def activation_fields(caller: str, activation: Any, negative_slope: Any) -> dict
     return {"out_activation": activation, "negative_slope": slope}
 
 
+def activated(y: Tensor, name: str, negative_slope: float = 0.0) -> Tensor:
+    if name == "leaky_relu":
+        return F.leaky_relu(y, negative_slope)
+    if name == "gelu_tanh":
+        return F.gelu(y, approximate="tanh")
+    return y.sigmoid() if name == "sigmoid" else getattr(F, name)(y)
+
+
 class _Activate(Stage):
     position = 3
 
@@ -28,8 +36,4 @@ class _Activate(Stage):
         return call.out_activation != "none"
 
     def after(self, call: Call, y: Tensor) -> Tensor:
-        if call.out_activation == "leaky_relu":
-            return F.leaky_relu(y, call.negative_slope)
-        if call.out_activation == "gelu_tanh":
-            return F.gelu(y, approximate="tanh")
-        return getattr(F, call.out_activation)(y)
+        return activated(y, call.out_activation, call.negative_slope)

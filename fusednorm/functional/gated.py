@@ -1,17 +1,20 @@
-"""A norm whose input or output is multiplied by an activation of a second tensor, the gate."""
+"""A product with an activation of a second tensor, the gate: before a norm, after it, or alone."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, get_args
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._op import route
+from .._op import route, subclasses
 from .._op.reference import Stage, round_step, wide_dtype
-from .._op.signature import Call
+from .._op.signature import MAX_WIDTH_WITHOUT_NORM, Call, replaced
 from . import _checks
+from ._activation import activated
 from ._common import Rounding, checked_call, grouped, reshaped
 from ._tracers import one_node
+
+GateActivation = Literal["silu", "sigmoid", "gelu", "gelu_tanh", "relu"]
 
 
 @one_node
@@ -77,6 +80,61 @@ def gated_layer_norm(
     )  # fmt: skip
 
 
+@one_node
+def gated_activation(
+    x: Tensor,
+    gate: Tensor,
+    *,
+    activation: GateActivation = "silu",
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x * act(gate)`, as in SwiGLU and GeGLU. Backward recomputes the activation.
+
+    Args:
+        x, gate: They have one shape. Halves of a packed projection are read where they lie, and the
+            result has x's memory format.
+        activation: "silu", "sigmoid", "gelu", "gelu_tanh" or "relu".
+        rounding: "stepwise" rounds as the eager expression does, and returns its dtype.
+    """
+    caller = "gated_activation"
+    _checks.has_rows(caller, x)
+    _checks.choice(caller, "activation", activation, get_args(GateActivation))
+    gate = _checks.full_size(caller, "gate", gate, x)
+    call = checked_call(
+        caller, x, (x.shape[-1],), None, None, 0.0, rounding=rounding, out_dtype=out_dtype,
+        promoted_by=(gate,), gate=gate, activation=activation, normalises=False,
+    )  # fmt: skip
+    if subclasses.is_distributed(x):
+        return route.run(call)[0]
+    if x.stride(-1) == 1 or x.dim() == 1:
+        return in_longer_rows(route.run, call)
+    order = _by_falling_stride(x)
+    out = in_longer_rows(route.run, replaced(call, x=x.permute(order), gate=gate.permute(order)))
+    return out.permute([order.index(dim) for dim in range(len(order))])
+
+
+def in_longer_rows(run: Callable[[Call], Any], call: Any) -> Tensor:
+    """Runs a call of x and a gate alone. It joins rows that are short, or not whole vectors."""
+    x, gate = call.x, call.gate
+    while x.dim() > 1 and (x.shape[-1] % 8 or x.shape[-1] < 64) and _can_merge(x, gate):
+        x, gate = x.flatten(-2), gate.flatten(-2)
+    return reshaped(run(replaced(call, x=x, gate=gate))[0], call.x.shape)
+
+
+def _by_falling_stride(x: Tensor) -> list[int]:
+    """This is an insertion sort, because Dynamo cannot trace `sorted` over symbolic strides."""
+    order: list[int] = []
+    for dim in range(x.dim()):
+        order.insert(len([d for d in order if x.stride(d) >= x.stride(dim)]), dim)
+    return order
+
+
+def _can_merge(x: Tensor, gate: Tensor) -> bool:
+    is_short = x.shape[-2] * x.shape[-1] <= MAX_WIDTH_WITHOUT_NORM
+    return is_short and all(t.stride(-2) == t.shape[-1] * t.stride(-1) for t in (x, gate))
+
+
 def _gated(
     caller: str,
     x: Tensor,
@@ -116,9 +174,10 @@ class _Gate(Stage):
     def before(self, call: Call, x: Tensor) -> Tensor:
         return x * self._factor(call) if call.gate_first else x
 
-    def after(self, call: Call, y: Tensor) -> Tensor:
+    def after(self, call: Any, y: Tensor) -> Tensor:
+        if call.step_dtype and not call.normalises:
+            return y * activated(call.gate, call.activation)
         return y if call.gate_first else round_step(call, y * self._factor(call))
 
     def _factor(self, call: Any) -> Tensor:
-        gate = call.gate.to(wide_dtype(call))
-        return F.silu(gate) if call.activation == "silu" else torch.sigmoid(gate)
+        return activated(call.gate.to(wide_dtype(call)), call.activation)

@@ -11,12 +11,16 @@ from tests.fuse.models import language
 from tests.support.calls import BF16
 from tests.support.launches import kernels_must_run
 
+GATE = {"gated_activation": 1}
 MODELS = {
-    "qwen3": (lambda: language("qwen3"), {"rms_norm_rope": 2, "add_rms_norm": 1}),
-    "gemma3": (lambda: language("gemma3_text"), {"rms_norm_rope": 2, "add_rms_norm": 1}),
-    "olmo2": (lambda: language("olmo2"), {"rms_norm_rope": 2}),
+    "qwen3": (lambda: language("qwen3"), {"qk_norm_rope": 1, "add_rms_norm": 1} | GATE),
+    "gemma3": (lambda: language("gemma3_text"), {"qk_norm_rope": 1, "add_rms_norm": 1} | GATE),
+    "olmo2": (lambda: language("olmo2"), {"rms_norm_rope": 2} | GATE),
     "bert": (lambda: language("bert", is_decoder=True), {"add_layer_norm": 2}),
-    "flux": (models.flux, {"adaln_modulate": 4, "rms_norm_rope": 4, "add_adaln_modulate": 2}),
+    "flux": (
+        models.flux,
+        {"adaln_modulate": 4, "rms_norm_rope": 2, "qk_norm_rope": 1, "add_adaln_modulate": 2},
+    ),
     "wan": (
         models.wan,
         {"adaln_modulate": 2, "rms_norm_rope": 2, "add_layer_norm": 1, "add_adaln_modulate": 1},

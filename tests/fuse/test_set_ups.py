@@ -17,13 +17,15 @@ import fusednorm
 from tests.fuse import models
 from tests.fuse.checks import assert_agree, assert_same_story, count_fused
 from tests.fuse.models import language
-from tests.support.launches import recorded_launches
+from tests.support.launches import kernels, recorded_launches
 
 qwen3 = functools.partial(language, "qwen3")
 
 
 def stages(names):
+    """Counts the stages that ran beside a norm."""
     stages = ("add", "rotate", "modulate", "activate")
+    names = [kernel.name for kernel in kernels(names) if not kernel.has_no_norm]
     return +Counter({stage: count_fused(names, stage) for stage in stages})
 
 
@@ -293,7 +295,7 @@ def test_a_server_stops_capturing_and_goes_on_fusing(device, programs):
         if request == 100:
             programs.clear()
         ids = torch.randint(64, (choose.randint(1, 4), choose.randint(2, 40)), device=device)
-        assert step(model, {"input_ids": ids}, trains=False)[1] == {"add": 1, "rotate": 2}
+        assert step(model, {"input_ids": ids}, trains=False)[1] == {"add": 1, "rotate": 1}
     assert not programs
 
 
@@ -306,7 +308,7 @@ def test_a_training_run_with_a_cache_and_changing_inputs(device):
         inputs, trains = {"input_ids": ids, "attention_mask": mask}, choose.random() < 0.7
         got, launched = step(fused.train(trains), inputs, trains)
         assert_agree(got, step(stock.train(trains), inputs, trains)[0])
-        assert launched == {"add": 2, "rotate": 4}
+        assert launched == {"add": 2, "rotate": 2}
 
 
 def test_a_drop_path_rate_for_each_layer(device):
@@ -331,7 +333,7 @@ def test_generation_needs_no_more_programs_for_more_layers(device, programs, cac
             options |= {"input_ids": torch.randint(1, 64, shape, device=device)}
             options |= {"cache_implementation": cache}
             assert torch.equal(fused.generate(**options), stock.generate(**options))
-        assert report.fused["rms_norm_rope"] == 2
+        assert report.fused["qk_norm_rope"] == 1
         counts.append(len(programs))
     assert counts[0] == counts[1]
 

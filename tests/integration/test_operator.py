@@ -229,7 +229,10 @@ def test_nested_tensors_are_normalised_part_by_part(device, layout):
 def test_an_activation_that_the_kernels_lack_is_refused(device, option, name):
     x = torch.randn(3, 16, device=device)
     call = Call(x, gate=x if option == "activation" else None, **{option: name})
-    with recorded_launches() as names, pytest.raises(RuntimeError, match=f"activation.*{name}"):
+    with (
+        recorded_launches() as names,
+        pytest.raises(RuntimeError, match="activation (must|cannot)"),
+    ):
         NORM(*call)
     assert not names
 

@@ -31,7 +31,9 @@ def catalogue():
         "mamba rms": (mamba.RMSNorm(16, group_size=8), 2),
         "mamba layer": (mamba.LayerNorm(16), 2),
     }
-    del modules["patched"]
+    # Scripting unpatches a module, and a scripted one takes no residual.
+    for name in ("patched", "patched group", "fused", "flash add layer", "flash add rms"):
+        del modules[name]
     return modules
 
 

@@ -12,7 +12,7 @@ import torch
 from benchmarks import latency
 from fusednorm._build import extension as build
 from tests.kernels.test_qk_norm_rope import Layer
-from tests.support import families, fp8, oracle
+from tests.support import families, fp8, oracle, unnormed
 from tests.support.calls import DTYPES, ROPES, make_call, make_group_call, with_heads
 from tests.support.compare import assert_matches_formula, random_upstream
 from tests.support.devices import SLOW_MEMORY, plan_for, plan_two_visits
@@ -71,7 +71,7 @@ def exercise(extension):
     call = make_call("rope", (2, 5, 72), DTYPES[1], "cpu", rotary_width=72)
     launched.update(checked(call, device))
     launched.update(checked(make_call("add_ada", (64, 5, 256), DTYPES[1], "cpu"), device))
-    launched |= exercise_short_calls(extension)
+    launched |= exercise_short_calls(extension) | exercise_without_norm(extension)
     return launched | exercise_groups(extension) | exercise_fp8(extension)
 
 
@@ -92,6 +92,17 @@ def exercise_short_calls(extension):
             torch.autograd.grad(results, leaves, [torch.ones_like(each) for each in results])
         launched.update(names)
     return launched
+
+
+def exercise_without_norm(extension):
+    plan_for(extension, multiprocessors=2)
+    problems = unnormed.gate, unnormed.rotation, unnormed.scaled_add
+    shapes = (3, 9, 72), (2, 5, 769), (2, 2, 18440), (2, 1, 9001)
+    return {
+        kernel.name
+        for make, shape, dtype in itertools.product(problems, shapes, DTYPES[1:])
+        for kernel in unnormed.check(make(shape, dtype), extension.device_type)
+    }
 
 
 def exercise_groups(extension):

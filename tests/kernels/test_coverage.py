@@ -82,8 +82,8 @@ def test_each_question_about_a_kernel_tells_some_kernels_from_others(extension):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_compiled_kernel_is_launched_and_checked(extension, device, dtype):
     unchecked = {k for k in compiled_kernels(extension) if k.format == dtype or k.is_finalizer}
-    # The FP8 kernels are covered below, and the group kernels in test_groups.py.
-    unchecked = {kernel for kernel in unchecked if not (kernel.quantises or kernel.is_group)}
+    # The FP8 kernels are covered below, and the others in test_groups.py and test_without_norm.py.
+    unchecked = {k for k in unchecked if not (k.quantises or k.is_group or k.has_no_norm)}
 
     def call_of(shape, fusion, change=lambda call: call):
         return change(make_call(fusion, shape, dtype, device))
@@ -127,7 +127,9 @@ def test_each_familys_problem_reaches_that_family(case, extension):
     outcome = run(call, random_upstream(call))
     for kernel in (outcome.forward[0], outcome.backward[0]):
         assert kernel.is_column == ("column" in case.family and "tall" not in case.family)
-        assert kernel.is_streaming == ("streaming" in case.family)
+        # The mixed format's vectors need more shared memory than that family's GPU has.
+        may_overflow = case.family == "unaligned_cluster" and kernel.format != BF16
+        assert kernel.is_streaming == ("streaming" in case.family) or may_overflow
         assert kernel.is_streaming or kernel.is_unaligned == ("unaligned" in case.family)
     if case.fusion == "layer":
         assert (

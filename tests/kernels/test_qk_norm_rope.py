@@ -103,7 +103,10 @@ def test_a_decode_step_has_the_bits_of_a_prefill(
         prefill = layer.together(**options)
         layer.qkv, layer.positions = layer.qkv[:2], layer.positions[:2]
         step = layer.together(**options)
-    assert [kernel.is_short for kernel in kernels(names)] == [False, True]
+    # No short kernel reads fp32 tables of half a head that is no whole number of vectors.
+    has_short_kernel = (head, table_dtype) != (72, FP32)
+    assert not kernels(names)[0].is_short
+    assert kernels(names)[1].is_short or not has_short_kernel
     same_bits(step, [out[:2] for out in prefill])
 
 

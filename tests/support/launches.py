@@ -59,6 +59,7 @@ class Kernel:
     adds = _has_word("add")
     rotates = _has_word("rotate")
     quantises = _has_word("quantise")
+    has_no_norm = _has_word("no_norm")
 
     is_unaligned = _has_word("unaligned")
     is_streaming = _has_word("streaming")

@@ -23,6 +23,11 @@ class RowBackward {
   using Stages = BackwardStages<Row>;
   using Sums = ColumnSums<N, kVectors, Row::kFeatures>;
 
+  static constexpr bool kNormalises = !Row::has(kNoNorm);
+  // Without a norm, a rotation's gradient does not depend on x, and only modulation has a gain.
+  static constexpr bool kReadsX = kNormalises || !Row::has(kRotate);
+  static constexpr bool kHasGain = kNormalises || Row::has(kFullScale);
+
   // Where the stages add one vector's terms of their own gradients.
   struct StageSums {
     const Row& row;
@@ -101,7 +106,8 @@ class RowBackward {
         [&] { start(any_row); },
         [&](int step, int buffer) {
           const Row row = row_at(step, buffer);
-          process(layout, row, row, load_moments(row.stats_slot(), centres()), step == 0);
+          const Moments saved = kNormalises ? load_moments(row.stats_slot(), centres()) : Moments{};
+          process(layout, row, row, saved, step == 0);
         });
   }
 
@@ -115,7 +121,7 @@ class RowBackward {
   // Visits the inputs that arrive with each row.
   template <class Visit>
   FUSEDNORM_DEVICE void for_each_input(Visit visit) const {
-    visit(p_.x);
+    if constexpr (kReadsX) visit(p_.x);
     visit(p_.grad_out);
     for_each_stage_input([&](const Operand& operand, Prefetch number) {
       if (number == kNoPrefetch && operand.is_full_size()) visit(operand);
@@ -128,7 +134,7 @@ class RowBackward {
     for_each_input([&](const Operand& operand) { row.fetch(operand); });
     if (!row.exists()) return;
     Stages().each([&](auto& stage) { stage.prefetch(p_, row, buffer); });
-    fetch_moments(row.stats_slot(), row.address(p_.stats), centres());
+    if constexpr (kNormalises) fetch_moments(row.stats_slot(), row.address(p_.stats), centres());
   }
 
   // The *gain* is the factor of n that a cohort's rows share: the weight, times any shared scale.
@@ -140,12 +146,14 @@ class RowBackward {
     return gain;
   }
 
-  FUSEDNORM_DEVICE Vector gain(const Row& row, const Coordinate& at) const {
-    return kVectors > 0 ? gains_[at.vector] : load_gain(row, at);
+  FUSEDNORM_DEVICE Vector times_gain(const Vector& values, const Row& row,
+                                     const Coordinate& at) const {
+    if constexpr (!kHasGain) return values;
+    return values * (kVectors > 0 ? gains_[at.vector] : load_gain(row, at));
   }
 
   FUSEDNORM_DEVICE void start(const Row& row) {
-    if constexpr (kVectors > 0) {
+    if constexpr (kVectors > 0 && kHasGain) {
       row.for_each_vector([&](const Coordinate& at) { gains_[at.vector] = load_gain(row, at); });
     }
     reducer_.connect();
@@ -166,38 +174,49 @@ class RowBackward {
       row.for_each_vector([&](const Coordinate& at) {
         const BackwardVector<Row> here{p_, row, at};
         Stages stages;
-        Vector x = here.read(p_.x), grad = upstream(at);
+        Vector x = kReadsX ? here.read(p_.x) : Vector{}, grad = upstream(at);
         stages.each([&](auto& stage) { x = stage.recompute(here, x); });
-        const Vector normed = moments.normalise(x);
+        const Vector normed = kNormalises ? moments.normalise(x) : x;
         const auto affine = [&] {
-          return p_.bias ? normed * gain(row, at) + here.load(p_.bias) : normed * gain(row, at);
+          const Vector weighted = times_gain(normed, row, at);
+          return kNormalises && p_.bias ? weighted + here.load(p_.bias) : weighted;
         };
         stages.each_reversed([&](auto& stage) { grad = stage.through_after(here, grad, affine); });
         visit(at, stages, normed, grad, affine);
       });
     };
 
-    float2 sums[Layout::kParts] = {};
-    pass([&](const Coordinate& at, Stages&, Vector normed, Vector grad, auto) {
-      normed = row.mask(normed, at), grad = row.mask(grad, at);
-      const Vector grad_normed = grad * gain(row, at);
-      const unsigned counted = row.counted(at);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (counted >> i & 1)
-          add_gradient_terms(sums[i % Layout::kParts], grad_normed[i], normed[i]);
-      }
+    const auto add_to_columns = [&](const Coordinate& at, Vector normed, Vector grad) {
       sums_.add(kNormedSum, at, grad, normed, first_row);
       sums_.add(kGradSum, at, grad, splat<N>(1.f), first_row);
-    });
-    const float2 means = through_moments<Row>(
-        p_, saved, gradient_means(row.total(p_, reducer_, layout.join(sums)), p_, centres()));
+    };
+    float2 means{};
+    if constexpr (kNormalises) {
+      float2 sums[Layout::kParts] = {};
+      pass([&](const Coordinate& at, Stages&, Vector normed, Vector grad, auto) {
+        normed = row.mask(normed, at), grad = row.mask(grad, at);
+        const Vector grad_normed = times_gain(grad, row, at);
+        const unsigned counted = row.counted(at);
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          if (counted >> i & 1)
+            add_gradient_terms(sums[i % Layout::kParts], grad_normed[i], normed[i]);
+        }
+        add_to_columns(at, normed, grad);
+      });
+      means = through_moments<Row>(
+          p_, saved, gradient_means(row.total(p_, reducer_, layout.join(sums)), p_, centres()));
+    }
 
     const Cursor grad_x = row.cursor(p_.grad.x);
     float total = 0.f;
     pass([&](const Coordinate& at, Stages& stages, Vector normed, Vector grad, auto affine) {
-      grad = grad * gain(row, at);
-      grad = tabulate<N>([&](int i) { return moments.input_gradient(grad[i], normed[i], means); });
+      if constexpr (!kNormalises && kHasGain)
+        add_to_columns(at, row.mask(normed, at), row.mask(grad, at));
+      grad = times_gain(grad, row, at);
+      if constexpr (kNormalises)
+        grad =
+            tabulate<N>([&](int i) { return moments.input_gradient(grad[i], normed[i], means); });
       StageSums own{row, at, first_row, sums_, total};
       stages.each_reversed(
           [&](auto& stage) { grad = stage.through_before({p_, row, at}, grad, affine, own); });

@@ -128,20 +128,25 @@ FUSEDNORM_DEVICE void forward_block(const ForwardParams& p, uint32_t block) {
   stages.each([&](auto& stage) { stage.replace_x(x); });
   const auto before = stages.composed([](auto& stage) { return stage.before(); });
   const auto input = [&](const auto& at) { return before(row.read_anywhere(*x, at), at); };
-  Moments found = row_moments(p, row, reducer, input);
-  stages.each([&](auto& stage) { stage.spoil(found); });
-  const auto save_moments = [&] {
-    if (p.stats && row.leads()) store_moments(row.address(p.stats), found, p.options.centre);
-  };
-  if constexpr (!Row::kIsShort) save_moments();
-
-  const Moments moments = applied_moments(stages, found);
   const auto after = stages.composed([](auto& stage) { return stage.after(); });
-  store_results(p, row, stages, reducer, out, [&](const auto& at) {
-    const auto normed = scaled(stages, moments.normalise(input(at)));
-    return after(apply_affine<Row>(normed, p, weight, bias, at), at);
-  });
-  if constexpr (Row::kIsShort) save_moments();  // Last, so as not to delay the results.
+  if constexpr (Row::has(kNoNorm)) {
+    store_results(p, row, stages, reducer, out,
+                  [&](const auto& at) { return after(input(at), at); });
+  } else {
+    Moments found = row_moments(p, row, reducer, input);
+    stages.each([&](auto& stage) { stage.spoil(found); });
+    const auto save_moments = [&] {
+      if (p.stats && row.leads()) store_moments(row.address(p.stats), found, p.options.centre);
+    };
+    if constexpr (!Row::kIsShort) save_moments();
+
+    const Moments moments = applied_moments(stages, found);
+    store_results(p, row, stages, reducer, out, [&](const auto& at) {
+      const auto normed = scaled(stages, moments.normalise(input(at)));
+      return after(apply_affine<Row>(normed, p, weight, bias, at), at);
+    });
+    if constexpr (Row::kIsShort) save_moments();  // Last, so as not to delay the results.
+  }
 }
 
 template <class Row>

@@ -174,13 +174,33 @@ std::optional<Plan> plan_segments(Problem problem, const DeviceFacts& device) {
   const int64_t segments = ceil_div(problem.width, width);
   if (segments > kMostSegments || segments * problem.rows > kMaxRows) return {};
   problem.features = kSegmentedFeatures, problem.access = kSegmented;
-  problem.width = width, problem.rows *= segments;
+  problem.width = width, problem.rows *= segments, problem.is_in_segments = true;
   std::optional<Plan> plan;
   for (Tile tile = kSegmentTile; !plan && tile.buffers > 0; --tile.buffers)
     plan = realise(problem, tile, device);
   if (!plan) return {};
   size_grid(*plan, problem, device);
   plan->segments = segments, plan->blocks /= segments;
+  return plan;
+}
+
+// Without a norm, the columns of a row do not depend on each other. So a wide row is cut into equal
+// segments, each of which a block takes on its own.
+Plan plan_without_norm(Problem problem, const DeviceFacts& device) {
+  const int count = vector_size(problem.format), width = problem.width;
+  const int most =
+      count * kMostSegmentThreads * (is_forward(problem) ? kMostVectors : most_vectors(problem));
+  if (width <= most) {
+    Plan plan = fit_on_chip(problem, device).value();
+    size_grid(plan, problem, device);
+    return plan;
+  }
+  problem.width = round_up(ceil_div(width, ceil_div(width, most)), count);
+  Plan plan = fit_on_chip(problem, device).value();
+  plan.segments = ceil_div(width, plan.tile.vectors * plan.tile.threads * count);
+  if (!is_forward(problem)) problem.rows *= plan.segments, problem.is_in_segments = true;
+  size_grid(plan, problem, device);
+  if (!is_forward(problem)) plan.blocks /= plan.segments;
   return plan;
 }
 
@@ -227,6 +247,7 @@ std::optional<Plan> shortened(const Plan& usual, Problem problem, const DeviceFa
 
 Plan plan_rows(Problem problem, const DeviceFacts& device, const std::optional<Tile>& forced) {
   cover(problem);
+  if (problem.features & kNoNorm) return plan_without_norm(problem, device);
   std::optional<Plan> plan = !forced ? fit_on_chip(problem, device)
                              : is_valid(problem, *forced, device)
                                  ? realise(problem, *forced, device)

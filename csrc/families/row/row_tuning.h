@@ -23,6 +23,7 @@ std::optional<Tile> transposed_tile(const Problem& problem, Tile split);
 // The tile of the segmented backward. A multiprocessor has two blocks, so that one works while the
 // other starts.
 constexpr Tile kSegmentTile{3, 256, 1, 1, 2, 2};
+constexpr int kMostSegmentThreads = 256;  // For a row without a norm.
 // Each segment reads the sums of all, which past this many are more bytes than its own columns.
 constexpr int kMostSegments = 2048;
 

@@ -14,7 +14,7 @@ from ..._torch.internals import storage_of
 from .ambient import Ambient
 from .forms import Form
 from .lazy import Lazy, Step, make_lazy
-from .operations import Kind
+from .operations import GATE_ACTIVATIONS, Kind
 
 _ROOTS = {"sqrt", "rsqrt", "pow"}
 _TAKE_WEIGHTS = (Kind.NORM, Kind.CONVOLUTION, Kind.PRODUCT)
@@ -43,6 +43,17 @@ class Recipe:
         self._largest_bytes = 0
         self._longer: dict[tuple, Recipe] = {}
 
+    @property
+    def may_hold_stage(self) -> bool:
+        """Whether its steps could be a gate or a scaled add, which need no norm (unnormed.py)."""
+        names = set(self.names)
+        return "addcmul" in names or ("mul" in names and bool(names & {"add", *GATE_ACTIVATIONS}))
+
+    @property
+    def ending(self) -> tuple[str, ...]:
+        """The names of the steps from the first norm on."""
+        return self.names[self.norms[0] :] if self.norms else ()
+
     def extended(self, form: Form, sources: tuple[int, ...]) -> "Recipe":
         if longer := self._longer.get((form, sources)):
             return longer
@@ -58,11 +69,13 @@ class Recipe:
         activations = zip(
             sources[: 1 if form.kind in _TAKE_WEIGHTS else None], form.inputs, strict=False
         )
-        longer._leaf_bytes = self._leaf_bytes | {s: _nbytes(t) for s, t in activations if s < 0}
+        # What follows the first norm has room of its own, however much came before it.
+        starts_anew = (longer.has_norm or longer.reduces) and not (self.has_norm or self.reduces)
+        earlier = {} if starts_anew else self._leaf_bytes
+        longer._leaf_bytes = earlier | {s: _nbytes(t) for s, t in activations if s < 0}
         sizes = [self._largest_bytes, *longer._leaf_bytes.values(), *map(_nbytes, form.results)]
         longer._largest_bytes = max(sizes)
         longer.is_full = sum(longer._leaf_bytes.values()) > _MOST_LEAVES * max(sizes)
-        longer.is_full |= len(longer.steps) >= _MOST_STEPS
         for part in form.parts:
             longer = longer.extended(part, (len(self.steps),))
         return self._longer.setdefault((form, sources), longer)
@@ -143,12 +156,20 @@ class Bundle:
             self.sites |= {position + offset: site for position, site in other.sites.items()}
             self.names |= {position + offset: name for position, name in other.names.items()}
 
+    def has_room_for(self, form: Form, tensors: list) -> bool:
+        """A full bundle still takes a step that keeps nothing more alive, such as a norm."""
+        if len(self.recipe.steps) >= _MOST_STEPS:
+            return False
+        activations = tensors[:1] if form.kind in _TAKE_WEIGHTS else tensors
+        is_own = (type(each) is Lazy and each._step.owner is self for each in activations)
+        return not self.recipe.is_full or all(is_own)
+
     def reads(self, storages: set[int]) -> bool:
         return not storages.isdisjoint(map(storage_of, self.leaves))
 
     def is_twin_of(self, other: Any) -> bool:
-        """Whether both take the same steps with some of the same memory, as queries and keys do."""
-        if type(other) is not Bundle or other.recipe.names != self.recipe.names:
+        """Whether both end in the same steps and read some of the same memory, as q and k do."""
+        if type(other) is not Bundle or other.recipe.ending != self.recipe.ending:
             return False
         is_alike = other.ambient == self.ambient and other.journal is self.journal
         return is_alike and other.reads({*map(storage_of, self.leaves)})

@@ -181,7 +181,13 @@ class BlockCall:
 
     def place_of(self, module: Any) -> str:
         """The name, in the report, of the norm that this module is calling now."""
-        place = self._kind.name + self._entry.path_of(self._block, module)
+        return self._next_visit(self._kind.name + self._entry.path_of(self._block, module))
+
+    def place_without_norm(self) -> str:
+        """The name, in the report, of the block's next fused call that has no norm."""
+        return self._next_visit(f"{self._kind.name}, with no norm")
+
+    def _next_visit(self, place: str) -> str:
         self._visits[place] = visits = self._visits.get(place, 0) + 1
         return place if visits == 1 else f"{place} ({visits})"
 

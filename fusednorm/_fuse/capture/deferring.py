@@ -149,7 +149,7 @@ class Deferrer:
                 is_alike = (
                     owner.ambient.settings == self._settings and owner.ambient.stream == stream
                 )
-                if is_alike and not owner.recipe.is_full:
+                if is_alike and form and owner.has_room_for(form, tensors):
                     bundles.append(owner)
         return bundles
 

@@ -49,6 +49,7 @@ _NAMES = {
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 FOR_INDUCTOR = {Kind.COMPILABLE, Kind.PRODUCT}
+GATE_ACTIVATIONS = {"silu", "sigmoid", "gelu", "relu"}
 _VIEWS = {Kind.RESHAPE, Kind.PERMUTE, Kind.MOVE}
 _NEVER_FIRST = {"dropout", "expand", "expand_as", "real", "imag"}
 _TAKE_EXAMPLES = {"to", "type_as", "view_as", "reshape_as"}

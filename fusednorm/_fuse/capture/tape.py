@@ -246,9 +246,9 @@ class Tape(OwnMode):
 
     def flush(self, bundle: Bundle, demanded: int | None = None, exposes: bool = False) -> None:
         self.bundles.remove(bundle)
-        if self.bundles and bundle.recipe.moves and len(bundle.recipe.norms) == 1:
-            if twin := next(filter(bundle.is_twin_of, self.bundles), None):
-                self.merge([bundle, twin])  # One launch can then rotate both (../pairs.py).
+        may_rotate = self.bundles and bundle.recipe.moves and len(bundle.recipe.norms) == 1
+        if may_rotate and (twin := next(filter(bundle.is_twin_of, self.bundles), None)):
+            self.merge([bundle, twin])  # One launch can then rotate both (../pairs.py).
         if bundle.sites and not bundle.recipe.has_norm:
             last = len(bundle.lazies) - 1 if demanded is None else demanded
             form, lazy = bundle.recipe.steps[last][0], bundle.lazies[last]()
@@ -309,6 +309,8 @@ class Tape(OwnMode):
         if rewrite.observes:
             self.learned.note(plan.pattern)
         self.note_outcomes(rewrite, bundle.places)
+        for outcome in rewrite.without_norm:
+            self.block.note_outcome(self.block.place_without_norm(), outcome)
 
     def note_outcomes(self, rewrite: Any, places: list[str]) -> None:
         for index, outcome in rewrite.outcomes:

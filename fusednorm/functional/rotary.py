@@ -1,4 +1,4 @@
-"""A norm of attention's queries or keys, followed by the rotary position embedding (RoPE).
+"""The rotary position embedding (RoPE) of attention's queries or keys, after a norm or alone.
 
 RoPE rotates pairs of a head's columns by angles that depend on the token's position. The caller
 passes the angles' cosines and sines, which this file calls the *tables*.
@@ -138,6 +138,32 @@ def qk_norm_rope(
         _checks.outputs(caller, replaced(call, x=x), given)
     pair.run_into(caller, calls, list(out))
     return out[0], out[1]
+
+
+@one_node
+def rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x * cos + turn(x) * sin`, where `turn` takes a pair (a, b) to (-b, a).
+
+    This is `rms_norm_rope` without the norm, and has its arguments. Backward keeps no copy of x.
+    """
+    call = _rotating_call(
+        "rope", x, weight=None, bias=None, cos=cos, sin=sin, eps=0.0, interleaved=bool(interleaved),
+        rotary_dim=rotary_dim, rounding=rounding, out_dtype=out_dtype, across_heads=False,
+        normalises=False,
+    )  # fmt: skip
+    if call.cos is None:  # No column is rotated.
+        return x.to(call.out_dtype, memory_format=torch.contiguous_format, copy=True)
+    order = _MemoryOrder(x, call)
+    return order.restored(route.run(order.call)[0])
 
 
 def _rotated(caller: str, x: Tensor, **arguments: Any) -> Tensor:
