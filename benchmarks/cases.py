@@ -121,10 +121,13 @@ def video(random: Random, *sizes: int, streams: int, modulations: int) -> list[T
     return [*inputs, *random(batch, frames, 6, width).chunk(6, dim=2)[:modulations]]
 
 
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
 def qwen_rope(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    y = weight * F.rms_norm(x, weight.shape, eps=EPS)
-    first, second = y.chunk(2, -1)
-    return (y * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
+    return rotate(weight * F.rms_norm(x, weight.shape, eps=EPS), cos, sin).to(x.dtype)
 
 
 def flux_rope(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -148,6 +151,17 @@ def rope(about: str, eager: Norm, fp32_tables: bool, **options: Any) -> Op:
     ours = functools.partial(fusednorm.rms_norm_rope, eps=EPS, **options)
     more: dict[str, Any] = {"constants": 2, "other_moves": table_moves, "gradient": laid_out_alike}
     return Op(about, "TOKENS HEADS WIDTH", operands, eager, ours, **more)
+
+
+def gated_activation(activation: Any, eager: Norm) -> Op:
+    return Op(
+        f"a {activation} gate with no norm, on the halves of one projection",
+        "ROWS WIDTH",
+        lambda random, rows, width: [*random(rows, 2 * width).chunk(2, -1)],
+        lambda x, gate: x * eager(gate),
+        functools.partial(fusednorm.gated_activation, activation=activation),
+        moves=((2, 1), (3, 2)),
+    )
 
 
 def fp8(scaling: str, adds: bool) -> Op:
@@ -370,6 +384,18 @@ OPS = {
     "rope32": rope("the same with fp32 tables, rounded once", qwen_rope, True),
     "ropeflux": rope("the same with interleaved pairs", flux_rope, True, interleaved=True),
     "ropewan": rope("the same across heads", flux_rope, True, interleaved=True, across_heads=True),
+    "rotate": Op(
+        "RoPE with no norm",
+        "TOKENS HEADS WIDTH",
+        lambda r, tokens, heads, width: [r(tokens, heads, width), *r(2, tokens, 1, width)],
+        rotate,
+        fusednorm.rope,
+        moves=((1, 1), (1, 1)),
+        constants=2,
+        other_moves=lambda size, tokens, heads, width: (2 * tokens * width * size, 0),
+    ),
+    "swiglu": gated_activation("silu", F.silu),
+    "geglu": gated_activation("gelu", F.gelu),
     **{
         f"{'add' * adds}fp8{scaling}": fp8(scaling, adds)
         for adds in (False, True)

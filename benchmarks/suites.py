@@ -35,6 +35,9 @@ MORE_FUSIONS = [
     *(f"{kind}:16384x32x128" for kind in ("rope", "rope32", "ropeflux")),
     "ropewan:32760x12x128",
     "drop:65536x768",
+    "swiglu:8192x8192",
+    "geglu:16384x2560",
+    "rotate:16384x32x128",
     *(
         f"{add}fp8{scaling}:16384x{width}"
         for add in ("", "add")

@@ -98,11 +98,12 @@ class Input {
     };
   }
 
-  // Like `reader`, but leaves the values packed. The operand must be aligned, and have the format's
-  // own dtype.
+  // Like `reader`, but leaves the values packed. The function may be called only if the operand is
+  // aligned, and has the format's own dtype.
   FUSEDNORM_DEVICE auto packed_reader() const {
     return [this, from = cursor()](const Coordinate& at) {
-      return Packed<P::kStorage>{Row::kIsShort ? held_[at] : row_.read_packed(from, at)};
+      if constexpr (!Row::kIsUnaligned)
+        return Packed<P::kStorage>{Row::kIsShort ? held_[at] : row_.read_packed(from, at)};
     };
   }
 

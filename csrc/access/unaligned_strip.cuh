@@ -107,7 +107,7 @@ class UnalignedStrip : public Strip<A> {
 
     char* slots = this->slots_ + slot - lane_in_warp() * kVectorBytes;
 #pragma unroll 1
-    for (unsigned at = along & (rows - 1); at < rows; at += kWarpSize * p_.piece_rows) {
+    for (unsigned at = along & (rows - 1); at < 1u * rows; at += kWarpSize * p_.piece_rows) {
       const uint32_t row = first_row_ - threadIdx.x * N + at;
       const Trail trail{row < p_.shape.rows ? operand.row(p_.shape.locate(row)) +
                                                   (first_channel() + first) * operand.column_stride

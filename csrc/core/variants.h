@@ -183,7 +183,7 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kAdaGradient | kAnyAdd, 0, {2}},
     {Family::kRowBackward, kLayerGradient, kUnaligned | kOffset, {2, 3}},
     {Family::kRowBackward, kLayerGradient | kAdd, kUnaligned, {2}},
-    {Family::kRowBackward, kLayerGradient | kGate, kUnaligned, {2}, kRare},
+    {Family::kRowBackward, kLayerGradient | kGate, kUnaligned, {2}},
     {Family::kRowBackward, kAdaGradient | kAnyAdd, kUnaligned, {2}, kRare},
     {Family::kRowBackward, kAdaGradient | kAnyAdd | kGate, kUnaligned | kStreaming, {0}, kRare},
     {Family::kRowBackward, kLayerGradient | kImageStages, 0, {2}},
@@ -198,6 +198,7 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowBackward, kLayerGradient, kTransposed, {2, 3}},
     {Family::kRowBackward, 0, kShortUniform, {2, 3, 4}},
     {Family::kRowBackward, kLayerGradient, kShortUniform, {2, 3}},
+    {Family::kRowBackward, kLayerGradient, kShortUniform, {4}, kNarrow},
 
     {Family::kRowForward, kAnyPointwise | kGate, 0},
     {Family::kRowForward, kAnyPointwise | kModulate, 0},
@@ -206,7 +207,7 @@ inline constexpr Variant kVariants[] = {
     {Family::kRowForward, kAnyPointwise | kRotate, kUnaligned, {0}, kRare},
     {Family::kRowBackward, kNoNorm | kGate, 0, {2}},
     {Family::kRowBackward, kNoNorm | kFullScale, 0, {2}},
-    {Family::kRowBackward, kNoNorm | kGate | kFullScale, kUnaligned, {1}, kRare},
+    {Family::kRowBackward, kNoNorm | kGate | kFullScale, kUnaligned, {2}},
     {Family::kRowBackward, kNoNorm | kRotate, 0, {2}},
     {Family::kRowBackward, kNoNorm | kRotate, kUnaligned, {1}, kRare},
 

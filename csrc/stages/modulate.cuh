@@ -25,13 +25,14 @@ struct ModulateForward : ForwardHooks<Row> {
   }
 
   FUSEDNORM_DEVICE auto after() const {
-    return [this, scale = scale_.reader(), shift = shift_.reader()](Vector y,
-                                                                    const Coordinate& at) {
+    return [this, scale = scale_.reader(), shift = shift_.reader(),
+            packed_scale = scale_.packed_reader(),
+            packed_shift = shift_.packed_reader()](Vector y, const Coordinate& at) {
       if (!p.scale) return y;
       const ModulateHost& host = p.stages.modulate;
       if constexpr (P::kStorage != kMixed && !Row::kIsUnaligned) {
         if (host.product_rounding == P::kStorage && (!p.shift || p.shift.dtype == P::kStorage))
-          return in_the_format(y, at);
+          return in_the_format(y, at, packed_scale, packed_shift);
       }
       const Vector factor = Row::round(scale(at) + p.options.scale_offset, host.factor_rounding);
       y = Row::round(Row::round(y, p.rounding.affine) * factor, host.product_rounding);
@@ -41,13 +42,15 @@ struct ModulateForward : ForwardHooks<Row> {
 
  private:
   // Where every step rounds to the format's dtype, this takes a fifth of the instructions.
-  FUSEDNORM_DEVICE Vector in_the_format(const Vector& y, const Coordinate& at) const {
+  template <class Reader>
+  FUSEDNORM_DEVICE Vector in_the_format(const Vector& y, const Coordinate& at, const Reader& scale,
+                                        const Reader& shift) const {
     const auto packed = [](const Vector& v) {
       return Packed<P::kStorage>{P::pack(v, P::kStorage)};
     };
     const auto offset = packed(splat<P::kSize>(p.options.scale_offset));
-    auto result = packed(y) * (scale_.packed_reader()(at) + offset);
-    if (p.shift) result = result + shift_.packed_reader()(at);
+    auto result = packed(y) * (scale(at) + offset);
+    if (p.shift) result = result + shift(at);
     return P::unpack(result.bits, P::kStorage);
   }
 

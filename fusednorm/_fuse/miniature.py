@@ -21,7 +21,6 @@ from .capture.forms import Form, Layout
 from .capture.operations import Kind
 
 _SMALL_SIZES = (2, 3, 5, 7, 11, 13, 17, 19)
-_LEAST_WIDTH = 8  # Narrower rows do not fill one thread's vector.
 
 
 class _Atom:
@@ -134,7 +133,8 @@ class Miniature(NamedTuple):
 
 def _suits_rows(layout: Layout) -> bool:
     width = layout.shape[layout.order[-1]] if layout.shape else 0
-    return _LEAST_WIDTH <= width <= MAX_WIDTH_WITHOUT_NORM and math.prod(layout.shape) <= MAX_ROWS
+    is_in_vectors = width > 0 and width % 8 == 0  # Other rows are hardly faster than eager code.
+    return is_in_vectors and width <= MAX_WIDTH_WITHOUT_NORM and math.prod(layout.shape) <= MAX_ROWS
 
 
 def shrink(plan: Any, looks_inside: bool) -> Miniature:

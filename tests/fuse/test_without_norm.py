@@ -155,7 +155,7 @@ def test_both_passes_of_a_checkpoint_run_fused(device, reentrant):
 
 def test_one_rewrite_serves_every_width_that_suits_the_kernels(device, programs):
     fused, original, _ = fused_and_original(Block(lambda m, x, g: x * F.silu(g)), device)
-    for width, count in ((64, 1), (171, 1), (3, 0), (9000, 1)):
+    for width, count in ((64, 1), (176, 1), (171, 0), (9000, 1)):
         inputs = torch.randn(2, 3, 5, width, device=device)
         with recorded_launches() as names:
             assert_agree(fused(*inputs), original(*inputs))
