@@ -10,7 +10,7 @@ neighbours (growth.py) by guessing which stage of the kernels they compute (rule
 each guess on random numbers (regions.py). `_best` in rewrite.py then takes the largest site that is
 safe.
 
-unnormed.py finds the gates and scaled adds that have no norm, pairs.py joins the sites of queries
+unnormed.py finds the stages that have no norm beside them, pairs.py joins the sites of queries
 and keys, layout.py keeps the channels last between norms and convolutions, and inductor.py compiles
 what is left, if the user asked for that. The glossary in docs/architecture.md defines the words
 that these files share.
@@ -31,7 +31,7 @@ def fuse(model: Any, *, inductor: bool = False, keep_channels_last: bool = False
 
     A residual add with its scale, adaLN, a gate, RoPE, an activation, a convolution's bias and
     casts are recognised by what they compute, and each rewrite is checked against the code that it
-    replaces. So are gates and scaled adds that have no norm. The blocks' own Python still runs on
+    replaces. So are gates, RoPE and adds with no norm. The blocks' own Python still runs on
     every call, with its hooks, caches and other kernels. `unpatch` undoes it.
 
     Args:

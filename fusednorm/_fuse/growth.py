@@ -30,12 +30,12 @@ _CONVOLUTIONS = [
 
 def forwards(site: Site) -> Site:
     """Returns the site with as many stages after the norm as it can take."""
-    while grown := _one_stage_on(site, rules.AFTER):
+    while grown := one_stage_on(site, rules.AFTER):
         site = grown
     return _joined(site) or without_widenings(rules.peeled(site))
 
 
-def _one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
+def one_stage_on(site: Site, polynomial_rules: tuple) -> Site | None:
     """Grows the site over the largest region after it that a guess holds for, or returns None."""
     dim = site.spec.dim
     for region, end in regions.after(site.end):
@@ -113,7 +113,7 @@ def _joined(site: Site) -> Site | None:
     dim = facts(cat).form.joined_dim or -1
     if dim == -1 or len(set(ends)) < len(ends) or not all(part and part.has_rows for part in parts):
         return None
-    whole = _one_stage_on(dataclasses.replace(site, end=cat), rules.ROTATIONS)
+    whole = one_stage_on(dataclasses.replace(site, end=cat), rules.ROTATIONS)
     if whole is None or whole.view or not whole.has("cos") or not is_natural(whole.end):
         return None
 

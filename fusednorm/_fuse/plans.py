@@ -225,7 +225,12 @@ class Plan:
         return self._rewrites[key]
 
     def _holds_aliases(self) -> bool:
-        """Whether two results that Python holds share elements. The parts of one split do not."""
+        """Whether a result that Python holds shares elements with another, or with a leaf.
+
+        The parts of one split share none.
+        """
+        if any(self.memory[at] < 0 for at in self.held):
+            return True
         wholes = {self.sources[at][0] if self.forms[at].name == "part" else at for at in self.held}
         return len({self.memory[at] for at in wholes}) < len(wholes)
 

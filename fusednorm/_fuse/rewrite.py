@@ -17,7 +17,7 @@ from .capture.norm_calls import OfTorch
 from .capture.operations import Kind
 from .nodes import facts, memory, tensor_inputs, value
 from .report import Outcome, summary
-from .site import Joined, Site
+from .site import SCALED_ADD, Joined, Site
 
 _TOLERANCE = 1e-9  # In float64, for a whole call.
 _HAS_NO_SITE = Outcome(remark="its shape, dtype or layout takes no neighbours")
@@ -99,8 +99,7 @@ class Rewriter:
             if _passes_checks(site):
                 self.useful.update(_positions(site.nodes))
                 self._put(site, route.run, "ours")
-                # A scaled add has no public function, so the report does not count it.
-                self.without_norm.append(Outcome(site.name, is_part=not site.has("gate")))
+                self.without_norm.append(Outcome(site.name, is_part=site.name == SCALED_ADD))
                 self.is_fused = True
 
     def _pair(self, first: _Placed | None, second: _Placed | None) -> bool:

@@ -20,6 +20,7 @@ from .._torch.internals import counts_as_channels_last
 from .nodes import value
 from .regions import order_of
 
+SCALED_ADD = "scaled add"  # It has no public function, so the report does not count it.
 _STAGES_BY_OPERAND = {
     "residual": "add",
     "pre_bias": "pre_bias",
@@ -69,7 +70,7 @@ class Site:
         used |= {"l2"} if spec.l2 else set()
         used |= {"activate"} if spec.out_activation != "none" else set()
         extent = Extent.LAST_DIMENSION if spec.dim == -1 else Extent.OTHER_DIMENSION
-        extent = Extent.GROUPS if spec.groups else extent
+        extent = Extent.GROUPS if spec.groups else extent if spec.normalises else Extent.NOTHING
         return stage not in used and combine(extent, used | {stage})
 
     @property
@@ -92,7 +93,8 @@ class Site:
     def saved_nodes(self) -> list[Node]:
         """The nodes whose values the kernels' backward reads, other than the weight and bias."""
         names = {"gate", "scale", "branch_scale", "pre_bias", "cos", "sin"}
-        if self.summed is None or self.has("branch_scale"):
+        only_rotates = self.has("cos") and not self.spec.normalises
+        if (self.summed is None and not only_rotates) or self.has("branch_scale"):
             names.add("x")
         if self.spec.out_activation != "none":
             names.add("shift")
@@ -194,7 +196,13 @@ class Site:
         """The name of the public function that makes such a call, which the report shows."""
         spec, kind = self.spec, "layer" if self.spec.centre else "rms"
         if not spec.normalises:
-            return "gated_activation" if self.has("gate") else "scaled add"
+            return (
+                "rope"
+                if self.has("cos")
+                else "gated_activation"
+                if self.has("gate")
+                else SCALED_ADD
+            )
         if spec.l2:
             return "l2_norm"
         if spec.groups:

@@ -1,7 +1,8 @@
-"""Finds the stages that have no norm beside them: gates, and scaled residual adds.
+"""Finds the stages that have no norm beside them: rotations, gates and scaled residual adds.
 
-A norm gives growth.py a place to start from. Here there is none, so each step is tried as the end
-of a region, from the last step to the first. That way the largest region is met first.
+A norm gives growth.py a place to start from. Here there is none. So each tensor is tried as the
+input of a rotation, from the first to the last, and each step as the end of a gate or an add, from
+the last to the first. Either way the largest region is met first.
 """
 
 import dataclasses
@@ -16,8 +17,8 @@ from .._op.signature import Call
 from ..functional.gated import in_longer_rows
 from . import regions, rules
 from .capture.operations import GATE_ACTIVATIONS
-from .growth import without_widenings
-from .nodes import number_inputs, tensor_inputs, value
+from .growth import one_stage_on, without_widenings
+from .nodes import is_served, number_inputs, tensor_inputs, value
 from .regions import EXACT, Trial, agree, order_of
 from .site import Operand, Site
 
@@ -33,8 +34,10 @@ class _Gate(Site):
 def candidates(graph: Graph) -> Iterator[Site]:
     """Yields sites for the rewriter to check. It may put each into the graph before the next.
 
-    Gates come first, because `r + x * act(g)` saves more as a gate than as a scaled add.
+    A rotation ends in a scaled add, and so may a gate. They save more as a whole, so they go first.
     """
+    for x in list(graph.nodes):
+        yield from _rotations(x)
     for rule in (_gates, _scaled_adds):
         for end in reversed(list(graph.nodes)):
             regions_before = regions.before(end) if end.meta.get("suits_rows") else []
@@ -42,6 +45,16 @@ def candidates(graph: Graph) -> Iterator[Site]:
                 # A node that is already part of a call has no users, or is that call's output.
                 if end.users and regions.is_cheap(end) and not any(map(number_inputs, region)):
                     yield from itertools.islice(rule(region, end), 1)
+
+
+def _rotations(x: Node) -> Iterator[Site]:
+    if not (is_served(x) and value(x).dim() and regions.lies_in_rows(x)):
+        return
+    site = one_stage_on(Site(_spec(x), {"x": Operand((x,))}, x), rules.ROTATIONS)
+    if site and site.has("cos") and site.end.meta.get("suits_rows") and not site.spec.head_size:
+        tables = (node for name in ("cos", "sin") for node in site.operands[name].nodes)
+        if not any(value(table).requires_grad for table in tables):  # The kernels give them none.
+            yield without_widenings(site)
 
 
 def _gates(region: list[Node], end: Node) -> Iterator[Site]:

@@ -26,7 +26,7 @@ def without_permutations(site: Site) -> Site:
             return site
         operand = Operand(tuple(tensor_inputs(x)))
     elif x.op == "placeholder" and dim < rank - 1 and _looks_permuted(x, order):
-        # A view of an ordinary tensor is never put off, so the graph lacks the first permutation.
+        # A permutation of an ordinary tensor is never put off, so the graph lacks the first one.
         operand = Operand((x,), functools.partial(torch.permute, dims=order))
     else:
         return site

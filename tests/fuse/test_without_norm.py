@@ -1,10 +1,11 @@
-"""Gates and scaled adds that have no norm beside them."""
+"""Gates, rotations and scaled adds that have no norm beside them."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tests.fuse import spellings
 from tests.fuse.checks import (
     WIDTH,
     Block,
@@ -14,7 +15,7 @@ from tests.fuse.checks import (
     count_fused,
     fused_and_original,
 )
-from tests.fuse.spellings import IMAGE, SAMPLE, X
+from tests.fuse.spellings import HEADS, IMAGE, PAIRS, SAMPLE, TABLE, X
 from tests.support.calls import BF16, FP32
 from tests.support.launches import recorded_launches
 
@@ -102,6 +103,74 @@ def test_it_is_found_by_what_it_computes(device, name, dtype):
 def test_a_look_alike_is_left_alone(device, name):
     function, shapes = LOOK_ALIKES[name]
     assert check(beside_a_norm(function), shapes, device).places == {}
+
+
+def of_some_tokens(x, cos, sin):
+    x = x.sin()
+    x[:, 2:] = spellings.rotated(x[:, 2:], cos[2:], sin[2:], spellings.neighbours)
+    return x
+
+
+def transposed(x, cos, sin):
+    return spellings.rotated(x.transpose(1, 2), cos[:, 0], sin[:, 0])
+
+
+ROTATIONS = {
+    "halves": (spellings.rotated, [TABLE, TABLE]),
+    "transposed heads": (transposed, [TABLE, TABLE]),
+    "some tokens": (of_some_tokens, [TABLE, TABLE]),
+    "by halves": (spellings.by_halves, [PAIRS, PAIRS]),
+    "by assignment": (spellings.by_assignment, [PAIRS, PAIRS]),
+    "complex": (spellings.by_complex, [PAIRS, PAIRS]),
+    "matrices": (spellings.by_matrices, [(*PAIRS, 2, 2)]),
+    "partly": (spellings.partly, [(6, 1, 16)] * 2),
+}
+
+
+def with_constant_tables(function):
+    return lambda m, x, *tables: function(x, *(table.detach() for table in tables))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_a_rotation_is_found_by_what_it_computes(device, name, dtype):
+    function, tables = ROTATIONS[name]
+    report = check(with_constant_tables(function), [HEADS, *tables], device, dtype)
+    assert report.fused == {"rope": 1}
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [lambda y: -spellings.halves(y), lambda y: spellings.halves(y).roll(1, 1)],
+    ids=["flipped sign", "rolled tokens"],
+)
+def test_a_look_alike_of_a_rotation_is_left_alone(device, turn):
+    block = with_constant_tables(lambda *tensors: spellings.rotated(*tensors, turn))
+    assert check(beside_a_norm(block), [HEADS, TABLE, TABLE], device).places == {}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("written", ["the half", "the whole", "after the block"])
+def test_a_half_of_a_head_stays_a_view(device, written, trains):
+    def block(m, x, cos, sin):
+        x = x.sin() * 2
+        x.sum()  # From here on it is an ordinary tensor.
+        first, second = x[..., : WIDTH // 2], x[..., WIDTH // 2 :]
+        out = (x * cos + torch.cat([-second, first], -1) * sin).cos()
+        if written != "after the block":
+            (first if written == "the half" else x).add_(1)
+        return out, x, first
+
+    fused, original, _ = fused_and_original(Block(block), device)
+    x, *tables = (torch.randn(shape, device=device) for shape in (HEADS, TABLE, TABLE))
+
+    def story(model):
+        out, whole, half = model(x.requires_grad_(trains), *tables)
+        half.mul_(3)
+        loss = out.sum() + whole.square().sum()
+        return out, whole, half, trains and torch.autograd.grad(loss, x)
+
+    assert_same_story(fused, original, story)
 
 
 def test_scaled_adds_before_a_norm_do_not_cost_it_its_neighbours(device):

@@ -38,6 +38,7 @@ class Recipe:
         self.norms: tuple[int, ...] = ()  # The positions of the norms, and of the roots.
         self.names: tuple[str, ...] = ()  # Those of the steps' operations.
         self.moves = False  # Whether a step cuts or joins, as those of a rotation do.
+        self.cuts_heads = False  # Whether a step may begin a rotation that has no norm.
         self.plans: dict[tuple, Any] = {}
         self._leaf_bytes: dict[int, int] = {}
         self._largest_bytes = 0
@@ -45,9 +46,10 @@ class Recipe:
 
     @property
     def may_hold_stage(self) -> bool:
-        """Whether its steps could be a gate or a scaled add, which need no norm (unnormed.py)."""
+        """Whether its steps could hold a stage that needs no norm (../unnormed.py)."""
         names = set(self.names)
-        return "addcmul" in names or ("mul" in names and bool(names & {"add", *GATE_ACTIVATIONS}))
+        has_partner = self.cuts_heads or not names.isdisjoint(["add", *GATE_ACTIVATIONS])
+        return "addcmul" in names or ("mul" in names and has_partner)
 
     @property
     def ending(self) -> tuple[str, ...]:
@@ -61,6 +63,7 @@ class Recipe:
         longer.steps = (*self.steps, (form, sources))
         longer.names = (*self.names, form.name)
         longer.moves = self.moves or form.kind is Kind.MOVE
+        longer.cuts_heads = self.cuts_heads or form.cuts_heads
         longer.has_norm = self.has_norm or form.kind is Kind.NORM
         longer.reduces = self.reduces or form.kind is Kind.REDUCE
         takes_root = self.reduces and is_root(form)

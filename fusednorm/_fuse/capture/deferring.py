@@ -65,7 +65,8 @@ class Deferrer:
             return _RUN_THIS_TIME
 
         site = place or (call_site() if tape.is_exploring or self.tries or not has_lazy else None)
-        if not has_lazy and not operation.starts_bundle(tape.compiles):
+        starts = operation.starts_bundle(tape.compiles)
+        if not (has_lazy or starts or self._may_begin_rotation(operation, args[0])):
             return _RUN_ALWAYS
         if not has_lazy and self._is_given_up(site):
             return _RUN_THIS_TIME if site in self.tries else _RUN_ALWAYS
@@ -81,7 +82,8 @@ class Deferrer:
                 tensors[index], is_repeatable = ordinary(tensor), False
         if not bundles:
             site = site or call_site()
-            if not (operation.starts_bundle(tape.compiles) and self._should_start(site, form)):
+            starts = starts or (form.cuts_heads and not tape.compiles)
+            if not (starts and self._should_start(site, form)):
                 return _RUN_THIS_TIME if has_lazy else _RUN_ALWAYS
 
         target = args[0] if form.is_in_place else None
@@ -110,6 +112,10 @@ class Deferrer:
         else:
             checkpoint = checkpoints.checkpoint_of(settings.hooks and settings.hooks[0])
             self.journal = checkpoint and self._tape.block.recording_for(checkpoint)
+
+    def _may_begin_rotation(self, operation: Operation, x: Any) -> bool:
+        is_candidate = not self._tape.compiles and type(x) is torch.Tensor and not x.is_nested
+        return is_candidate and forms.may_cut_heads(operation.name, x.shape)
 
     def _is_given_up(self, site: Any) -> bool:
         """Whether calls from there have been tried often enough, and led to no rewrite."""
@@ -158,8 +164,9 @@ class Deferrer:
         if form.kind in FOR_INDUCTOR or form.kind is Kind.CONVOLUTION:
             # A selective checkpoint must see these, so that it can save their results.
             return not self._settings.dispatch_modes and (compiles or form.kind is Kind.CONVOLUTION)
-        if form.kind is Kind.MOVE and not compiles:  # Only a rotation, after a norm, has these.
-            return any(each.recipe.has_norm or each.recipe.reduces for each in bundles)
+        if form.kind is Kind.MOVE and not compiles:  # Only a rotation has these.
+            recipes = (each.recipe for each in bundles)
+            return form.cuts_heads or any(r.has_norm or r.reduces or r.cuts_heads for r in recipes)
         return True
 
     def _as_new_sum(self, form: Form, args: tuple, kwargs: dict, tensors: list) -> Form | None:
@@ -216,6 +223,8 @@ def _may_modify(lazy: Any, form: Form) -> bool:
     """Whether a write to the lazy can be put off, given the other lazies on the same memory."""
     owner, position, layout, _ = lazy._step
     steps = owner.recipe.steps
+    if _is_view_of_leaf(steps, position):  # Other code can see that memory.
+        return False
     # A view of it would keep it from turning into the very tensor that is written.
     is_viewed = any(each.is_view and sources[0] == position for each, sources in steps)
     if is_viewed and form.results[0].requires_grad:
@@ -223,3 +232,9 @@ def _may_modify(lazy: Any, form: Form) -> bool:
     # Its base would not learn that it now needs a gradient.
     is_view = steps[position][0].is_view and not steps[position][0].is_in_place
     return not is_view or layout.requires_grad == form.results[0].requires_grad
+
+
+def _is_view_of_leaf(steps: tuple, position: int) -> bool:
+    while position >= 0 and steps[position][0].is_view:
+        position = steps[position][1][0]
+    return position < 0

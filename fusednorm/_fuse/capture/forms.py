@@ -115,6 +115,15 @@ def _is_variable(number: Any, takes_numbers: bool) -> bool:
 TAKE_NUMBERS = {"add", "sub", "rsub", "mul", "div", "addcmul"}
 
 
+_CUTS = {"getitem", "narrow", "chunk", "split", "view", "reshape", "unflatten"}
+_HEAD_SIZES = range(8, 513, 8)
+
+
+def may_cut_heads(name: str, shape: Sequence[int]) -> bool:
+    """The part of `Form.cuts_heads` that can be told without working out a form."""
+    return name in _CUTS and len(shape) > 2 and shape[-1] in _HEAD_SIZES
+
+
 class Slot:
     """Stands for an argument that is filled in when the step runs."""
 
@@ -154,6 +163,16 @@ class Form:
         """What is equal among forms that differ only in their sizes."""
         dims = self.permutation, self.joined_dim, self.kept_dims
         return self.func, self.kind, repr((self.args, self.kwargs)), self.autocast, *dims
+
+    @functools.cached_property
+    def cuts_heads(self) -> bool:
+        """Whether it takes a part of each head or makes pairs of its columns, as RoPE begins."""
+        if not (len(self.inputs) == 1 and may_cut_heads(self.name, self.inputs[0].shape)):
+            return False
+        rows, shape = self.inputs[0].shape[:-1], self.results[0].shape
+        columns = shape[len(rows) :]
+        is_cut = len(columns) == 1 if self.kind is Kind.MOVE else len(columns) > 1 and 2 in columns
+        return is_cut and self.kind in (Kind.MOVE, Kind.RESHAPE) and shape[: len(rows)] == rows
 
     def filled(self, tensors: Sequence, numbers: Sequence, sizes: Sequence) -> tuple[tuple, dict]:
         sources = {"tensor": tensors, "number": numbers, "size": sizes}

@@ -104,7 +104,7 @@ class Operation(NamedTuple):
     def starts_bundle(self, compiles: bool) -> bool:
         """Whether the operation may be put off even if it joins no bundle.
 
-        A view of an ordinary tensor never is, so that no lazy shares that tensor's memory.
+        A view of an ordinary tensor is not, unless it may begin a rotation (`Form.cuts_heads`).
         """
         if self.kind in _VIEWS:
             return compiles and self.name in ("cat", "stack", "pad")
