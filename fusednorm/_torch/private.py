@@ -147,3 +147,11 @@ def vjp(function: Any, primals: list[torch.Tensor], cotangent: torch.Tensor) -> 
 def is_exporting() -> bool:
     """Wraps torch's function, which Dynamo takes to be always true in some releases."""
     return torch.compiler.is_exporting()
+
+
+@assume_constant_result
+def compiler_may_redraw() -> bool:
+    """Whether torch.compile may repeat a random operation in backward, to save memory."""
+    from torch._functorch import config
+
+    return config.activation_memory_budget < 1 or config.aggressive_recomputation

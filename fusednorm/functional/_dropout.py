@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._op import route, subclasses
 from .._op.signature import ArgumentError, Call, replaced
-from .._torch.private import is_exporting
+from .._torch.private import compiler_may_redraw, is_exporting
 from . import _checks
 
 _WORD = 2**32 - 1  # This masks a 32-bit word, which torch can hold only in an int64.
@@ -43,18 +43,23 @@ def with_dropout(caller: str, call: Call, p: float) -> Call:
     if subclasses.is_distributed(call.x):  # Torch knows which ranks must agree on a mask.
         return replaced(call, x=F.dropout(call.x, p))
     route.check_limits(caller, call.x, call.x.shape[-1:])
-    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not is_exporting():
-        # Under a memory budget the compiler repeats forward's operations in backward, and it
-        # restores the generator first only for those inside a checkpoint.
-        seed = checkpoint(_draw_seed_outside_inductor, call.x, use_reentrant=False)
+    is_compiled = torch.compiler.is_dynamo_compiling() and not is_exporting()
+    if is_compiled and torch.is_grad_enabled() and compiler_may_redraw():
+        # The compiler restores the generator first only for the operations inside a checkpoint.
+        seed = checkpoint(_draw_seed_on_the_cpu, call.x, use_reentrant=False)
+        seed = seed.to(call.x.device, non_blocking=True)
     else:
         seed = torch.randint(_SEED_LIMIT, (1,), device=call.x.device)
     return replaced(call, seed=seed, dropout_p=p)
 
 
-def _draw_seed_outside_inductor(x: Tensor) -> Tensor:
-    """Inductor would replace `randint` by a draw of its own, which forgets the checkpoint."""
-    seed = torch.empty(1, dtype=torch.int64, device=x.device)
+def _draw_seed_on_the_cpu(x: Tensor) -> Tensor:
+    """Inductor would replace `randint` by a draw of its own, which forgets the checkpoint.
+
+    On a GPU the draw would come from a generator of the graph's own. `torch.manual_seed` does not
+    reach that one, and an eager checkpoint around the graph does not rewind it.
+    """
+    seed = torch.empty(1, dtype=torch.int64, device="cpu")
     return torch.ops.aten.random.to(seed, _SEED_LIMIT)
 
 

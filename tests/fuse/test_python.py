@@ -1,6 +1,7 @@
 """A block's own Python means what it meant."""
 
 import copy
+import ctypes
 import os
 import subprocess
 import sys
@@ -270,6 +271,25 @@ def test_a_step_reads_its_input_before_a_later_write(writer):
     fused, original, _ = fused_and_original(Block(block), "cpu")
     x, r = torch.randn(2, 5, WIDTH)
     assert_same_story(fused, original, lambda model: model(x, r))
+
+
+@torch.no_grad()
+def test_an_extension_may_write_in_a_block_of_a_model_with_a_norm_of_its_own():
+    x, r = torch.randn(2, WIDTH), torch.empty(2, WIDTH)
+    # Torch does not know of this array, as it would not of an extension's pointer.
+    array = np.ctypeslib.as_array((ctypes.c_float * r.numel()).from_address(r.data_ptr()))
+
+    def block(m, x):
+        h = x + r
+        array.fill(0)
+        return m.ln(h)
+
+    def story(model):
+        r.normal_()
+        return model(x)
+
+    model = nn.Sequential(Block(block), Block(block), nn.LayerNorm(WIDTH))
+    assert_same_story(*fused_and_original(model, "cpu")[:2], story)
 
 
 @torch.no_grad()

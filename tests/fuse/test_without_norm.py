@@ -183,6 +183,13 @@ def test_scaled_adds_before_a_norm_do_not_cost_it_its_neighbours(device):
     assert check(block, [X, SAMPLE], device).fused == {"add_adaln_modulate": 1}
 
 
+def test_the_report_shows_the_latest_call(device):
+    fused, _, report = fused_and_original(Block(lambda m, x, g: x * F.silu(g)), device)
+    for width, places in ((32, [GATE]), (3, [])):
+        fused(*torch.randn(2, 5, width, device=device))
+        assert list(report.places.values()) == places
+
+
 def test_a_gate_keeps_one_tensor_less(device):
     fused, original, _ = fused_and_original(Block(lambda m, x, g: x * F.silu(g)), device)
     inputs, counts = [torch.randn(X, device=device, requires_grad=True) for _ in range(2)], []

@@ -30,6 +30,9 @@ WRAPPERS = {
     "checkpoint": lambda f: functools.partial(checkpoint, f, use_reentrant=False),
     "reentrant": lambda f: functools.partial(checkpoint, f, use_reentrant=True),
     "compiled": lambda f: torch.compile(f, fullgraph=True),
+    "checkpoint_of_compiled": lambda f: functools.partial(
+        checkpoint, torch.compile(f, fullgraph=True), use_reentrant=True
+    ),
     "compiled_checkpoint": lambda f: torch.compile(
         lambda x: checkpoint(f, x, use_reentrant=False), fullgraph=True
     ),
@@ -111,7 +114,11 @@ def test_the_fallback_has_the_kernels_mask(without_kernels, fusion):
 def test_backward_has_forwards_mask_under_a_memory_budget(device, budget):
     x = torch.ones(32, 64, device=device, requires_grad=True)
     with torch._functorch.config.patch(activation_memory_budget=budget), kernels_must_run():
-        first, second = torch.compile(twice, fullgraph=True)(x)
+        function = torch.compile(twice, fullgraph=True)
+        torch.manual_seed(1)
+        first, second = function(x)
         (first + 3 * second).sum().backward()
+        torch.manual_seed(1)
+        assert torch.equal(function(x)[0], first)
     assert_differ(first, second)
     assert torch.equal(x.grad, 2 * first + 6 * second)

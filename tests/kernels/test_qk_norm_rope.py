@@ -38,9 +38,13 @@ class Layer:
         return fusednorm.qk_norm_rope(*self.inputs, *self.weights, *self.tables, 1e-6, **options)
 
     def one_by_one(self, **options):
-        """With tables that have a row for each token, and an entry for each column."""
+        """With tables that have a row for each token, and an entry for each column.
+
+        Rows that are no whole number of vectors stay as they are, since alignment may change bits.
+        """
         tables = [table[self.positions] for table in self.tables]
-        if options.get("rotary_dim", 0) == 2 * tables[0].shape[-1]:
+        entries = tables[0].shape[-1]
+        if options.get("rotary_dim", 0) == 2 * entries and entries % 8 == 0:
             neighbours = options.get("interleaved")
             tables = [t.repeat_interleave(2, -1) if neighbours else t.tile(2) for t in tables]
         return [

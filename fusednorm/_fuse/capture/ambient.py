@@ -95,13 +95,14 @@ class Ambient(NamedTuple):
         The caller may have waited for that stream already, but that was before this work was
         queued.
         """
-        cuda, device = torch.cuda, self.device
-        stream = cuda.default_stream(device)
-        if self.stream:
-            stream = cuda.ExternalStream(self.stream, device)
-        with cuda.stream(stream):
+        with torch.cuda.stream(stream := self.torch_stream()):
             yield
-        cuda.current_stream(device).wait_stream(stream)
+        torch.cuda.current_stream(self.device).wait_stream(stream)
+
+    def torch_stream(self) -> Any:
+        if not self.stream:
+            return torch.cuda.default_stream(self.device)
+        return torch.cuda.ExternalStream(self.stream, self.device)
 
 
 @contextmanager

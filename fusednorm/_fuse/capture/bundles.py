@@ -178,12 +178,17 @@ class Bundle:
         return is_alike and other.reads({*map(storage_of, self.leaves)})
 
     def keep_contents(self, leaf: Tensor) -> None:
-        """Holds on to a leaf's present memory, because it is about to be given another."""
+        """Holds on to a leaf's present memory, because it is about to be given another.
+
+        An offloaded weight may come from another stream, which must not reuse that memory early.
+        """
         for slot in [slot for slot, known in enumerate(self.leaves) if known is leaf]:
             if leaf.requires_grad and self.ambient.settings.grad:
                 self.flush()
             else:
                 self.leaves[slot] = leaf.detach()
+            if leaf.is_cuda:
+                leaf.record_stream(self.ambient.torch_stream())
 
     def flush(self) -> None:
         self.tape.flush(self)

@@ -109,21 +109,28 @@ class BlockCall:
         if checkpoint is not None:
             recording = self._recordings[id(checkpoint)] = Recording(checkpoint)
             recording.log.scripts.append(recording.script)
-        # Another profiler keeps its hook, and the path is then explored by a later call.
-        watches = tape.learned.is_explored = tape.is_exploring and sys.getprofile() is None
+        # An enclosing block lends its hook. Another profiler keeps its own, and the path is then
+        # explored by a later call.
+        hook = sys.getprofile()
+        is_free = hook is None or type(hook) is Watch
+        watches = tape.learned.is_explored = tape.is_exploring and is_free
         if watches:
             sys.setprofile(Watch(tape))
         try:
             result = self._run_under(tape, function, args, kwargs)
         finally:
             if watches and type(sys.getprofile()) is Watch:
-                sys.setprofile(None)
+                sys.setprofile(hook)
         taken = lessons.path((mode, tape.count))
         if taken is not expected and tape.is_exploring:
             expected.learn_from(tape.learned)  # In case the lessons themselves change the count.
         taken.learn_from(tape.learned)
         entry.latest_paths[mode] = lessons.latest[mode] = taken
-        if self._kind.is_outer and self._visits and not self._has_neighbours:
+        has_norms = bool(self._visits)
+        # The report must not keep the places that only an earlier call had.
+        while self._report.outcomes.pop(self.place_without_norm(), None):
+            pass
+        if self._kind.is_outer and has_norms and not self._has_neighbours:
             self._kind.note_idle_call(args, kwargs)
         return result
 
