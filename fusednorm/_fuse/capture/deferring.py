@@ -161,6 +161,9 @@ class Deferrer:
 
     def _is_worth_deferring(self, form: Form, bundles: list[Bundle]) -> bool:
         compiles = self._tape.compiles
+        # Most products are read as they are. Starting with one pays only if it needs casts.
+        if form.kind is Kind.PRODUCT and not (bundles or form.autocast):
+            return False
         if form.kind in FOR_INDUCTOR or form.kind is Kind.CONVOLUTION:
             # A selective checkpoint must see these, so that it can save their results.
             return not self._settings.dispatch_modes and (compiles or form.kind is Kind.CONVOLUTION)
