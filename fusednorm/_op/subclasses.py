@@ -93,7 +93,8 @@ def run_distributed(run: Callable[[Call], Any], call: Call) -> tuple[Tensor, Any
     ]
     x_placements = [Replicate() if dim is None else Shard(dim) for dim in sharded_dims]
 
-    def matching_dim(tensor: Tensor, dim: int | None) -> int | None:
+    # The annotations are quoted, because the Dynamo of torch 2.8 cannot evaluate a union.
+    def matching_dim(tensor: Tensor, dim: "int | None") -> "int | None":
         """Returns the operand's dimension that runs along x's `dim`, or None if it broadcasts."""
         if dim is None or dim > ndim + call.dim:
             return None

@@ -132,7 +132,7 @@ def qk_norm_rope(
         orders = [_MemoryOrder(x, call) for x, call in zip((q, k), calls, strict=True)]
         new_q, new_k = pair.run(orders[0].call, orders[1].call)
         return orders[0].restored(new_q), orders[1].restored(new_k)
-    if not isinstance(out, tuple | list) or len(out) != 2 or out[0] is None or out[1] is None:
+    if not isinstance(out, (tuple, list)) or len(out) != 2 or out[0] is None or out[1] is None:
         raise _checks.ArgumentTypeError(f"{caller}: out must be a pair of tensors, for q and k")
     for x, call, given in zip((q, k), calls, out, strict=True):
         _checks.outputs(caller, replaced(call, x=x), given)
