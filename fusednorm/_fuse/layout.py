@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from .._op.permutations import inverse
 from .capture.operations import Kind
 from .nodes import facts, value
 from .regions import order_of
-from .site import Site, inverse
+from .site import Site
 
 _CONVOLUTIONS = (torch.conv2d, torch.conv3d)
 

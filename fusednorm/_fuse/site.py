@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from .._op.combinations import Extent, combine
 from .._op.copies import contiguous
+from .._op.permutations import inverse
 from .._op.signature import KERNEL_DTYPES, OPERANDS, Call
 from .._torch.internals import counts_as_channels_last
 from .nodes import value
@@ -39,10 +40,6 @@ class Operand(NamedTuple):
 
     nodes: tuple[Node, ...]
     prepare: Callable[..., Tensor] = as_it_is
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(dim) for dim in range(len(order))]
 
 
 def ranked(tensor: Tensor, rank: int) -> Tensor:

@@ -6,10 +6,11 @@ import functools
 import torch
 from torch.fx import Node
 
+from .._op.permutations import inverse
 from . import nodes, regions
 from .capture.operations import Kind
 from .nodes import facts, tensor_inputs, value
-from .site import Operand, Site, inverse
+from .site import Operand, Site
 
 
 def without_permutations(site: Site) -> Site:

@@ -14,6 +14,7 @@ from torch.nn import Parameter
 
 from .._torch import private
 from .deferral import OwnMode
+from .permutations import inverse
 from .signature import ArgumentError, Call, mapped, operands
 
 
@@ -125,8 +126,7 @@ def run_distributed(run: Callable[[Call], Any], call: Call) -> tuple[Tensor, Any
         if call.dim != -1:  # The output has x's memory format.
             order = list(torch.empty_strided(x.shape, x.stride(), device="meta").dim_order())
         stride = torch.empty_permuted(x.shape, order, device="meta").stride()
-        inverse = [order.index(dim) for dim in range(ndim)]
-        tensor = tensor.permute(order).contiguous().permute(inverse)
+        tensor = tensor.permute(order).contiguous().permute(inverse(order))
         return DTensor.from_local(tensor, mesh, x_placements, shape=x.shape, stride=stride)
 
     out, _, summed = run(mapped(call, to_local))

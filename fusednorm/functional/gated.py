@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._op import route, subclasses
+from .._op.permutations import inverse
 from .._op.reference import Stage, round_step, wide_dtype
 from .._op.signature import MAX_WIDTH_WITHOUT_NORM, Call, replaced
 from . import _checks
@@ -111,7 +112,7 @@ def gated_activation(
         return in_longer_rows(route.run, call)
     order = _by_falling_stride(x)
     out = in_longer_rows(route.run, replaced(call, x=x.permute(order), gate=gate.permute(order)))
-    return out.permute([order.index(dim) for dim in range(len(order))])
+    return out.permute(inverse(order))
 
 
 def in_longer_rows(run: Callable[[Call], Any], call: Any) -> Tensor:

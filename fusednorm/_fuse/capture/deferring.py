@@ -64,10 +64,10 @@ class Deferrer:
         if not self._may_defer:
             return _RUN_THIS_TIME
 
-        site = place or (call_site() if tape.is_exploring or self.tries or not has_lazy else None)
         starts = operation.starts_bundle(tape.compiles)
         if not (has_lazy or starts or self._may_begin_rotation(operation, args[0])):
             return _RUN_ALWAYS
+        site = place or (call_site() if tape.is_exploring or self.tries or not has_lazy else None)
         if not has_lazy and self._is_given_up(site):
             return _RUN_THIS_TIME if site in self.tries else _RUN_ALWAYS
         form, tensors, numbers = self._read(operation, func, args, kwargs)
