@@ -4,6 +4,7 @@
 // turns a call into a key of bytes, and applies a remembered `Deferral` as `Bundle.add` would.
 #include "binding/shortcuts.h"
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -25,7 +26,7 @@ using Object = py::handle;
 // Python hands these objects over once. They are never released, because the interpreter ends
 // first.
 struct Known {
-  Object lazy_type, step_type, bundle_type, forwarding_files;
+  Object tape_type, lazy_type, step_type, bundle_type, forwarding_files;
   Object queries;           // This is the set of functions that only read a shape or the like.
   Object run, skip, merge;  // These are the members of `Decision`.
 } known;
@@ -237,6 +238,29 @@ py::object run_at_once(Object tape, Object func, Object args, Object kwargs, con
                   : call_torch(func, args, kwargs);
 }
 
+bool holds_lazy(Object value) {
+  PyObject* raw = value.ptr();
+  if (!PyTuple_Check(raw) && !PyList_Check(raw)) return has_type(value, known.lazy_type);
+  PyObject** items = PySequence_Fast_ITEMS(raw);
+  return std::any_of(items, items + PySequence_Fast_GET_SIZE(raw), holds_lazy);
+}
+
+// Returns whether the call runs at once whatever its tensors and its site are, so that it needs no
+// key. That holds for most of a block's calls, such as its products and its attention.
+bool needs_no_key(Object shortcuts, Object func, Object args, Object kwargs) {
+  // Under hooks, a checkpoint may be counting the calls from each site.
+  if (at::SavedTensorDefaultHooks::get_hooks() || shortcuts.is_none()) return false;
+  if (!PyDict_GetItem(shortcuts.ptr(), func.ptr()) || holds_lazy(args)) return false;
+  if (kwargs.is_none()) return true;
+  PyObject *name, *value;
+  for (Py_ssize_t at = 0; PyDict_Next(kwargs.ptr(), &at, &name, &value);) {
+    const bool writes =
+        !PyUnicode_Compare(name, NAME(out).ptr()) || !PyUnicode_Compare(name, NAME(inplace).ptr());
+    if ((writes && value != Py_False) || holds_lazy(value) || PyDict_Check(value)) return false;
+  }
+  return true;
+}
+
 // Handles a call as `Tape.decide` would, and calls that if there is no shortcut. The tape must be
 // off torch's stack of modes.
 py::object follow(Object tape, Object func, Object args, Object kwargs) {
@@ -245,8 +269,12 @@ py::object follow(Object tape, Object func, Object args, Object kwargs) {
     return call_torch(func, args, kwargs);
   }
   const py::int_ count = PyLong_AsLong(py::getattr(tape, NAME(count)).ptr()) + 1;
-  TapeKey key;
   const bool is_barrier = PySet_Contains(py::getattr(tape, NAME(barriers)).ptr(), count.ptr()) > 0;
+  if (!is_barrier && needs_no_key(py::getattr(tape, NAME(shortcuts)), func, args, kwargs)) {
+    py::setattr(tape, NAME(count), count);
+    return call_torch(func, args, kwargs);
+  }
+  TapeKey key;
   const py::object found =
       is_barrier ? py::none() : look_up(tape, func, args, kwargs, py::none(), key);
   if (found.is_none() || PyBytes_CheckExact(found.ptr())) {
@@ -256,11 +284,19 @@ py::object follow(Object tape, Object func, Object args, Object kwargs) {
   return found.is(known.run) ? run_at_once(tape, func, args, kwargs, key) : found;
 }
 
-// Works like `follow`, for a tape that is still on the stack. Torch takes a mode off only for the
-// calls that it dispatches itself.
-py::object follow_method(Object tape, Object func, Object args, Object kwargs) {
-  const torch::overrides::StashTorchFunctionModeGuard tape_off;
-  return follow(tape, func, args, kwargs);
+// Works like `follow`, for a call of a lazy's method. The tape is then still on the stack, because
+// torch takes a mode off only for the calls that it dispatches itself.
+py::object follow_method(Object without_tape, Object func, Object args, Object kwargs) {
+  if (at::impl::torch_function_mode_enabled()) {
+    using Modes = at::impl::PythonTorchFunctionTLS;
+    const auto& mode = Modes::get_stack_at(Modes::stack_len() - 1);
+    const Object tape = mode->ptr(&mode->pyinterpreter());
+    if (has_type(tape, known.tape_type)) {
+      const torch::overrides::StashTorchFunctionModeGuard tape_off;
+      return follow(tape, func, args, kwargs);
+    }
+  }
+  return without_tape(func, args, kwargs);
 }
 
 py::object look_up_norm(Object tape, Object norm, Object tensors, Object place) {
@@ -291,6 +327,7 @@ void define_shortcuts(py::module_& module) {
   if (PyModule_AddFunctions(module.ptr(), functions) < 0) throw py::error_already_set();
   module.def("set_up_shortcuts", [](const py::kwargs& given) {
     const auto kept = [&](const char* name) { return py::object(given[name]).release(); };
+    known.tape_type = kept("tape_type");
     known.lazy_type = kept("lazy_type");
     known.step_type = kept("step_type");
     known.bundle_type = kept("bundle_type");

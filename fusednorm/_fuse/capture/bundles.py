@@ -151,7 +151,7 @@ class Bundle:
         self.recipe = self.recipe.joined(other.recipe, slots)
         for position, reference in enumerate(other.lazies, offset):
             if (lazy := reference()) is not None:
-                lazy._step = Step(self, position, lazy._step.layout)
+                lazy._step = tuple.__new__(Step, (self, position, lazy._step.layout, None))
         self.lazies += other.lazies
         self.numbers += other.numbers
         self.places += other.places

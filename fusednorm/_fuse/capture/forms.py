@@ -115,13 +115,13 @@ def _is_variable(number: Any, takes_numbers: bool) -> bool:
 TAKE_NUMBERS = {"add", "sub", "rsub", "mul", "div", "addcmul"}
 
 
-_CUTS = {"getitem", "narrow", "chunk", "split", "view", "reshape", "unflatten"}
+CUTS = {"getitem", "narrow", "chunk", "split", "view", "reshape", "unflatten"}
 _HEAD_SIZES = range(8, 513, 8)
 
 
 def may_cut_heads(name: str, shape: Sequence[int]) -> bool:
     """The part of `Form.cuts_heads` that can be told without working out a form."""
-    return name in _CUTS and len(shape) > 2 and shape[-1] in _HEAD_SIZES
+    return name in CUTS and len(shape) > 2 and shape[-1] in _HEAD_SIZES
 
 
 class Slot:

@@ -184,14 +184,26 @@ def _read_asker(code: CodeType, offset: int) -> str | None:
     return None
 
 
+def _follow_method(without_tape: Callable, func: Callable, args: tuple, kwargs: dict) -> Any:
+    tape = current_tape()
+    if tape is None:
+        return without_tape(func, args, kwargs)
+    return tape.unrecorded(tape.decide, func, args, kwargs, None)
+
+
+follow_method: Callable = _follow_method  # shortcuts.py puts the extension's quicker one here.
+
+
+def _without_tape(func: Callable, args: tuple, kwargs: dict) -> Any:
+    return func(expose(args[0]), *args[1:], **kwargs)
+
+
 def _method(func: Callable) -> Callable:
     """A method that goes straight to the tape, without a detour through torch's parser."""
     operation = describe(func)
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        if tape := current_tape():
-            return tape.follow_method(tape, func, args, kwargs)
-        return func(expose(args[0]), *args[1:], **kwargs)
+        return follow_method(_without_tape, func, args, kwargs)
 
     def query(lazy: Any, *args: Any, **kwargs: Any) -> Any:
         with internals.without_function_modes(), internals.without_dispatch_modes():

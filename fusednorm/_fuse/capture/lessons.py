@@ -32,7 +32,7 @@ class Path:
         # Whether the path puts off an `h += r`. That needs `Tape.made`, which only Python keeps, so
         # such a path takes no shortcuts.
         self.adds_in_place = False
-        self.shortcuts: dict[bytes, Any] = {}  # See shortcuts.py.
+        self.shortcuts: dict[Any, Any] = {}  # See shortcuts.py.
 
     def learn_from(self, other: "Path") -> None:
         self.is_explored |= other.is_explored

@@ -3,7 +3,8 @@
 Deciding about a call takes Python longer than launching its kernel would. But on a path that has
 been explored, the decision depends only on the call's arguments, its site, the thread's settings
 and the recipes of its lazies. `follow` in csrc/binding/shortcuts.cpp makes a key of those,
-and finds what the tape did the last time. Without the extension the tape decides every time.
+and finds what the tape did the last time. A function that always runs at once on ordinary tensors is
+its own key. Without the extension the tape decides every time.
 """
 
 import enum
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.utils.checkpoint
 
+from . import lazy
 from .ambient import Ambient
 from .bundles import Bundle, Recipe
 from .forms import Layout
@@ -58,35 +60,32 @@ class Deferral(NamedTuple):
 
 
 class Follower(NamedTuple):
-    """The ways into a tape. The first two take (tape, func, args, kwargs), and make the call."""
+    """The ways into a tape that is off."""
 
-    follow: Callable  # With the tape off.
-    follow_method: Callable  # With the tape on.
+    follow: Callable  # Takes (tape, func, args, kwargs), and makes the call.
     # Takes (tape, norm, tensors, place). Returns a lazy or `Decision.RUN` if that is remembered,
     # and otherwise the call's key, or None if it has none.
     look_up_norm: Callable
 
 
 QUERIES: set[Callable] = set()  # The functions of `Kind.QUERY` that the tape has met so far.
-_WITHOUT_SHORTCUTS = Follower(
-    lambda tape, *call: tape.decide(*call, None),
-    lambda tape, *call: tape.unrecorded(tape.decide, *call, None),
-    lambda *arguments: None,
-)
+_WITHOUT_SHORTCUTS = Follower(lambda tape, *call: tape.decide(*call, None), lambda *arguments: None)
 
 
 @functools.cache
-def follower_of(extension: Any) -> Follower:
+def follower_of(extension: Any, tape_type: type) -> Follower:
     if extension is None:
         return _WITHOUT_SHORTCUTS
     extension.set_up_shortcuts(
-        lazy_type=Lazy, step_type=Step, bundle_type=Bundle, forwarding_files=_FORWARDING_FILES,
-        queries=QUERIES, run=Decision.RUN, skip=Decision.SKIP, merge=Decision.MERGE,
+        tape_type=tape_type, lazy_type=Lazy, step_type=Step, bundle_type=Bundle,
+        forwarding_files=_FORWARDING_FILES, queries=QUERIES, run=Decision.RUN, skip=Decision.SKIP,
+        merge=Decision.MERGE,
     )  # fmt: skip
-    return Follower(extension.follow, extension.follow_method, extension.look_up_norm)
+    lazy.follow_method = extension.follow_method
+    return Follower(extension.follow, extension.look_up_norm)
 
 
-def remember(shortcuts: dict, key: bytes, decision: Any, named_objects: Any) -> None:
+def remember(shortcuts: dict, key: Any, decision: Any, named_objects: Any) -> None:
     """The key holds the addresses of `named_objects`, so they are kept alive with it."""
     if len(shortcuts) >= _MOST_SHORTCUTS:
         shortcuts.clear()

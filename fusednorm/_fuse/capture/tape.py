@@ -16,7 +16,7 @@ from ..._op.deferral import OwnMode
 from ..._op.signature import Call, mapped, uses_only
 from ..._torch import internals
 from ..._torch.internals import pop_function_mode, push_function_mode, storage_of
-from . import flush, norm_calls, operations, shortcuts
+from . import flush, forms, norm_calls, operations, shortcuts
 from .ambient import Ambient
 from .bundles import Bundle
 from .deferring import Deferrer
@@ -57,7 +57,7 @@ class Tape(OwnMode):
         self.replay: Replay | None = None
         self.made: set[int] = set()  # The ids of the tensors that calls have returned.
         self.barriers = expected.barriers
-        self._follow, self.follow_method, self._look_up_norm = shortcuts.follower_of(build.loaded)
+        self._follow, self._look_up_norm = shortcuts.follower_of(build.loaded, Tape)
         self._deferrer = Deferrer(self)
         self._early_sums: dict[int, tuple] = {}  # The sums that were flushed alone, by their ids.
 
@@ -154,11 +154,19 @@ class Tape(OwnMode):
             result = self.run_on_lazies(func, args, kwargs) if lazies else func(*args, **kwargs)
         if type(func) is not MethodWrapperType:  # A getter is a fresh object in each call.
             self._remember(key, decision, named)
+            if not self._may_defer_alone(operation):
+                self._remember(func, _RUN, ())
         if not args or result is not args[0]:
             self.made.add(id(result))
         if self.count in self.barriers:
             self.flush_all()
         return result
+
+    def _may_defer_alone(self, operation: Operation) -> bool:
+        """Whether a call of it on ordinary tensors can ever need more than to be run."""
+        is_deferred = operation.kind in self.planner.deferred_kinds
+        may_start = operation.starts_bundle(self.compiles) or operation.name in forms.CUTS
+        return operation.is_special or (is_deferred and may_start)
 
     def _call_norm(self, norm: Any, tensors: tuple, place: str, identity: Any) -> Any:
         """The norm's lazy result, or `Decision.RUN`."""
@@ -178,7 +186,7 @@ class Tape(OwnMode):
             self.flush_all()
         return result
 
-    def _remember(self, key: bytes | None, decision: Any, named_objects: tuple) -> None:
+    def _remember(self, key: Any, decision: Any, named_objects: tuple) -> None:
         if key and decision is not None and self.shortcuts is not None:
             shortcuts.remember(self.shortcuts, key, decision, named_objects)
 
