@@ -5,7 +5,7 @@ output by the weight, which loses the gradient of a zero weight.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,28 @@ from torch import Tensor, nn
 from .._op.signature import ArgumentError
 from .._torch.private import is_any_autocast_enabled
 from ..functional import _checks, group_norm, layer_norm, rms_norm
+from ._apex_functions import (
+    FastLayerNormFN,
+    FusedLayerNormAffineFunction,
+    FusedLayerNormAffineMixedDtypesFunction,
+    FusedLayerNormFunction,
+    FusedRMSNormAffineFunction,
+    FusedRMSNormAffineMixedDtypesFunction,
+    FusedRMSNormFunction,
+)
 from ._base import ShapedNorm
 
 __all__ = [
     "FastLayerNorm",
+    "FastLayerNormFN",
     "FusedLayerNorm",
+    "FusedLayerNormAffineFunction",
+    "FusedLayerNormAffineMixedDtypesFunction",
+    "FusedLayerNormFunction",
     "FusedRMSNorm",
+    "FusedRMSNormAffineFunction",
+    "FusedRMSNormAffineMixedDtypesFunction",
+    "FusedRMSNormFunction",
     "GroupNorm",
     "LayerNormSmallShapeOptImpl",
     "MixedFusedLayerNorm",
@@ -180,19 +196,40 @@ class FastLayerNorm(nn.Module):
         return layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon, out_dtype=dtype)
 
 
-class GroupNorm(nn.GroupNorm):
+class GroupNorm(nn.Module):
     """The GroupNorm of `apex.contrib.group_norm`. The output has the input's dtype.
 
-    `act` is "" for no activation, or "silu", which Apex also calls "swish".
+    `act` is "" for no activation, or "silu", which Apex also calls "swish". Like the original, this
+    is no `nn.GroupNorm`, because trainers use a module's class to decide on weight decay.
     """
+
+    if TYPE_CHECKING:
+        weight: nn.Parameter | None
+        bias: nn.Parameter | None
 
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True,
         device: Any = None, dtype: torch.dtype | None = None, act: str | None = "",
     ) -> None:  # fmt: skip
-        super().__init__(num_groups, num_channels, eps, affine, device, dtype)
+        super().__init__()
+        if num_groups <= 0 or num_channels % num_groups:
+            raise ArgumentError(
+                f"GroupNorm: num_groups must be a positive divisor of the {num_channels} channels, "
+                f"not {num_groups}"
+            )
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
         self.act = (act or "").lower()
         _checks.choice("GroupNorm", "act", self.act, ("", "silu", "swish"))
+        for name in ("weight", "bias"):
+            empty = torch.empty(num_channels, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(empty) if affine else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None and self.bias is not None:
+            nn.init.ones_(self.weight)
+            nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return group_norm(
@@ -201,7 +238,8 @@ class GroupNorm(nn.GroupNorm):
         )  # fmt: skip
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", act={self.act}" if self.act else "")
+        text = f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"
+        return text + (f", act={self.act}" if self.act else "")
 
 
 class LayerNormSmallShapeOptImpl:

@@ -59,6 +59,55 @@ def test_apexs_functions(device, name):
         assert function(x, *parameters, (3, 8), 1e-5, True).dtype == BF16
 
 
+@pytest.mark.parametrize("name", [n for n in apex.__all__ if n.endswith(("Function", "FN"))])
+def test_apexs_autograd_functions(device, name):
+    function, centre, is_fast = getattr(apex, name), "Layer" in name, "Fast" in name
+    count = ("Affine" in name or is_fast) * (1 + centre)
+    options = [0.1] if is_fast else [torch.Size([WIDTH]), 0.1]
+
+    def formula(x, weight=1, bias=0):
+        return normalised(x, 0.1, centre) * weight + bias
+
+    shapes = [(5, 3, WIDTH), (WIDTH,), (WIDTH,)][: 1 + count]
+    assert_formula(lambda *tensors: function.apply(*tensors, *options), formula, shapes, device)
+    x, *parameters = (torch.randn(shape, device=device) for shape in shapes)
+    with torch.autocast(device, torch.float16):
+        out = function.apply(x.bfloat16(), *parameters, *options, True)
+    assert out.dtype == (FP32 if "Mixed" in name or is_fast else BF16)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("FusedLayerNormAffineFunction", [(WIDTH,)]), ("FastLayerNormFN", [])]
+)
+def test_what_megatron_relies_on(device, name, shape):
+    function = getattr(apex, name)
+    assert inspect.getfullargspec(function.forward).args[-1] == "memory_efficient"
+    x = torch.randn(5, 3, WIDTH, device=device, requires_grad=True)
+    weight, bias = torch.randn(2, WIDTH, device=device)
+
+    def norm(x):
+        return function.apply(x, weight, bias, *shape, 1e-5, False)
+
+    # Its pipeline schedule frees a stage's output, and refuses one that is a view.
+    assert norm(x)._base is None
+    assert torch.equal(torch.compile(norm, backend="eager", fullgraph=True)(x), norm(x))
+
+
+def test_apexs_group_norm_has_torchs_parameters_but_not_its_class(device):
+    for affine in (True, False):
+        ours, torchs = (
+            cls(4, WIDTH, 0.1, affine, device, BF16) for cls in (apex.GroupNorm, torch.nn.GroupNorm)
+        )
+        assert not isinstance(ours, torch.nn.GroupNorm)
+        torch.testing.assert_close(ours.state_dict(), torchs.state_dict(), rtol=0, atol=0)
+        assert repr(ours) == f"GroupNorm(4, {WIDTH}, eps=0.1, affine={affine})"
+        x = torch.randn(2, WIDTH, 3, device=device).to(BF16)
+        assert_near(ours(x), F.group_norm(x.double(), 4, eps=0.1))
+    for groups in (0, 5):
+        with pytest.raises(ValueError, match=f"divisor of the {WIDTH} channels, not {groups}"):
+            apex.GroupNorm(groups, WIDTH)
+
+
 def test_apexs_contrib_modules(device):
     x = torch.randn(2, WIDTH, 3, WIDTH, device=device)
     fast = randomised(apex.FastLayerNorm(WIDTH)).to(device)
