@@ -46,21 +46,32 @@ def borrow_site_packages() -> None:
 
 def reason_not_to_compile() -> str | None:
     if toolchain.flag("FUSEDNORM_SKIP_BUILD"):
-        return "FUSEDNORM_SKIP_BUILD=1 is set"
+        return "FUSEDNORM_SKIP_BUILD=1 was set"
     if importlib.util.find_spec("torch") is None:
         borrow_site_packages()
     try:
         importlib.import_module("torch")
     except (ImportError, OSError) as error:
-        return f"the installer cannot import torch ({error})"
+        return (
+            f"the build could not import torch ({error}), as happens if torch is not installed "
+            "yet, or under uv or pip's venv-isolation; to compile, install torch and run `pip "
+            "install --no-build-isolation --no-cache-dir --force-reinstall --no-deps .` in a clone"
+        )
     return toolchain.obstacle()
 
 
 class ShipSources(build_py):
     def run(self) -> None:
-        if self.editable_mode:
-            return
-        package = Path(self.build_lib, "fusednorm")
+        package = Path(ROOT if self.editable_mode else self.build_lib, "fusednorm")
+        if not self.editable_mode:
+            self.copy_into(package)
+        # Installers hide our messages, so the first use repeats this one.
+        if reason:
+            toolchain.skipped_path(package).write_text(reason, encoding="utf-8")
+        else:
+            toolchain.skipped_path(package).unlink(missing_ok=True)
+
+    def copy_into(self, package: Path) -> None:
         # Files left by an earlier build in this checkout would be installed too.
         shutil.rmtree(package, ignore_errors=True)
         super().run()
@@ -71,10 +82,10 @@ class ShipSources(build_py):
 
 
 def gencode_flags() -> list[str]:
-    """For as much of TORCH_CUDA_ARCH_LIST as nvcc can build, else for the visible GPUs."""
+    """For as much of TORCH_CUDA_ARCH_LIST as can be built, else for the visible GPUs."""
     flags = toolchain.listed_flags() or toolchain.gencode_flags(toolchain.visible_gpus())
     if not flags:
-        say("no GPU is visible that nvcc can build for, and TORCH_CUDA_ARCH_LIST names none")
+        say("no GPU is visible that we can build for, and TORCH_CUDA_ARCH_LIST names none")
         flags = toolchain.gencode_flags([DEFAULT_ARCHITECTURE])
     codes = ", ".join(flag.rpartition("=")[2] for flag in flags)
     say(f"compiling for {codes}. Other GPUs will compile at first use")

@@ -1,5 +1,6 @@
 """Finds the compiled extension at first use: the prebuilt one if it fits, else a JIT build."""
 
+import contextlib
 import functools
 import json
 import os
@@ -141,6 +142,12 @@ def _load_for_gpu(index: int) -> ModuleType | str:
     """Tries the prebuilt extension and then a JIT build. A string says why both failed."""
     if index >= torch.cuda.device_count():
         return f"there is no GPU {index}"
+    major, minor = torch.cuda.get_device_capability(index)
+    if 10 * major + minor < toolchain.OLDEST_ARCHITECTURE:
+        return (
+            f"the kernels need a GPU of sm_{toolchain.OLDEST_ARCHITECTURE} or newer, "
+            f"and this one is sm_{major}{minor}"
+        )
     prebuilt = _prebuilt()
     if isinstance(prebuilt, str):
         reason = prebuilt
@@ -175,7 +182,16 @@ def _prebuilt() -> ModuleType | str:
                 return jit.import_binary("fusednorm._C", binary)
         except (ImportError, OSError, ValueError) as error:
             problems.append(f"the prebuilt extension does not load ({error})")
-    return problems[0] if problems else "no prebuilt extension is installed"
+    return problems[0] if problems else _why_none_is_installed(packages)
+
+
+def _why_none_is_installed(packages: list[Path]) -> str:
+    """Repeats what setup.py said, because installers hide the messages of a build that succeeds."""
+    for package in packages:
+        with contextlib.suppress(OSError):
+            reason = toolchain.skipped_path(package).read_text(encoding="utf-8")
+            return f"no prebuilt extension is installed (at installation, {reason})"
+    return "no prebuilt extension is installed"
 
 
 def _mismatch(built: dict[str, str]) -> str | None:

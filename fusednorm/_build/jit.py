@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import importlib.util
 import os
-import re
 import shutil
 import sys
 import sysconfig
@@ -87,20 +86,20 @@ def _build_lock(folder: Path) -> Iterator[None]:
 def _build(folder: Path, targets: Sequence[int], reason: str) -> ModuleType:
     """Builds in a private folder, so neither a killed build nor its orphans can spoil another."""
     gencode = toolchain.gencode_flags(targets)
-    names = ", ".join(f"sm_{arch}" for arch in targets)
+    architectures = toolchain.architectures_in(gencode)
     if not gencode:
         raise RuntimeError(
-            f"nvcc {toolchain.nvcc_version()} cannot compile for {names}; "
+            f"nvcc {toolchain.nvcc_version()} cannot compile for {_names(targets)}; "
             "install an older CUDA toolkit and a torch built with it"
         )
     _say(
-        f"compiling the CUDA kernels for {names}, because {reason}. "
+        f"compiling the CUDA kernels for {_names(architectures)}, because {reason}. "
         f"This can take a few minutes, once; the result is kept in {folder}"
     )
     scratch = tempfile.TemporaryDirectory(
         prefix=_SCRATCH_PREFIX, dir=folder, ignore_cleanup_errors=True
     )
-    with scratch, toolchain.torch_builder() as builder:
+    with scratch, toolchain.torch_builder(architectures) as builder:
         try:
             module: ModuleType = builder.load(
                 name="fusednorm_jit",
@@ -113,13 +112,17 @@ def _build(folder: Path, targets: Sequence[int], reason: str) -> ModuleType:
         except RuntimeError as error:
             log = folder / "build.log"
             log.write_text(str(error))
-            first_error = re.search(r"^.*\berror\b[^:\n]*:.*$", str(error), re.MULTILINE)
-            summary = f" ({first_error[0].strip()[:300]})" if first_error else ""
+            first_error = toolchain.first_error(str(error))
+            summary = f" ({first_error})" if first_error else ""
             raise RuntimeError(f"the compiler failed{summary}; its output is in {log}") from error
         # The rename is atomic, so another process finds either a whole binary or none.
         built = Path(str(module.__file__))
         module.__file__ = str(built.replace(folder / built.name))
     return module
+
+
+def _names(architectures: Sequence[int]) -> str:
+    return ", ".join(f"sm_{arch}" for arch in architectures)
 
 
 def _say(message: str) -> None:

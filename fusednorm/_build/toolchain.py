@@ -5,10 +5,12 @@ from the package, and may import torch only inside functions.
 """
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -31,8 +33,17 @@ NVCC_FLAGS = ("-O3", "--expt-relaxed-constexpr", "-Xcompiler=-g0,-fvisibility=hi
 # With these options nvcc compiles nothing, and prints where its tools and headers are.
 _DRY_RUN = ("--dryrun", "-E", "-x", "cu", os.devnull)
 
+# The kernels use __grid_constant__ and __nanosleep, which older GPUs lack.
+OLDEST_ARCHITECTURE = 70
+
+# Recent releases of glibc declare some of CUDA's math functions too, but as noexcept, so that nvcc
+# rejects every file. From this glibc on, only this CUDA and later ones agree with it.
+_STRICT_GLIBC, _CUDA_FOR_STRICT_GLIBC = "2.42", "13.2"
+_GLIBC_CLASH = re.compile(r'exception specification is incompatible .*"(rsqrt|sinpi|cospi)')
+
 # TORCH_CUDA_ARCH_LIST may name architectures. These are the meanings that torch gives the names.
 _ARCHITECTURE_NAMES = {
+    "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
     "Ampere": "8.0;8.6+PTX",
     "Ada": "8.9+PTX",
@@ -90,10 +101,15 @@ def stamp_path(binary: Path) -> Path:
     return binary.with_suffix(".json")
 
 
-def cuda_home() -> Path | None:
-    """Returns the root of the first CUDA toolkit that has torch's major version of CUDA.
+def skipped_path(package: Path) -> Path:
+    """Names the file in which an installation that compiled nothing leaves the reason."""
+    return package / "_C.skipped"
 
-    Failing that, it returns the first toolkit whose nvcc runs, or None.
+
+def cuda_home() -> Path | None:
+    """Returns the root of the first CUDA toolkit that has torch's major version and compiles.
+
+    Failing that, it returns the first of that version, or the first whose nvcc runs, or None.
     """
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     candidates = [*(f"{root}/bin/nvcc" for root in roots if root), "nvcc"]
@@ -101,18 +117,23 @@ def cuda_home() -> Path | None:
         wheel = importlib.metadata.distribution("nvidia-cuda-nvcc")
         candidates.append(str(wheel.locate_file(f"nvidia/cu{_torch_cuda_major()}/bin/nvcc")))
     candidates.append("/usr/local/cuda/bin/nvcc")
-    homes = []
+    fitting: list[Path] = []
+    others: list[Path] = []
     for candidate in candidates:
         nvcc = shutil.which(candidate)
         if nvcc is None:
             continue
         # The command may be a link or a wrapper script far from its toolkit, so we ask it.
-        steps = _output(os.path.realpath(nvcc), *_DRY_RUN)
+        steps = _run(os.path.realpath(nvcc), *_DRY_RUN).stdout
         if here := re.search(r"^#\$ _HERE_=(.+)$", steps, re.MULTILINE):
-            homes.append(Path(here[1]).parent)
-            if f"__CUDACC_VER_MAJOR__={_torch_cuda_major()} " in steps:
-                return homes[-1]
-    return homes[0] if homes else None
+            fits = f"__CUDACC_VER_MAJOR__={_torch_cuda_major()} " in steps
+            (fitting if fits else others).append(Path(here[1]).parent)
+    # A trial takes a moment, so none is made unless there is a choice.
+    if len({home.resolve() for home in fitting}) > 1:
+        for home in fitting:
+            if not _trial_error(home):
+                return home
+    return next(iter(fitting + others), None)
 
 
 def nvcc_version() -> str | None:
@@ -123,16 +144,15 @@ def nvcc_version() -> str | None:
 
 def compiler_wheels() -> list[str]:
     """Lists what pip must fetch if no nvcc fits torch. NVIDIA's wheels hold one from CUDA 13 on."""
-    import torch
-
     if _torch_cuda_major() < 13 or not _nvcc_problem():
         return []
-    return [f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={torch.version.cuda}.*"]
+    return [f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={_cuda_to_install()}.*"]
 
 
 def nvcc_architectures() -> list[int]:
-    """Lists the compute capabilities that nvcc can compile for, such as [75, 80, ...]."""
-    return sorted({int(n) for n in re.findall(r"compute_(\d+)", _ask_nvcc("--list-gpu-arch"))})
+    """Lists the compute capabilities that nvcc can compile the kernels for, such as [75, 80]."""
+    known = {int(n) for n in re.findall(r"compute_(\d+)", _ask_nvcc("--list-gpu-arch"))}
+    return sorted(arch for arch in known if arch >= OLDEST_ARCHITECTURE)
 
 
 def visible_gpus() -> list[int]:
@@ -161,7 +181,7 @@ def gencode_flags(targets: Iterable[int], with_ptx: Iterable[int] = ()) -> list[
     """Returns nvcc's flags for these compute capabilities. Those in `with_ptx` also get PTX.
 
     A target that nvcc does not know gets the nearest older one with its PTX, which the driver can
-    compile. A target that is older than all that nvcc knows is left out.
+    compile. A target that is too old for nvcc or for the kernels is left out.
     """
     known, flags = nvcc_architectures(), set()
     for wanted in targets:
@@ -172,6 +192,17 @@ def gencode_flags(targets: Iterable[int], with_ptx: Iterable[int] = ()) -> list[
     return sorted(flags)
 
 
+def architectures_in(gencode: Iterable[str]) -> list[int]:
+    """Lists the compute capabilities that these `gencode_flags` compile for."""
+    return sorted({int(option.rpartition("_")[2]) for option in gencode})
+
+
+def first_error(output: str) -> str | None:
+    """Returns the first line of a compiler's output that reports an error."""
+    line = re.search(r"^.*\b(error|fatal)\b[^:\n]*:.*$", output, re.MULTILINE)
+    return line[0].strip()[:300] if line else None
+
+
 def obstacle() -> str | None:
     """Says why the extension cannot be compiled here and how to fix that, or returns None."""
     import torch
@@ -180,13 +211,11 @@ def obstacle() -> str | None:
         return "the kernels build only on Linux"
     if torch.version.cuda is None:
         return f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch"
-    if problem := _nvcc_problem():
-        cure = f"install the CUDA {torch.version.cuda} toolkit, and put its nvcc on PATH or set CUDA_HOME"
-        wheels = "".join(f'run `pip install "{name}"`, or ' for name in compiler_wheels())
-        return f"{problem}; {wheels}{cure}"
     compiler = os.environ.get("CXX") or "c++"
     if not shutil.which(compiler.split()[0]):
         return f"the C++ compiler {compiler!r} was not found; install g++, or set CXX"
+    if problem := _nvcc_problem():
+        return f"{problem}; {_nvcc_cure()}"
     headers = sysconfig.get_path("include", scheme="posix_prefix")
     if not Path(headers, "Python.h").exists():
         return f"Python.h is not in {headers}; install Python's headers (python3-dev)"
@@ -198,14 +227,20 @@ def obstacle() -> str | None:
 
 
 @contextlib.contextmanager
-def torch_builder() -> Iterator[ModuleType]:
-    """Yields torch.utils.cpp_extension, with the environment pointing at our toolkit and ninja."""
+def torch_builder(architectures: Iterable[int] = ()) -> Iterator[ModuleType]:
+    """Yields torch.utils.cpp_extension, with the environment pointing at our toolkit and ninja.
+
+    Whatever flags it is given, torch 2.8's `load` also compiles for TORCH_CUDA_ARCH_LIST, or else
+    for every visible GPU. So its caller names the `architectures`, and they replace that list.
+    """
     home, links = cuda_home(), tempfile.TemporaryDirectory()
     # Torch links with -lcudart, and NVIDIA's wheels have the library only under its full name.
     if home and (runtime := min(home.glob("lib/libcudart.so.*"), default=None)):
         Path(links.name, "libcudart.so").symlink_to(runtime)
     libraries = os.pathsep.join(filter(None, [links.name, os.environ.get("LIBRARY_PATH")]))
     wanted = {"CUDA_HOME": str(home or ""), "PATH": _path_with_ninja(), "LIBRARY_PATH": libraries}
+    if listed := ";".join(f"{arch // 10}.{arch % 10}" for arch in architectures):
+        wanted["TORCH_CUDA_ARCH_LIST"] = listed
     before = {name: os.environ.get(name) for name in wanted}
     os.environ.update(wanted)
     try:
@@ -233,14 +268,84 @@ def _torch_cuda_major() -> int:
 def _nvcc_problem() -> str | None:
     import torch
 
-    nvcc = nvcc_version()
-    if nvcc is None:
+    home, nvcc = cuda_home(), nvcc_version()
+    if home is None or nvcc is None:
         return "no working nvcc was found"
     if int(nvcc.split(".")[0]) != _torch_cuda_major():
         return f"nvcc is from CUDA {nvcc}, but torch was built with CUDA {torch.version.cuda}"
     if nvcc == "12.0":  # That release lacks st.async, and its front end crashes on the kernels.
         return "nvcc 12.0 cannot compile the kernels, which need 12.1 or newer"
-    return None
+    error = _trial_error(home)
+    if error and _GLIBC_CLASH.search(error):
+        return f"nvcc {nvcc} cannot compile an empty file, because this system's glibc is too new"
+    return f"nvcc {nvcc} in {home} cannot compile an empty file ({error})" if error else None
+
+
+def _nvcc_cure() -> str:
+    """Says how to get an nvcc that works, given that `_nvcc_problem` has found a problem."""
+    import torch
+
+    version, major = _cuda_to_install(), _torch_cuda_major()
+    if _release(version)[0] != major:
+        return (
+            f"CUDA {major} does not support this glibc, so install a torch built with CUDA 13, or "
+            "a wheel of fusednorm built on an older system"
+        )
+    cures = []
+    if (error := _chosen_toolkits_error()) and not _GLIBC_CLASH.search(error):
+        cures.append("set CC and CXX to a compiler that this nvcc supports")
+    for wheel in compiler_wheels():
+        if version == torch.version.cuda:
+            cures.append(f'run `pip install "{wheel}"`')
+        else:
+            # Torch pins its own version of these wheels, so another needs a folder to itself.
+            folder = f"~/cuda-{version}"
+            cures.append(
+                f'run `pip install --target {folder} "{wheel}"` and '
+                f"`export CUDA_HOME={folder}/nvidia/cu{major}`"
+            )
+    cures.append(f"install the CUDA {version} toolkit, and put its nvcc on PATH or set CUDA_HOME")
+    return ", or ".join(cures)
+
+
+def _cuda_to_install() -> str:
+    """Returns torch's version of CUDA, or a later one if that is too old for glibc."""
+    import torch
+
+    versions = [str(torch.version.cuda)]
+    is_strict = _release(platform.libc_ver()[1]) >= _release(_STRICT_GLIBC)
+    # The trial also covers a compiler that brings its own glibc headers.
+    if is_strict or _GLIBC_CLASH.search(_chosen_toolkits_error()):
+        versions.append(_CUDA_FOR_STRICT_GLIBC)
+    return max(versions, key=_release)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
+def _chosen_toolkits_error() -> str:
+    """Returns the trial's error, unless the toolkit must be replaced whatever the trial says."""
+    home, version = cuda_home(), _release(nvcc_version() or "")
+    return (_trial_error(home) or "") if home and version[:1] == [_torch_cuda_major()] else ""
+
+
+def _trial_error(home: Path) -> str | None:
+    """Returns the error with which this toolkit fails to compile an empty file, if it does."""
+    # Torch's builder makes CC the host compiler, so the trial does too.
+    host = ["-ccbin", os.environ["CC"]] if os.environ.get("CC") else []
+    return _compile_nothing(str(home / "bin" / "nvcc"), *host)
+
+
+@functools.cache
+def _compile_nothing(*nvcc: str) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*nvcc, "--cubin", "-x", "cu", os.devnull, "-o", f"{folder}/empty.cubin"]
+        done = _run(*command)
+    if done.returncode == 0:
+        return None
+    output = done.stdout.strip()
+    return first_error(output) or output.rpartition("\n")[2] or f"exit status {done.returncode}"
 
 
 def _path_with_ninja() -> str:
@@ -261,13 +366,14 @@ def _torch_has_pybind11() -> bool:
 
 def _ask_nvcc(*options: str) -> str:
     home = cuda_home()
-    return _output(str(home / "bin" / "nvcc"), *options) if home else ""
+    return _run(str(home / "bin" / "nvcc"), *options).stdout if home else ""
 
 
-def _output(*command: str) -> str:
-    """Returns all that the command prints, or an empty string if it cannot be started."""
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    """Returns all that the command prints as `stdout`. One that cannot be started has failed."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except OSError:
-        return ""
-    return done.stdout + done.stderr
+        return subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
+    except OSError as error:
+        return subprocess.CompletedProcess(command, 1, str(error))

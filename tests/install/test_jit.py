@@ -1,5 +1,6 @@
 """The build at first use: its cache, its lock, and what is said when it cannot be done."""
 
+import os
 import re
 import time
 
@@ -68,10 +69,10 @@ def test_mixed_gpus_are_served_one_by_one(project):
         assert build.loaded is None
         print(build.why_not(torch.device("cuda", 2)))
         """,
-        PRETEND_GPUS="90,80,30",
+        PRETEND_GPUS="90,80,61",
     )
-    assert output.count(COMPILING) == 1
-    assert "not built for sm_30" in output
+    assert output.count(COMPILING) == 1 and f"{COMPILING} for sm_80, sm_90, because" in output
+    assert "need a GPU of sm_70 or newer, and this one is sm_61" in output
 
 
 def test_a_passing_cuda_error_is_not_taken_for_a_wrong_gpu(project):
@@ -134,21 +135,32 @@ def test_disabled_means_no_build_no_warning_and_no_error(project):
 
 
 @pytest.mark.parametrize(
-    ("listed", "gpu", "codes"),
+    ("listed", "gpus", "codes"),
     [
-        ("", 90, ["sm_90"]),
-        ("8.0;9.0", 86, ["sm_86"]),
-        ("7.5+PTX", 90, ["sm_90"]),
-        ("8.0", 90, ["sm_90"]),
-        ("9.0+PTX", 80, ["sm_80"]),
-        ("", 130, ["compute_90", "sm_90"]),  # Newer than nvcc.
+        ("", [90], "sm_90"),
+        ("8.0;9.0", [86], "sm_86"),
+        ("7.5+PTX", [90], "sm_90"),
+        ("10.0f", [80], "sm_80"),
+        ("", [61, 80], "sm_80"),
+        ("", [130], "compute_90 sm_90"),  # This GPU is newer than nvcc.
     ],
 )
-def test_the_build_targets_the_gpu_in_use(monkeypatch, listed, gpu, codes):
+def test_the_build_targets_the_gpus_in_use(monkeypatch, tmp_path, listed, gpus, codes):
+    from torch.utils import cpp_extension
+
+    def load(extra_cuda_cflags, **_):
+        # Torch 2.8 adds these flags to those that it is given, and later releases do not.
+        flags = {*extra_cuda_cflags, *cpp_extension._get_cuda_arch_flags()}
+        found = sorted(flag.rpartition("=")[2] for flag in flags if "gencode" in flag)
+        raise RuntimeError(" ".join(found))
+
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     monkeypatch.setattr(toolchain, "nvcc_architectures", lambda: [75, 80, 86, 90])
-    flags = toolchain.gencode_flags([gpu])
-    assert [flag.rpartition("=")[2] for flag in flags] == codes
+    monkeypatch.setattr(cpp_extension, "load", load)
+    with pytest.raises(RuntimeError, match="the compiler failed"):
+        jit._build(tmp_path, gpus, "")
+    assert (tmp_path / "build.log").read_text() == codes
+    assert os.environ["TORCH_CUDA_ARCH_LIST"] == listed
 
 
 def test_a_gpu_older_than_nvcc_is_explained(monkeypatch, tmp_path):

@@ -1,10 +1,12 @@
 """Installing with pip, and what becomes of the prebuilt extension when its world changes."""
 
+import importlib.metadata
 import json
 import re
 import shutil
 import subprocess
 import sys
+import venv
 
 import pytest
 
@@ -14,6 +16,7 @@ from tests.install.project import (
     FIRST_USE,
     PACKAGE,
     ROOT,
+    environment,
     make_project,
     needs_checkout,
     pip_install,
@@ -107,8 +110,30 @@ def test_without_a_compiler_it_installs_and_says_what_that_means(tmp_path):
     site = tmp_path / "site"
     log = pip_install(make_project(tmp_path / "project"), site, OFFLINE, CXX="no-such-compiler")
     assert re.search("not compiling the CUDA kernels now: .*first CUDA call will try", log)
-    assert not any(site.glob("fusednorm/_C*"))
+    assert not any(site.glob("fusednorm/_C.*.so"))
+    assert "'no-such-compiler' was not" in toolchain.skipped_path(site / "fusednorm").read_text()
     assert (site / "fusednorm" / "csrc" / "detail" / "architecture.h").exists()
+
+
+def test_the_first_use_says_that_an_isolated_build_hid_torch(tmp_path):
+    # This environment is like those that uv and pip's venv-isolation build in: it has setuptools,
+    # and no way to reach the user's packages.
+    isolated, site = tmp_path / "isolated", tmp_path / "site"
+    venv.create(isolated, symlinks=True)
+    [packages] = isolated.glob("lib/*/site-packages")
+    tools = importlib.metadata.distribution("setuptools")
+    for name in {file.parts[0] for file in tools.files} - {".."}:
+        (packages / name).symlink_to(tools.locate_file(name))
+    project = make_project(tmp_path / "project")
+    build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
+    subprocess.run(
+        [isolated / "bin/python", "-c", build], cwd=project, env=environment(), check=True
+    )
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), site, "zip")
+
+    output = use(site, WITHOUT_NVCC, FIRST_USE)
+    cause = "at installation, the build could not import torch.*venv-isolation"
+    assert re.search(f"plain PyTorch .*{cause}.*pip install --no-build-isolation", output)
 
 
 def test_the_real_sdist_installs_every_module_and_source(tmp_path):

@@ -1,6 +1,7 @@
 """Finding the compilers, and naming what is missing."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -8,10 +9,17 @@ import torch
 from fusednorm._build import toolchain
 from tests.install.project import require_toolchain
 
+GLIBC_CLASH = (
+    "mathcalls.h(206): error: exception specification is incompatible with that of previous "
+    'function "rsqrt"'
+)
+
 
 @pytest.fixture(autouse=True)
-def tools():
+def tools(monkeypatch):
     require_toolchain()
+    # The cure for a missing nvcc depends on glibc, so the machine's own must not decide it.
+    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.36"))
 
 
 def test_the_toolkit_is_found_behind_a_wrapper_script(monkeypatch, tmp_path):
@@ -64,14 +72,17 @@ def test_a_missing_cxx_compiler_is_named(monkeypatch):
     assert "'no-such-compiler' was not found" in toolchain.obstacle()
 
 
-def fake_toolkit(folder, version):
+def fake_toolkit(folder, version, error=None):
+    """Makes a toolkit whose nvcc answers questions, and fails to compile if `error` is given."""
     nvcc = folder / "bin" / "nvcc"
     nvcc.parent.mkdir(parents=True)
+    failure = f"case $* in *--cubin*) echo '{error}' >&2; exit 1; esac\n" if error else ""
     nvcc.write_text(
-        f"#!/bin/sh\necho '#$ _HERE_={nvcc.parent}'\n"
+        f"#!/bin/sh\n{failure}echo '#$ _HERE_={nvcc.parent}'\n"
         f"echo '#$ INCLUDES=\"-I{folder}/targets/x86_64-linux/include\"'\n"
         f"echo '-D__CUDACC_VER_MAJOR__={version.split('.')[0]} , release {version}, '\n"
-        "echo compute_75 compute_80 compute_86 compute_89 compute_90\n"
+        "echo compute_52 compute_61 compute_70"
+        " compute_75 compute_80 compute_86 compute_89 compute_90\n"
     )
     nvcc.chmod(0o755)
     return folder
@@ -106,11 +117,13 @@ def test_wheels_stand_in_for_a_missing_nvcc_from_cuda_13_on(monkeypatch, cuda, w
 @pytest.mark.parametrize(
     ("listed", "codes"),
     [
-        ("7.0 8.6", "sm_86"),
+        ("3.5 8.6", "sm_86"),
+        ("5.2;6.1+PTX;7.0", "sm_70"),
+        ("6.2", ""),
         ("8.0;9.0;", "sm_80 sm_90"),
         ("12.0f", "compute_90 sm_90"),
         ("9.0a,8.0+PTX 8.0", "compute_80 sm_80 sm_90"),
-        ("Volta;Ada", "compute_89 sm_89"),
+        ("Pascal;Volta;Ada", "compute_70 sm_70 compute_89 sm_89"),
         ("native", ""),
     ],
 )
@@ -127,3 +140,58 @@ def test_nvcc_12_0_is_refused_with_the_cure(monkeypatch, tmp_path):
     monkeypatch.setattr(toolchain, "cuda_home", lambda: home)
     monkeypatch.setattr("torch.version.cuda", "12.8")
     assert "need 12.1 or newer; install the CUDA 12.8 toolkit" in toolchain.obstacle()
+
+
+@pytest.mark.parametrize(
+    ("glibc", "cuda", "fetched", "cure"),
+    [
+        ("2.41", "13.0", ["13.0.*"], 'run `pip install "cuda-toolkit'),
+        ("2.42", "13.0", ["13.2.*"], "`export CUDA_HOME=~/cuda-13.2/nvidia/cu13`"),
+        ("2.43", "13.10", ["13.10.*"], 'run `pip install "cuda-toolkit'),
+        ("2.42", "12.8", [], "install a torch built with CUDA 13"),
+        ("", "13.0", ["13.0.*"], "install the CUDA 13.0 toolkit"),
+    ],
+)
+def test_the_nvcc_to_get_is_one_that_suits_glibc(monkeypatch, glibc, cuda, fetched, cure):
+    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", glibc))
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setattr(toolchain, "cuda_home", lambda: None)
+    assert [name.partition("==")[2] for name in toolchain.compiler_wheels()] == fetched
+    assert cure in toolchain.obstacle()
+
+
+@pytest.mark.parametrize(
+    ("cuda", "error", "message"),
+    [
+        ("13.0", GLIBC_CLASH, r"glibc is too new; run `pip install --target .*==13\.2\."),
+        ("12.8", GLIBC_CLASH, "glibc is too new; .*install a torch built with CUDA 13"),
+        ("12.8", "sh: cicc: not found", r"\(sh: cicc: not found\); .*install the CUDA 12.8"),
+    ],
+)
+def test_a_toolkit_that_cannot_compile_is_explained(monkeypatch, tmp_path, cuda, error, message):
+    home = fake_toolkit(tmp_path, cuda, error)
+    monkeypatch.setattr(toolchain, "cuda_home", lambda: home)
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    assert re.search(f"cannot compile an empty file.*{message}", toolchain.obstacle())
+
+
+def test_a_toolkit_that_cannot_compile_is_passed_over(monkeypatch, tmp_path):
+    real = toolchain.cuda_home()
+    monkeypatch.setenv("CUDA_PATH", str(real))
+    monkeypatch.setenv("CUDA_HOME", str(fake_toolkit(tmp_path, torch.version.cuda, GLIBC_CLASH)))
+    assert toolchain.cuda_home() == real
+
+
+def test_a_toolkit_of_another_major_version_does_not_decide_the_cure(monkeypatch, tmp_path):
+    home = fake_toolkit(tmp_path, "12.4", "error: unsupported GNU version")
+    monkeypatch.setattr(toolchain, "cuda_home", lambda: home)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    assert "but torch was built with CUDA 13.0; run `pip install" in toolchain.obstacle()
+
+
+def test_the_real_nvcc_is_tried_with_the_host_compiler_in_cc(monkeypatch, tmp_path):
+    too_new = tmp_path / "gcc"
+    too_new.write_text('#!/bin/sh\nexec gcc -U__GNUC__ -D__GNUC__=99 "$@"\n')
+    too_new.chmod(0o755)
+    monkeypatch.setenv("CC", str(too_new))
+    assert re.search("empty file .*unsupported GNU version.*; set CC and CXX", toolchain.obstacle())
