@@ -18,9 +18,14 @@ needs_checkout = pytest.mark.skipif(
     not (ROOT / "setup.py").exists(), reason="these tests were copied away from setup.py"
 )
 
-# torch reports the GPUs in PRETEND_GPUS, whatever this machine has.
+# torch reports the GPUs in PRETEND_GPUS, whatever this machine has. The garbage collector is kept
+# away from torch's modules, where it takes 40% of the time to import them and exit.
 PRELUDE = """
+import gc
+gc.disable()
 import os, sys, torch
+gc.freeze()
+gc.enable()
 from fusednorm._build import extension as build, toolchain
 gpus = [int(gpu) for gpu in os.environ["PRETEND_GPUS"].split(",")]
 torch.cuda.is_available = lambda: True
@@ -56,7 +61,8 @@ def environment(**variables):
     ours = ("FUSEDNORM_", "TORCH_CUDA_ARCH_LIST", "PYTHONPATH")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     given = {name: str(value) for name, value in variables.items()}
-    return {**kept, "CUDA_VISIBLE_DEVICES": "", "PRETEND_GPUS": "90", **given}
+    # pip would otherwise compile all of setuptools to bytecode for each isolated build.
+    return {**kept, "CUDA_VISIBLE_DEVICES": "", "PRETEND_GPUS": "90", "PIP_COMPILE": "0", **given}
 
 
 def start(*arguments, cwd, **variables):
