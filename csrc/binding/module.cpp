@@ -9,6 +9,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "binding/binder.h"
+#include "binding/elementwise.h"
 #include "binding/replay.h"
 #include "binding/shortcuts.h"
 #include "families/dispatch.h"
@@ -195,6 +196,40 @@ py::object contiguous_copy(Object object) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// These two record no autograd history. They return None where `run_eagerly` would, and where the
+// functions of elementwise.h decline.
+py::object run_wide_sum(const py::list& objects) {
+  HANDLE_TH_ERRORS
+  TensorVector terms(objects.size());
+  for (size_t i = 0; i < terms.size(); ++i) {
+    if (!in_plain_eager_mode() || !take_plain(objects[i], terms[i])) return py::none();
+  }
+  return to_python(run_unrecorded([&] { return sum_widely(terms); }));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::object run_epilogue(Object x, Object bias, Object residual, Object activation,
+                        double negative_slope, std::optional<int> gating_half) {
+  HANDLE_TH_ERRORS
+  Tensor in[3];
+  if (!in_plain_eager_mode() || !take_plain(x, in[0]) || !take_plain(bias, in[1]) ||
+      !take_plain(residual, in[2])) {
+    return py::none();
+  }
+  Options options;
+  parse(activation, options.out_activation);
+  options.negative_slope = negative_slope;
+  const GatingHalf gating = !gating_half   ? GatingHalf::kNone
+                            : *gating_half ? GatingHalf::kSecond
+                                           : GatingHalf::kFirst;
+  // Whether it declines depends on the addresses, so it is never replayed.
+  return to_python(run_unrecorded([&] {
+    const at::NoGradGuard no_grad;
+    return finish_convolution(in[0], in[1], in[2], gating, options);
+  }));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 // Implements the operator `norm`. With `explains`, it only returns a description of the plan.
 py::object run_forward(const py::tuple& fields, bool explains) {
   HANDLE_TH_ERRORS
@@ -310,6 +345,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("apply", run_eagerly);
   module.def("apply_pair", run_pair_eagerly);
   module.def("contiguous_copy", contiguous_copy);
+  module.def("sum_widely", run_wide_sum);
+  module.def("finish_convolution", run_epilogue);
   module.def("forward", run_forward);
   module.def("forward_if_plain", run_if_plain);
   module.def("forward_into", run_into);

@@ -42,6 +42,14 @@ void launch(const Plan& plan, const void* params, int device) {
   launch_named(launch, params, device, [&] { return plan.kernel.name(); });
 }
 
+Launch elementwise_launch(const void* kernel, uint32_t vectors) {
+  const unsigned blocks = ceil_div(vectors, kElementwiseThreads * kElementwiseVectors);
+  return {kernel, {blocks, 1}, {kElementwiseThreads, 1}, /*shared_bytes=*/0};
+}
+
+// These are in the order of `Format`.
+constexpr const char* kEpilogueNames[] = {"epilogue<mixed>", "epilogue<fp16>", "epilogue<bf16>"};
+
 bool is_paired(const Plan& plan) { return plan.kernel.traits().access & kPaired; }
 
 template <class Params>
@@ -200,8 +208,19 @@ void launch_transpose(const TransposeParams& p, int64_t matrices, int element_by
                device, [&] { return kernel.name; });
 }
 
+void launch_wide_sum(const WideSumParams& p, int device) {
+  launch_named(elementwise_launch(wide_sum_kernel(), p.vectors), &p, device,
+               [] { return "wide_sum"; });
+}
+
+void launch_epilogue(const EpilogueParams& p, Format format, int device) {
+  launch_named(elementwise_launch(epilogue_kernel(format), p.vectors), &p, device,
+               [&] { return kEpilogueNames[static_cast<int>(format)]; });
+}
+
 std::vector<std::string> kernel_names() {
-  std::vector<std::string> names{"finalize"};
+  std::vector<std::string> names{"finalize", "wide_sum"};
+  names.insert(names.end(), std::begin(kEpilogueNames), std::end(kEpilogueNames));
   for (const Transposer& kernel : kTransposers) names.push_back(kernel.name);
   for (const Format format : {DType::kFloat16, DType::kBFloat16, kMixed}) {
     for (int variant = 0; variant < kVariantCount; ++variant) {

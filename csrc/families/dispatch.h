@@ -2,6 +2,7 @@
 #pragma once
 
 #include "families/device.h"
+#include "families/elementwise/elementwise.h"
 #include "families/group/group.h"
 #include "families/problem.h"
 #include "families/transpose/transpose.h"
@@ -34,6 +35,9 @@ void launch_groups(const GroupParams& params, const Plan& plan, const PerOperand
 
 void launch_transpose(const TransposeParams& params, int64_t matrices, int element_bytes,
                       int device);
+
+void launch_wide_sum(const WideSumParams& params, int device);
+void launch_epilogue(const EpilogueParams& params, Format format, int device);
 
 // The names under which `probes::take_launches` may report kernels.
 std::vector<std::string> kernel_names();

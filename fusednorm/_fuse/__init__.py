@@ -10,10 +10,10 @@ neighbours (growth.py) by guessing which stage of the kernels they compute (rule
 each guess on random numbers (regions.py). `_best` in rewrite.py then takes the largest site that is
 safe.
 
-unnormed.py finds the stages that have no norm beside them, pairs.py joins the sites of queries
-and keys, layout.py keeps the channels last between norms and convolutions, and inductor.py compiles
-what is left, if the user asked for that. The glossary in docs/architecture.md defines the words
-that these files share.
+unnormed.py finds the stages that have no norm beside them, and convolutions.py the steps that can
+take a convolution's bias. pairs.py joins the sites of queries and keys, layout.py keeps the
+channels last between norms and convolutions, and inductor.py compiles what is left, if the user
+asked for that. The glossary in docs/architecture.md defines the words that these files share.
 """
 
 from typing import Any

@@ -101,7 +101,7 @@ def _views(site: Site, end: Node) -> list[tuple[int, ...] | None]:
 
 
 def _joined(site: Site) -> Site | None:
-    """Grows over a concatenation of norms and the rotation that follows it, or returns None.
+    """Grows over a concatenation of norms and any rotation that follows it, or returns None.
 
     Rotating the concatenation is the same as rotating each norm by its part of the tables.
     """
@@ -115,7 +115,19 @@ def _joined(site: Site) -> Site | None:
         return None
     whole = one_stage_on(dataclasses.replace(site, end=cat), rules.ROTATIONS)
     if whole is None or whole.view or not whole.has("cos") or not is_natural(whole.end):
-        return None
+        is_alike = all(value(end).dtype == value(cat).dtype for end in ends)
+        if not (is_alike and _can_join_in_place(cat)):
+            return None
+        nodes = tuple(sorted({cat, *ends}))
+        return Joined(
+            site.spec,
+            {"x": site.operands["x"]},
+            cat,
+            nodes,
+            parts=tuple(parts),
+            dim=dim,
+            writes_in_place=True,
+        )
 
     def share(prepare: Callable, count: int, *tensors: Tensor) -> Tensor:
         table, sizes = prepare(*tensors[:count]), [x.shape[dim] for x in tensors[count:]]
@@ -135,7 +147,19 @@ def _joined(site: Site) -> Site | None:
         }
         parts[index] = part.grown([], tables, options)
     nodes = tuple(sorted({cat, *ends, *whole.nodes}))
-    return Joined(whole.spec, whole.operands, whole.end, nodes, parts=tuple(parts), dim=dim)
+    return Joined(
+        whole.spec,
+        whole.operands,
+        whole.end,
+        nodes,
+        parts=tuple(parts),
+        dim=dim,
+        writes_in_place=_can_join_in_place(whole.end),
+    )
+
+
+def _can_join_in_place(end: Node) -> bool:
+    return is_natural(end) and not value(end).requires_grad
 
 
 def backwards(site: Site) -> Site:

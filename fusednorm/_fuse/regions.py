@@ -23,9 +23,9 @@ _MOST_NODES = 48
 _MOST_ELEMENTS = 2**24  # Of a tensor in a trial. Only fixed sizes can make a miniature so large.
 
 
-def after(start: Node) -> list[tuple[list[Node], Node]]:
-    """(region, its one result) for each region that alone uses `start`, the largest first."""
-    region, found = [start], []
+def after(*starts: Node) -> list[tuple[list[Node], Node]]:
+    """(region, its one result) for each region that alone uses `starts`, the largest first."""
+    region, found = list(starts), []
     while len(region) < _MOST_NODES:
         users = [user for each in region for user in each.users if user not in region]
         node = min(users, default=None)
@@ -33,8 +33,8 @@ def after(start: Node) -> list[tuple[list[Node], Node]]:
             break
         region.append(node)
         live = [each for each in region if not set(each.users) <= set(region)]
-        if len(live) == 1 and is_like(live[0], start):
-            found.append((region[1:], live[0]))
+        if len(live) == 1 and is_like(live[0], starts[0]):
+            found.append((region[len(starts) :], live[0]))
     return found[::-1]
 
 

@@ -1,5 +1,6 @@
 """Rewrites one bundle's graph, checking each fused call against the nodes that it replaces."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -10,14 +11,15 @@ from torch.fx import Graph, Node
 
 from .._op import library, reference, route
 from .._op.replay import replayed
+from .._op.shared_cast import run_shared
 from .._op.signature import Call, uses_only
 from .._op.sums import run_with_separate_sum
-from . import growth, layout, nodes, norms, pairs, regions, unnormed, views
+from . import convolutions, growth, layout, nodes, norms, pairs, regions, unnormed, views
 from .capture.norm_calls import OfTorch
-from .capture.operations import Kind
+from .capture.operations import SHARED_CAST, Kind
 from .nodes import facts, memory, tensor_inputs, value
 from .report import Outcome, summary
-from .site import SCALED_ADD, Joined, Site
+from .site import CONVOLUTION_BIAS, SCALED_ADD, Joined, Site
 
 _TOLERANCE = 1e-9  # In float64, for a whole call.
 _HAS_NO_SITE = Outcome(remark="its shape, dtype or layout takes no neighbours")
@@ -61,9 +63,9 @@ class Rewriter:
             self.outcomes.append((position, outcome))
             self.useful |= {position} if outcome.function or outcome.reason else set()
         self.is_fused |= any(outcome.function for _, outcome in self.outcomes)
+        self.has_chosen_layouts = layout.convert(self._graph)
         if not self._uses_inductor:  # Inductor fuses these as well as we do, and with more.
             self._rewrite_without_norms()
-        self.has_chosen_layouts = layout.convert(self._graph)
 
     def leaves_work_to_inductor(self) -> bool:
         """Whether anything is left but our own calls and views."""
@@ -82,12 +84,18 @@ class Rewriter:
             if self._uses_inductor and not _beats_inductor(site):
                 self._put(bare, reference.forward, "formula")
                 return bare, _LEFT_TO_INDUCTOR
+            if self._uses_inductor and isinstance(site, Joined):  # It plans concatenations itself.
+                site = dataclasses.replace(site, writes_in_place=False)
             site = layout.freed(site, self._uses_inductor)
             written_out = [at for node in site.nodes for at in node.meta.get("took_in", ())]
             self.is_fused |= bool(written_out)
             if written_out or len(site.nodes) > 1:
                 self.useful.update(written_out, _positions(_not_after(bare.end, site.nodes)))
-            self._put(site, self._pipeline_for(site), "ours")
+            pipeline = self._pipeline_for(site)
+            if pipeline is route.run and (cast := _shared_cast_after(site)):
+                self._put_shared(site, cast)
+                return site, Outcome(site.name, reason)
+            self._put(site, pipeline, "ours")
         if reason := reason or _left_beside(site):
             # Later calls must put the same neighbours off, to give the same reason.
             before = regions.before(site.operands["x"].nodes[0])
@@ -95,6 +103,10 @@ class Rewriter:
         return site, Outcome(site.name if len(site.nodes) > 1 else None, reason)
 
     def _rewrite_without_norms(self) -> None:
+        for steps in convolutions.absorb_biases(self._graph):
+            self.useful.update(_positions(steps))
+            self.without_norm.append(Outcome(CONVOLUTION_BIAS, is_part=True))
+            self.is_fused = True
         for site in unnormed.candidates(self._graph):
             if _passes_checks(site):
                 self.useful.update(_positions(site.nodes))
@@ -133,6 +145,15 @@ class Rewriter:
         saved = {memory(node) for node in site.saved_nodes} - original
         self.fragile.update(each for each in saved if each is not None)
 
+    def _put_shared(self, site: Site, cast: Node) -> None:
+        """Puts in a site that writes the aliases of `cast` in place of its own fp32 result."""
+        aliases = value(cast)
+        site = site.grown([], {}, {"out_dtype": aliases[0].dtype})
+        self._put(site, functools.partial(run_shared, count=len(aliases)), "shared")
+        site.end.meta.pop("position", None)  # It no longer has the original's values.
+        cast.replace_all_uses_with(site.end)
+        nodes.erase_unused([cast])
+
     def _put(self, site: Site, pipeline: Callable[[Call], Any], name: str) -> None:
         """Replaces the site's nodes by one call.
 
@@ -163,6 +184,18 @@ class Rewriter:
             call.append(node)
         nodes.erase_unused(set(site.nodes) - set(outputs))
         self._unpaired = _Placed(site, call) if name == "ours" else None
+
+
+def _shared_cast_after(site: Site) -> Node | None:
+    """The cast for several products (capture/narrowing.py), if nothing else reads the result."""
+    cast = next(iter(site.end.users), site.end)
+    if len(site.end.users) != 1 or facts(cast).name != SHARED_CAST.name:
+        return None
+    # The aliases are the call's own outputs, so no view can be taken of them afterwards.
+    is_direct = regions.is_natural(site.end) and not (
+        site.spec.head_size or isinstance(site, Joined)
+    )
+    return cast if is_direct and site.spec.normalises else None
 
 
 def _not_after(norm: Node, steps: Sequence[Node]) -> list[Node]:
@@ -287,5 +320,5 @@ def _beats_inductor(site: Site) -> bool:
 
     Inductor fuses a plain norm, with or without an add, into more neighbours than we can.
     """
-    has_stage = site.has("scale", "cos", "gate") or isinstance(site, Joined)
+    has_stage = site.has("scale", "cos", "gate")
     return has_stage or not uses_only(site.spec, "scale_offset")

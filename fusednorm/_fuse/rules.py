@@ -50,6 +50,19 @@ def modulation(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
             yield dict(zip(("scale", "shift"), order, strict=False)), {"scale_offset": offset}
 
 
+def residual_after(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
+    """A residual that is added to the result, as in OLMo 2, runs as a shift with no scale."""
+    is_possible = site.has_rows and site.takes("modulate") and _is_open(site) and is_natural(end)
+    if is_possible and len(leaves) == 1 and is_full(leaves[0], end) and not _feeds_norm(end):
+        yield {"shift": Operand((leaves[0],))}, {"scale_offset": 1.0}
+
+
+def _feeds_norm(node: Node) -> bool:
+    """Whether a later norm could take the sum in, as its own residual add."""
+    passed_on = (user for user in node.users if is_cast(user) or facts(user).kind is Kind.RESHAPE)
+    return any("site" in user.meta for user in node.users) or any(map(_feeds_norm, passed_on))
+
+
 def activation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
     if leaves or not site.takes("activate"):
         return
@@ -58,11 +71,8 @@ def activation(site: Site, region: list[Node], end: Node, leaves: list[Node]) ->
     if names == ["sigmoid", "mul"]:
         yield {}, {"out_activation": "silu"}
     elif names in (["silu"], ["relu"], ["leaky_relu"], ["gelu"]):
-        args, kwargs = steps[0].args, steps[0].kwargs
-        name = activation_name(steps[0])
-        given: Any = kwargs.get("negative_slope", [*args, 0.01][1])
-        slope = given if name == "leaky_relu" else 0.01
-        yield {}, {"out_activation": name, "negative_slope": float(slope)}
+        name, slope = activation_name(steps[0]), negative_slope(steps[0])
+        yield {}, {"out_activation": name, "negative_slope": slope}
 
 
 def rotation(site: Site, region: list[Node], end: Node, leaves: list[Node]) -> Guesses:
@@ -216,13 +226,13 @@ def peeled(site: Site) -> Site:
 
 
 ROTATIONS = (rotation, rotation_by_matrices)
-AFTER = (cast, affine, modulation, *ROTATIONS)
+AFTER = (cast, affine, modulation, residual_after, *ROTATIONS)
 BEFORE = (residual_add, pre_bias, gate_first)
 
 
 def _is_open(site: Site) -> bool:
     """Whether nothing follows the weight and bias yet."""
-    return not site.has("scale", "gate", "cos") and site.spec.out_activation == "none"
+    return not site.has("scale", "shift", "gate", "cos") and site.spec.out_activation == "none"
 
 
 def is_gate(
@@ -235,6 +245,11 @@ def is_gate(
 
 def activation_name(node: Node) -> str:
     return "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else facts(node).name
+
+
+def negative_slope(node: Node) -> float:
+    given: Any = node.kwargs.get("negative_slope", [*node.args, 0.01][1])
+    return float(given) if facts(node).name == "leaky_relu" else 0.01
 
 
 def is_full(leaf: Node, end: Node) -> bool:

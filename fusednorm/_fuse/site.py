@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from .._op import into
 from .._op.combinations import Extent, combine
 from .._op.copies import contiguous
 from .._op.permutations import inverse
@@ -21,12 +22,14 @@ from .._torch.internals import counts_as_channels_last
 from .nodes import value
 from .regions import order_of
 
-SCALED_ADD = "scaled add"  # It has no public function, so the report does not count it.
+# These have no public function, so the report does not count them.
+SCALED_ADD, CONVOLUTION_BIAS = "scaled add", "a convolution's bias"
 _STAGES_BY_OPERAND = {
     "residual": "add",
     "pre_bias": "pre_bias",
     "gate": "gate",
     "scale": "modulate",
+    "shift": "modulate",
     "cos": "rotate",
 }
 
@@ -140,7 +143,9 @@ class Site:
         has_wide_tables = any(value(node).dtype.to_real() not in KERNEL_DTYPES for node in tables)
 
         is_viewed = view is not None or spec.dim != -1
+        lacks_scale = self.has("shift") and not self.has("scale")
         x_at, cos_at, sin_at = map(Call._fields.index, ("x", "cos", "sin"))
+        scale_at, shift_at = map(Call._fields.index, ("scale", "shift"))
         tensors_at = [at for at, *_ in steps if Call._fields[at] in OPERANDS]
 
         # This runs in every call, so it fills in the fields by their positions.
@@ -150,6 +155,9 @@ class Site:
                 fields[at] = inputs[start] if prepare is as_it_is else prepare(*inputs[start:stop])
             if is_viewed:
                 fields[x_at] = laid_out(fields[x_at], sizes)
+            if lacks_scale:  # The kernels take no shift without one.
+                shift = fields[shift_at]
+                fields[scale_at] = shift.new_zeros(shift.shape[-1]).expand(shift.shape)
             # The kernels take no float64 tables. A trial keeps them, since its x is float64 too.
             if has_wide_tables and fields[x_at].dtype in KERNEL_DTYPES:
                 fields[cos_at], fields[sin_at] = fields[cos_at].float(), fields[sin_at].float()
@@ -215,6 +223,7 @@ class Joined(Site):
 
     parts: tuple[Site, ...] = ()
     dim: int = 0
+    writes_in_place: bool = False  # Each norm writes its part of the result. That has no backward.
 
     @property
     def inputs(self) -> list[Node]:
@@ -225,11 +234,33 @@ class Joined(Site):
         return [node for part in self.parts for node in part.saved_nodes]
 
     def function(self, pipeline: Callable[[Call], Any]) -> Callable[..., tuple[Tensor, Any]]:
+        if self.writes_in_place:
+            return self._function_in_place()
         parts, dim = [(part.function(pipeline), len(part.inputs)) for part in self.parts], self.dim
 
         def fused_norms(sizes: Sequence[int], *tensors: Tensor) -> tuple[Tensor, Any]:
             rest = iter(tensors)
             outputs = [run(sizes, *itertools.islice(rest, count))[0] for run, count in parts]
             return torch.cat(outputs, dim), None
+
+        return fused_norms
+
+    def _function_in_place(self) -> Callable[..., tuple[Tensor, Any]]:
+        # A part's call has its dimensions in the order in which its own result would lie.
+        parts = [(p.halves()[0], len(p.inputs), order_of(value(p.end))) for p in self.parts]
+        dim, dtype = self.dim, self.spec.out_dtype
+
+        def fused_norms(sizes: Sequence[int], *tensors: Tensor) -> tuple[Tensor, Any]:
+            rest = iter(tensors)
+            calls = [make(sizes, *itertools.islice(rest, count)) for make, count, _ in parts]
+            inputs = [
+                c.x.permute(inverse(order)) for c, (*_, order) in zip(calls, parts, strict=True)
+            ]
+            shape, lengths = list(inputs[0].shape), [x.shape[dim] for x in inputs]
+            shape[dim] = sum(lengths)
+            out = inputs[0].new_empty(shape, dtype=dtype)
+            for call, piece, (*_, order) in zip(calls, out.split(lengths, dim), parts, strict=True):
+                into.run("fuse", call, call.x.shape, piece.permute(order))
+            return out, None
 
         return fused_norms

@@ -170,6 +170,14 @@ def wide_dtype(call: Call) -> torch.dtype:
     return torch.float64 if is_double else torch.float32
 
 
+def activated(y: Tensor, name: str, negative_slope: float = 0.0) -> Tensor:
+    if name == "leaky_relu":
+        return F.leaky_relu(y, negative_slope)
+    if name == "gelu_tanh":
+        return F.gelu(y, approximate="tanh")
+    return y.sigmoid() if name == "sigmoid" else getattr(F, name)(y)
+
+
 def round_step(call: Call, value: Tensor) -> Tensor:
     """Rounds an intermediate value if the call's rounding is stepwise."""
     return cast(value, call.step_dtype, call.x) if call.step_dtype else value

@@ -2,10 +2,9 @@
 
 from typing import Any, Literal, get_args
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._op.reference import Stage
+from .._op.reference import Stage, activated
 from .._op.signature import Call
 from . import _checks
 
@@ -19,14 +18,6 @@ def activation_fields(caller: str, activation: Any, negative_slope: Any) -> dict
     _checks.choice(caller, "activation", activation, get_args(Activation))
     slope = _checks.number(caller, "negative_slope", negative_slope)
     return {"out_activation": activation, "negative_slope": slope}
-
-
-def activated(y: Tensor, name: str, negative_slope: float = 0.0) -> Tensor:
-    if name == "leaky_relu":
-        return F.leaky_relu(y, negative_slope)
-    if name == "gelu_tanh":
-        return F.gelu(y, approximate="tanh")
-    return y.sigmoid() if name == "sigmoid" else getattr(F, name)(y)
 
 
 class _Activate(Stage):

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from .._op import route, subclasses
 from .._op.permutations import inverse
-from .._op.reference import Stage, round_step, wide_dtype
+from .._op.reference import Stage, activated, round_step, wide_dtype
 from .._op.signature import MAX_WIDTH_WITHOUT_NORM, Call, replaced
 from . import _checks
-from ._activation import activated
 from ._common import Rounding, checked_call, grouped, reshaped
 from ._tracers import one_node
 

@@ -14,9 +14,12 @@ from tests.support.launches import kernels_must_run
 GATE = {"gated_activation": 1}
 MODELS = {
     "qwen3": (lambda: language("qwen3"), {"qk_norm_rope": 1, "add_rms_norm": 1} | GATE),
-    "gemma3": (lambda: language("gemma3_text"), {"qk_norm_rope": 1, "add_rms_norm": 1} | GATE),
+    "gemma3": (
+        lambda: language("gemma3_text"),
+        {"qk_norm_rope": 1, "add_rms_norm": 1, "rms_norm": 1} | GATE,
+    ),
     "llama": (lambda: language("llama"), {"rope": 2, "add_rms_norm": 1} | GATE),
-    "olmo2": (lambda: language("olmo2"), {"rms_norm_rope": 2} | GATE),
+    "olmo2": (lambda: language("olmo2"), {"rms_norm_rope": 2, "rms_norm": 2} | GATE),
     "bert": (lambda: language("bert", is_decoder=True), {"add_layer_norm": 2}),
     "flux": (
         models.flux,

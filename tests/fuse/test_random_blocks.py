@@ -84,3 +84,18 @@ def test_random_blocks_give_the_gradients_of_what_they_return(device, seed):
         return outputs, inferred, torch.autograd.grad(loss, [*outputs, *inputs], allow_unused=True)
 
     assert_same_story(fused, original, story)
+
+
+@pytest.mark.parametrize("seed", range(70, 85))
+def test_random_blocks_whose_results_products_read_under_autocast(device, seed):
+    choose = random.Random(seed)
+    block, shapes = random_block(choose)
+    norm, count = choose.choice(NORMS), choose.randint(1, 3)
+
+    def read(m, *inputs):
+        with torch.autocast(device, torch.bfloat16, enabled=inputs[0].dtype == FP32):
+            first, *kept = block(m, *inputs)
+            h = norm(m, first.to(inputs[0].dtype) + inputs[1], None)
+            return *(m.linear(h) for _ in range(count)), *kept
+
+    check(read, shapes, device)

@@ -12,7 +12,7 @@ import torch
 from benchmarks import latency
 from fusednorm._build import extension as build
 from tests.kernels.test_qk_norm_rope import Layer
-from tests.support import families, fp8, oracle, unnormed
+from tests.support import elementwise, families, fp8, oracle, unnormed
 from tests.support.calls import DTYPES, ROPES, make_call, make_group_call, with_heads
 from tests.support.compare import assert_matches_formula, random_upstream
 from tests.support.devices import SLOW_MEMORY, plan_for, plan_two_visits
@@ -72,6 +72,9 @@ def exercise(extension):
     launched.update(checked(call, device))
     launched.update(checked(make_call("add_ada", (64, 5, 256), DTYPES[1], "cpu"), device))
     launched |= exercise_short_calls(extension) | exercise_without_norm(extension)
+    for dtype in DTYPES[1:]:
+        launched.update(elementwise.check_epilogues(extension, dtype))
+    launched.update(elementwise.check_wide_sums(extension, DTYPES[1]))
     return launched | exercise_groups(extension) | exercise_fp8(extension)
 
 

@@ -66,8 +66,8 @@ def candidates(extension):
 def test_every_kernel_is_of_a_known_format(extension):
     compiled = compiled_kernels(extension)
     assert len(compiled) == len(set(compiled))
-    # test_transposed.py covers the transposing copies.
-    assert [k for k in compiled if not (k.format or k.is_finalizer or k.is_copy)] == []
+    # test_transposed.py covers the transposing copies, and test_elementwise.py the wide sum.
+    assert all(k.format or k.is_finalizer or k.is_copy or k.sums_widely for k in compiled)
 
 
 def test_each_question_about_a_kernel_tells_some_kernels_from_others(extension):
@@ -82,8 +82,10 @@ def test_each_question_about_a_kernel_tells_some_kernels_from_others(extension):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_compiled_kernel_is_launched_and_checked(extension, device, dtype):
     unchecked = {k for k in compiled_kernels(extension) if k.format == dtype or k.is_finalizer}
-    # The FP8 kernels are covered below, and the others in test_groups.py and test_without_norm.py.
-    unchecked = {k for k in unchecked if not (k.quantises or k.is_group or k.has_no_norm)}
+    # The FP8 kernels are covered below, and the others in files of their own.
+    unchecked = {
+        k for k in unchecked if not (k.quantises or k.is_group or k.has_no_norm or k.is_epilogue)
+    }
 
     def call_of(shape, fusion, change=lambda call: call):
         return change(make_call(fusion, shape, dtype, device))

@@ -35,7 +35,7 @@ class Kernel:
 
     name: str
     family: str = dataclasses.field(repr=False)
-    # float32 stands for the mixed format. The finalizer and the transposing copies have none.
+    # float32 stands for the mixed format. Some small kernels have none.
     format: torch.dtype | None = dataclasses.field(repr=False)
     words: frozenset = dataclasses.field(repr=False)  # Its stages, and how it reaches memory.
     vectors: int | None = dataclasses.field(repr=False)  # For each thread, if that is compiled in.
@@ -54,6 +54,8 @@ class Kernel:
     is_column = _family_has("column")
     is_group = _family_has("group")
     is_finalizer = _family_has("finalize")
+    is_epilogue = _family_has("epilogue")
+    sums_widely = _family_has("sum")
     is_copy = _family_has("transpose")
 
     adds = _has_word("add")

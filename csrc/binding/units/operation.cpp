@@ -3,5 +3,6 @@
 #include "binding/binder.cpp"
 #include "binding/checks.cpp"
 #include "binding/copy.cpp"
+#include "binding/elementwise.cpp"
 #include "binding/groups.cpp"
 #include "binding/ops.cpp"

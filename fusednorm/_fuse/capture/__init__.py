@@ -16,5 +16,6 @@ make sure that nobody can tell:
 - watch.py flushes before code that could change memory without the tape seeing it.
 - replay.py makes a checkpoint's recomputation repeat forward's rewrites.
 
+narrowing.py adds the casts that autocast would make for a product to the bundle of a norm.
 lessons.py remembers what one call found out, so that the next ones do less work.
 """

@@ -39,6 +39,7 @@ class Recipe:
         self.names: tuple[str, ...] = ()  # Those of the steps' operations.
         self.moves = False  # Whether a step cuts or joins, as those of a rotation do.
         self.cuts_heads = False  # Whether a step may begin a rotation that has no norm.
+        self.convolves = False
         self.plans: dict[tuple, Any] = {}
         self._leaf_bytes: dict[int, int] = {}
         self._largest_bytes = 0
@@ -50,6 +51,13 @@ class Recipe:
         names = set(self.names)
         has_partner = self.cuts_heads or not names.isdisjoint(["add", *GATE_ACTIVATIONS])
         return "addcmul" in names or ("mul" in names and has_partner)
+
+    @property
+    def may_take_bias(self) -> bool:
+        """Whether a step could take in a convolution's bias (../convolutions.py)."""
+        return self.convolves and not {"add", "leaky_relu", *GATE_ACTIVATIONS}.isdisjoint(
+            self.names
+        )
 
     @property
     def ending(self) -> tuple[str, ...]:
@@ -64,6 +72,7 @@ class Recipe:
         longer.names = (*self.names, form.name)
         longer.moves = self.moves or form.kind is Kind.MOVE
         longer.cuts_heads = self.cuts_heads or form.cuts_heads
+        longer.convolves = self.convolves or form.kind is Kind.CONVOLUTION
         longer.has_norm = self.has_norm or form.kind is Kind.NORM
         longer.reduces = self.reduces or form.kind is Kind.REDUCE
         takes_root = self.reduces and is_root(form)

@@ -167,8 +167,12 @@ class Deferrer:
         if form.kind in FOR_INDUCTOR or form.kind is Kind.CONVOLUTION:
             # A selective checkpoint must see these, so that it can save their results.
             return not self._settings.dispatch_modes and (compiles or form.kind is Kind.CONVOLUTION)
-        if form.kind is Kind.MOVE and not compiles:  # Only a rotation has these.
-            recipes = (each.recipe for each in bundles)
+        if form.kind is Kind.MOVE and not compiles:  # Only rotations and gates have these.
+            recipes = [each.recipe for each in bundles]
+            if len(form.parts) == 2 and any(
+                r.steps[-1][0].kind is Kind.CONVOLUTION for r in recipes
+            ):
+                return True
             return form.cuts_heads or any(r.has_norm or r.reduces or r.cuts_heads for r in recipes)
         return True
 

@@ -28,6 +28,8 @@ class Path:
         self.barriers: set[int] = set()  # After this many calls, every bundle must be flushed.
         self.demands: dict[Any, frozenset[int]] = {}  # By the pattern of a bundle.
         self.reasons: dict[str, str] = {}  # Why a norm did not meet the sum before it, by place.
+        # How many products share a cast (narrowing.py), by the places of its bundle's norms.
+        self.readers: dict[tuple, int] = {}
         self.guarded: set = set()  # The patterns whose fragile tensors a call has looked after.
         # Whether the path puts off an `h += r`. That needs `Tape.made`, which only Python keeps, so
         # such a path takes no shortcuts.
@@ -42,8 +44,13 @@ class Path:
         self.guarded |= other.guarded
         self.reasons |= other.reasons
         self.adds_in_place |= other.adds_in_place
+        for places, count in other.readers.items():
+            self.note_readers(places, count)
         for pattern, demand in other.demands.items():
             self.note(pattern, *demand)
+
+    def note_readers(self, places: tuple, count: int) -> None:
+        self.readers[places] = max(count, self.readers.get(places, 0))
 
     def note(self, pattern: Any, *demand: int) -> None:
         self.demands[pattern] = self.demands.get(pattern, frozenset()).union(demand)

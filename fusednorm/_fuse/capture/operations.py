@@ -112,6 +112,7 @@ class Operation(NamedTuple):
 
 
 NORM = Operation("norm", Kind.NORM)
+SHARED_CAST = Operation("shared_cast", Kind.OTHER)  # See narrowing.py.
 
 
 @functools.lru_cache(maxsize=4096)

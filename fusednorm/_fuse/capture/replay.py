@@ -24,6 +24,7 @@ from ..._torch.internals import storage_of
 from .ambient import Ambient, Settings, current_settings, current_stream
 from .forms import Form
 from .lazy import Lazy, Step, fill, make_lazy, ordinary
+from .operations import SHARED_CAST
 from .saved import copy_of
 from .shortcuts import Decision
 
@@ -166,7 +167,10 @@ class Replay(Journal):
             self.repeats[unit] = Repeat(tape, self, unit, here)
             tape.bundles.append(self.repeats[unit])
         repeat = self.repeats[unit]
-        return repeat.call(position, form, tensors, numbers) if repeat else Decision.RUN
+        if repeat is None:
+            return Decision.RUN
+        repeat.names[position] = name
+        return repeat.call(position, form, tensors, numbers)
 
 
 class Repeat:
@@ -178,6 +182,7 @@ class Repeat:
         self._numbers = list(unit.numbers)
         self._lazies: dict[int, Any] = {}  # Weak references, by position.
         self._called: list[int] = []
+        self.names: dict[int, Any] = {}  # As a bundle's.
         self._missing = unit.count_calls
         self._is_disturbed = False  # Something has read a lazy that forward did not read so soon.
 
@@ -206,6 +211,12 @@ class Repeat:
         if not self._missing:
             self.flush()
         return result
+
+    def count_aliases(self, position: int) -> int:
+        """For how many products forward cast that step's result (narrowing.py)."""
+        steps = zip(self._unit.plan.forms, self._unit.plan.sources, strict=True)
+        casts = (f for f, sources in steps if f.name == SHARED_CAST.name and sources == (position,))
+        return next((len(cast.parts) for cast in casts), 1)
 
     def _lazy_at(self, position: int, target: Any) -> Lazy:
         if target is not None:

@@ -3,8 +3,8 @@
 Deciding about a call takes Python longer than launching its kernel would. But on a path that has
 been explored, the decision depends only on the call's arguments, its site, the thread's settings
 and the recipes of its lazies. `follow` in csrc/binding/shortcuts.cpp makes a key of those,
-and finds what the tape did the last time. A function that always runs at once on ordinary tensors is
-its own key. Without the extension the tape decides every time.
+and finds what the tape did the last time. A function that always runs at once on ordinary tensors
+is its own key. Without the extension the tape decides every time.
 """
 
 import enum

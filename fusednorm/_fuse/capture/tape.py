@@ -16,7 +16,7 @@ from ..._op.deferral import OwnMode
 from ..._op.signature import Call, mapped, uses_only
 from ..._torch import internals
 from ..._torch.internals import pop_function_mode, push_function_mode, storage_of
-from . import flush, forms, norm_calls, operations, shortcuts
+from . import flush, forms, narrowing, norm_calls, operations, shortcuts
 from .ambient import Ambient
 from .bundles import Bundle
 from .deferring import Deferrer
@@ -59,6 +59,7 @@ class Tape(OwnMode):
         self.barriers = expected.barriers
         self._follow, self._look_up_norm = shortcuts.follower_of(build.loaded, Tape)
         self._deferrer = Deferrer(self)
+        self._narrower = narrowing.Narrower(self, self._deferrer)
         self._early_sums: dict[int, tuple] = {}  # The sums that were flushed alone, by their ids.
 
     # The ways in.
@@ -121,6 +122,9 @@ class Tape(OwnMode):
             member = getattr(args[0], "__len__" if operation.name == "len" else operation.name)
             return member(*args[1:], **kwargs) if callable(member) else member
 
+        if lazies and self._narrower.serves(operation, args, kwargs):
+            args = tuple(self._narrower.narrowed(operation, each) for each in args)
+            lazies, key = _lazies_in((args, kwargs)), None
         named = (
             func,
             *[(lazy._step.owner.recipe, lazy._step.owner.ambient) for lazy in lazies if key],
@@ -308,7 +312,8 @@ class Tape(OwnMode):
         """Breaks the cycles that would keep tensors until the garbage collector runs."""
         self.fragile.close()
         self.bundles, self.leftovers = [], []
-        self._deferrer = self.replay = None  # type: ignore[assignment]
+        self._narrower.close()
+        self._deferrer = self._narrower = self.replay = None  # type: ignore[assignment]
 
     def note_rewrite(self, bundle: Bundle, plan: Any, rewrite: Any) -> None:
         self.has_fused |= rewrite.is_fused

@@ -1,0 +1,128 @@
+"""Puts off the cast that autocast makes for a product, so that a norm can write that dtype itself.
+
+Under autocast a norm's result is fp32, and each product that reads it casts and saves a copy. When
+the first of them is called, the tape adds that cast to the norm's bundle as a step. The rewriter
+takes it in like any other, and the fp32 result becomes a leftover (leftovers.py), which a hook or
+any other reader still gets. Later products are given the same copy.
+"""
+
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ..._op.shared_cast import shared_cast
+from ..._torch import private
+from . import ambient
+from .bundles import Bundle
+from .lazy import Lazy, ordinary
+from .operations import SHARED_CAST, Kind, Operation, describe
+from .replay import Repeat
+from .shortcuts import Decision
+
+_MOST_READERS = 8  # As many gradients as the kernel that adds them takes.
+_PLAIN_TENSORS = (Tensor, Parameter, Lazy)
+
+
+def _is_wide_lazy(x: Any) -> bool:
+    return type(x) is Lazy and x.dtype == torch.float32
+
+
+def _would_cast(operation: Operation, args: tuple, kwargs: dict) -> bool:
+    """Whether autocast, if it is on, casts the call's fp32 arguments and reads them no further."""
+    is_product = operation.kind is Kind.PRODUCT and operation.name != "einsum"
+    if not (is_product or operation.kind is Kind.CONVOLUTION) or kwargs.keys() - {"weight", "bias"}:
+        return False
+    # A subclass, such as a quantised weight, may do anything with the other arguments.
+    values = (*args, *kwargs.values())
+    has_subclass = any(type(v) not in _PLAIN_TENSORS and isinstance(v, Tensor) for v in values)
+    return not has_subclass and torch.dtype not in map(type, values)
+
+
+@dataclasses.dataclass
+class _Copies:
+    """The aliases of one lazy's copy. In training each product needs one of its own."""
+
+    aliases: tuple
+    places: tuple  # Those of the norms in the lazy's bundle.
+    step: Any  # What the lazy stood for when it was copied. A write to it changes that.
+    reference: Any  # A weak one, which forgets the copy when the lazy dies.
+    readers: int = 0
+
+
+class Narrower:
+    """The part of a tape that makes these casts."""
+
+    def __init__(self, tape: Any, deferrer: Any) -> None:
+        self._tape, self._deferrer = tape, deferrer
+        self._copies: dict[
+            int, _Copies
+        ] = {}  # By the id of the fp32 lazy, for as long as it lives.
+
+    def serves(self, operation: Operation, args: tuple, kwargs: dict) -> bool:
+        """Whether autocast would cast a lazy for this call. Inductor shares such casts itself."""
+        if not private.is_any_autocast_enabled() or self._tape.planner.uses_inductor:
+            return False
+        return any(map(_is_wide_lazy, args)) and _would_cast(operation, args, kwargs)
+
+    def narrowed(self, operation: Operation, x: Any) -> Any:
+        """Returns what a product or a convolution is to read in the place of its argument `x`."""
+        if not _is_wide_lazy(x):
+            return x
+        if (dtype := ambient.autocast_dtype(x.device)) in (None, torch.float32):
+            return x
+        if operation.kind is Kind.CONVOLUTION:  # It is put off too, so x may yet be written to.
+            return next(iter(self._defer_cast(x, dtype, 1)), x)
+        if (copies := self._copies.get(id(x)) or self._start(x, dtype)) is None:
+            return x
+        is_stale = copies.readers and (
+            copies.step is not x._step or copies.aliases[0].dtype != dtype
+        )
+        if is_stale:
+            return x
+        copies.readers += 1
+        if not x.requires_grad:
+            return copies.aliases[0]
+        is_short = copies.readers > len(copies.aliases)
+        self._tape.learned.note_readers(
+            copies.places, _MOST_READERS if is_short else copies.readers
+        )
+        return x if is_short else copies.aliases[copies.readers - 1]
+
+    def _start(self, x: Any, dtype: Any) -> _Copies | None:
+        owner = x._step.owner
+        places = tuple(owner.places) if type(owner) is Bundle else ()
+        if type(owner) is Repeat:
+            count = owner.count_aliases(x._step.position)
+        else:
+            count = self._tape.expected.readers.get(places, _MOST_READERS) if x.requires_grad else 1
+        if not (aliases := self._defer_cast(x, dtype, count)):
+            return None
+        ordinary(aliases[0])  # This flushes the bundle, as the product is about to.
+        copies, key = self._copies, id(x)
+        step = x._step if type(x) is Lazy else None
+        copies[key] = _Copies(
+            aliases, places, step, weakref.ref(x, lambda _: copies.pop(key, None))
+        )
+        return copies[key]
+
+    def _defer_cast(self, x: Any, dtype: Any, count: int) -> tuple:
+        """Returns `count` lazies, or none if no norm is waiting to make x."""
+        owner = x._step.owner
+        follows_norm = type(owner) is Bundle and (owner.recipe.has_norm or owner.recipe.has_root)
+        if not (follows_norm or type(owner) is Repeat):
+            return ()
+        # A recomputation knows the cast by the step that made x.
+        identity = "for autocast", owner.names.get(x._step.position)
+        if count == 1:
+            call: tuple = describe(Tensor.to), Tensor.to, (x, dtype)
+        else:
+            call = SHARED_CAST, shared_cast, (x, dtype, count)
+        result = self._deferrer.decide(*call, {}, has_lazy=True, identity=identity).result
+        return () if result is Decision.RUN else (result,) if count == 1 else result
+
+    def close(self) -> None:
+        self._copies.clear()
