@@ -7,6 +7,7 @@ modules and autograd Functions, and compat/ wraps them in other libraries' inter
 
 Two entry points change an existing model. `patch` (_patch/) switches its norm modules to the
 kernels, and `fuse` (_fuse/) also merges the operations around each norm into the same call.
+`recompute` (_recompute/) trades the memory of our outputs for one more kernel in backward.
 
 Beneath all of that, _build/ finds or compiles the C++ extension, and _torch/ holds what depends on
 torch's private names.
@@ -16,6 +17,7 @@ from ._build.extension import is_available
 from ._fuse import FuseReport, fuse
 from ._op.library import decompositions
 from ._patch import PatchReport, patch, unpatch
+from ._recompute import recompute
 from .autograd import LayerNormFunction, RMSNormFunction
 from .functional import (
     adaln_modulate,
@@ -72,6 +74,7 @@ __all__ = [
     "layer_norm_rope",
     "patch",
     "qk_norm_rope",
+    "recompute",
     "rms_norm",
     "rms_norm_fp8",
     "rms_norm_rope",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._op import derivatives, library
+from ._op import derivatives, library, observer
 from ._torch import private
 from .functional import layer_norm, rms_norm
 from .functional._common import reshaped
@@ -36,6 +36,9 @@ class _NormFunction(torch.autograd.Function):
             or private.are_transforms_active()
             or private.has_tangents()
         ) and all(map(_is_ordinary, args))
+        # Only the functions' outputs can be recomputed. A subclass may have its own backward.
+        if is_ordinary and cls in (LayerNormFunction, RMSNormFunction) and observer.current():
+            is_ordinary = False
         function = layer_norm if issubclass(cls, LayerNormFunction) else rms_norm
         return super().apply(*args) if is_ordinary else function(*args, **kwargs)
 

@@ -10,6 +10,7 @@
 
 #include "binding/binder.h"
 #include "binding/elementwise.h"
+#include "binding/hooks.h"
 #include "binding/replay.h"
 #include "binding/shortcuts.h"
 #include "families/dispatch.h"
@@ -154,6 +155,26 @@ py::object to_python(const Outputs& outputs) {
                         to_python(outputs.summed));
 }
 
+// Returns the fields of Python's `Call`.
+py::list to_fields(const Call& call) {
+  py::list fields;
+#define FUSEDNORM_GIVE(name, ...) fields.append(to_python(call.in.name));
+#define FUSEDNORM_GIVE_OPTION(type, name, fallback) fields.append(to_python(call.options.name));
+  FUSEDNORM_CALL(FUSEDNORM_GIVE, FUSEDNORM_GIVE_OPTION)
+  return fields;
+}
+
+// Shows a call that autograd has recorded to the observer, if there is one (see
+// fusednorm/_op/observer.py). This is part of a step, so that a replay does it too.
+void show_to_observer(const Call& call, const Outputs& outputs) {
+  const Object hook = innermost_pack_hook();
+  if (!hook || !outputs.out.requires_grad()) return;
+  const py::gil_scoped_acquire acquire;
+  const py::object observe = py::getattr(hook, "fusednorm_observe", py::none());
+  if (observe.is_none()) return;
+  observe(to_fields(call), to_python(outputs.out), to_python(outputs.summed), /*on_kernels=*/true);
+}
+
 // Runs a call with autograd. It returns None, and leaves the call to Python, unless every operand
 // is plain and nothing needs to see the operators.
 py::object run_eagerly(const py::tuple& fields, bool in_place) {
@@ -163,7 +184,9 @@ py::object run_eagerly(const py::tuple& fields, bool in_place) {
   // The environment is read here, under the GIL, because the backward that needs it runs without.
   if (needs_gradient(*call)) read_environment();
   const auto run = [in_place](const auto& calls, const auto&) {
-    return std::array{apply(calls[0], in_place)};
+    std::array outputs{apply(calls[0], in_place)};
+    show_to_observer(calls[0], outputs[0]);
+    return outputs;
   };
   return run_calls_as_step<1>({*call}, /*given=*/{}, run);
   END_HANDLE_TH_ERRORS_PYBIND
@@ -176,7 +199,11 @@ py::object run_pair_eagerly(const py::tuple& first_fields, const py::tuple& seco
                             second = to_plain_call(second_fields);
   if (!first || !second) return py::none();
   if (needs_gradient(*first) || needs_gradient(*second)) read_environment();
-  const auto run = [](const Both<Call>& calls, const auto&) { return fusednorm::apply(calls); };
+  const auto run = [](const Both<Call>& calls, const auto&) {
+    Both<Outputs> outputs = fusednorm::apply(calls);
+    for (const int i : {0, 1}) show_to_observer(calls[i], outputs[i]);
+    return outputs;
+  };
   return run_calls_as_step<2>({*first, *second}, /*given=*/{}, run);
   END_HANDLE_TH_ERRORS_PYBIND
 }
@@ -252,6 +279,20 @@ py::object run_if_plain(const py::tuple& fields) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// Returns a call's `out` alone, with no autograd history.
+py::object run_again(const py::tuple& fields, bool follows_add) {
+  HANDLE_TH_ERRORS
+  const at::NoGradGuard no_grad;
+  Call call = *to_call(fields, /*only_plain=*/false);
+  call.follows_add = follows_add;
+  return to_python(run_unrecorded([&] { return forward(call, /*keep_stats=*/false).out; }));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+bool can_run_again_from_sum(const py::tuple& fields, const Tensor& out, const Tensor& summed) {
+  return can_repeat_from_sum(*to_call(fields, /*only_plain=*/false), {out, /*stats=*/{}, summed});
+}
+
 // Writes a call's results to the given tensors, whose overlaps Python has checked. Either may be
 // None, and is then allocated. It returns what `run_eagerly` does.
 py::object run_into(const py::tuple& fields, Object out, Object summed) {
@@ -300,11 +341,8 @@ py::list run_backward(const py::tuple& fields, Object grad_out, Object grad_summ
 void use_backward_fallback(const py::object& fallback) {
   backward_fallback = [fallback](const Backward& b) {
     const py::gil_scoped_acquire acquire;
-    py::list fields, wanted;
-#define FUSEDNORM_GIVE(name, ...) \
-  fields.append(to_python(b.call.in.name)), wanted.append(b.wanted.name);
-#define FUSEDNORM_GIVE_OPTION(type, name, fallback) fields.append(to_python(b.call.options.name));
-    FUSEDNORM_CALL(FUSEDNORM_GIVE, FUSEDNORM_GIVE_OPTION)
+    py::list fields = to_fields(b.call), wanted;
+    for (int id = 0; id < Id::kCount; ++id) wanted.append(b.wanted[id]);
     const py::sequence results = fallback(fields, to_python(b.grad_out), to_python(b.grad_summed),
                                           to_python(b.stats), to_python(b.branch), wanted);
     Tensors grads;
@@ -351,6 +389,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("forward_if_plain", run_if_plain);
   module.def("forward_into", run_into);
   module.def("forward_pair_into", run_pair_into);
+  module.def("forward_again", run_again);
+  module.def("can_repeat_from_sum", can_run_again_from_sum);
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);
   module.def("probe", runtime::probe);

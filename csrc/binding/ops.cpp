@@ -116,7 +116,8 @@ bool plan(Planned<ForwardParams>& planned, Binder& binder, const Call& call, con
   if (!binder.layout().collapse(p.shape)) return false;
   // Only the row kernels add or rotate, and they can write outputs of any layout.
   const bool by_rows = binder.has_contiguous_rows() || outline.has.residual || outline.has.cos;
-  const auto found = plan_forward(outline, p, by_rows, device_facts(call.in.x.get_device()));
+  const auto found =
+      plan_forward(outline, p, by_rows, call.follows_add, device_facts(call.in.x.get_device()));
   if (found) planned.plan = *found;
   return found.has_value();
 }
@@ -136,6 +137,21 @@ bool plan(Planned<BackwardParams>& planned, Binder& binder, const Backward& b,
                     device_facts(b.call.in.x.get_device()));
   if (found) planned.plan = *found;
   return found.has_value();
+}
+
+// Returns all that decides the order in which a forward call adds up a row, or nothing if the
+// kernels cannot address the operands as they are laid out.
+std::optional<std::array<int, 5>> order_of_sums(const Call& call, const Outputs& outputs) {
+  Outline outline = check_forward(call, outputs);
+  // This rules out the short kernels, which have the usual one's bits but not always its tile.
+  outline.rows_beside = kMaxRows;
+  Planned<ForwardParams> planned;
+  Binder binder(outputs.out, call.options.dim, Copies::kNone);
+  if (!plan(planned, binder, call, outline, outputs)) return {};
+  const Kernel& kernel = planned.plan.kernel;
+  const Tile& tile = planned.plan.tile;
+  const int access = kernel.traits().access & (kUnaligned | kStreaming);
+  return {{static_cast<int>(kernel.format), access, tile.vectors, tile.threads, tile.cluster}};
 }
 
 // A rotation reads other threads' columns of x. Unless a row lies aligned in one warp, it reads
@@ -206,6 +222,17 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
   };
   with_addressable_rows(outputs.out, options.dim, /*is_written=*/true, attempt);
   return outputs;
+}
+
+bool can_repeat_from_sum(const Call& call, const Outputs& outputs) {
+  if (call.options.exact_sum || call.in.x.numel() == 0) return false;
+  Call rest{call.in, call.options, /*follows_add=*/true};
+  rest.in.x = outputs.summed;
+  rest.in.residual = rest.in.branch_scale = rest.in.seed = Tensor();
+  rest.options.branch_gain = 1, rest.options.dropout_p = 0;
+  const c10::DeviceGuard guard(call.in.x.device());
+  const auto order = order_of_sums(call, outputs);
+  return order && order == order_of_sums(rest, {outputs.out});
 }
 
 Tensors backward(const Backward& given, bool in_place) {

@@ -17,6 +17,9 @@ using Tensors = PerOperand<at::Tensor>;  // An absent operand is an undefined te
 struct Call {
   Tensors in;
   Options options;
+  // If this is set, x is the sum that an earlier call wrote. Its rows are then divided among the
+  // threads as that call's were, so that their statistics have the same bits.
+  bool follows_add = false;
 
   // Returns whether every operand that is present is one of `ids`.
   bool has_only(std::initializer_list<int> ids) const;
@@ -62,6 +65,10 @@ Outline check_backward(const Backward& backward);
 // launched.
 Outputs forward(const Call& call, bool keep_stats, std::string* explanation = nullptr,
                 Outputs given = {});
+
+// Returns whether a call with a residual, which gave `outputs`, has an `out` that can be made again
+// to the bit from its sum alone, by a call that `follows_add`.
+bool can_repeat_from_sum(const Call& call, const Outputs& outputs);
 
 // Returns the wanted gradients. Those of x and the residual are one tensor when they are equal.
 // With `in_place`, x's gradient may be written over `grad_out`.

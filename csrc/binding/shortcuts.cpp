@@ -5,7 +5,6 @@
 #include "binding/shortcuts.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/SmallVector.h>
@@ -14,6 +13,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/python_torch_function_mode.h>
 
+#include "binding/hooks.h"
 #include "binding/key.h"
 #include "binding/ops.h"
 
@@ -60,7 +60,7 @@ class TapeKey : public CallKey {
 
   // Returns false if the call has an argument, or runs in a setting, that Python must look at.
   bool describe(Object tape, Object func, Object args, Object kwargs, Object site) {
-    if (!in_plain_eager_mode() || at::SavedTensorDefaultHooks::get_hooks()) return false;
+    if (!in_plain_eager_mode() || has_foreign_hooks()) return false;
     add(func.ptr());
     if (!add_arguments(args, kwargs)) return false;
     if (!add_lazies(tape) || !add_ordinary_tensors()) return false;
@@ -249,7 +249,7 @@ bool holds_lazy(Object value) {
 // key. That holds for most of a block's calls, such as its products and its attention.
 bool needs_no_key(Object shortcuts, Object func, Object args, Object kwargs) {
   // Under hooks, a checkpoint may be counting the calls from each site.
-  if (at::SavedTensorDefaultHooks::get_hooks() || shortcuts.is_none()) return false;
+  if (has_foreign_hooks() || shortcuts.is_none()) return false;
   if (!PyDict_GetItem(shortcuts.ptr(), func.ptr()) || holds_lazy(args)) return false;
   if (kwargs.is_none()) return true;
   PyObject *name, *value;

@@ -183,8 +183,9 @@ bool has_other_factors(const KernelParams& p) {
 }  // namespace
 
 std::optional<Plan> plan_forward(const Outline& call, ForwardParams& p, bool contiguous_rows,
-                                 const DeviceFacts& device) {
+                                 bool follows_add, const DeviceFacts& device) {
   Needs needs;
+  if (follows_add) needs.main_streams = 2;
   p.stages.each_used_by(call, [&](auto& stage) { stage.set_up_forward(call, p, needs); });
   const Rounding& r = p.rounding;
   for (const DType dtype : {r.normed, r.weighted, r.affine, r.result}) needs.round_to(dtype);

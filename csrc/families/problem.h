@@ -9,9 +9,10 @@
 namespace fusednorm {
 
 // `contiguous_rows` describes the outputs, and chooses between the row and the column kernels.
-// There is no plan if no kernel can read a transposed input where it lies.
+// There is no plan if no kernel can read a transposed input where it lies. With `follows_add`, a
+// call that has no residual gets the tile of one that has.
 std::optional<Plan> plan_forward(const Outline& call, ForwardParams& params, bool contiguous_rows,
-                                 const DeviceFacts& device);
+                                 bool follows_add, const DeviceFacts& device);
 std::optional<Plan> plan_backward(const Outline& call, BackwardParams& params, uint32_t cohort_rows,
                                   bool contiguous_rows, DeviceFacts device);
 

@@ -18,7 +18,7 @@ asked for that. The glossary in docs/architecture.md defines the words that thes
 
 from typing import Any
 
-from .._patch import named_modules, patch
+from .._patch import named_modules, patch, switch_on_recomputing
 from . import blocks
 from .entry import Entry, Fusion
 from .report import FuseReport
@@ -26,7 +26,9 @@ from .report import FuseReport
 __all__ = ["FuseReport", "fuse"]
 
 
-def fuse(model: Any, *, inductor: bool = False, keep_channels_last: bool = False) -> FuseReport:
+def fuse(
+    model: Any, *, inductor: bool = False, keep_channels_last: bool = False, recompute: bool = False
+) -> FuseReport:
     """Patches the model, and fuses each norm with its neighbours too, in place.
 
     A residual add with its scale, adaLN, a gate, RoPE, an activation, a convolution's bias and
@@ -38,6 +40,7 @@ def fuse(model: Any, *, inductor: bool = False, keep_channels_last: bool = False
         model: A module, or a diffusers pipeline.
         inductor: Compile the other cheap operations with Inductor.
         keep_channels_last: As for `patch`.
+        recompute: As for `patch`. It covers the outputs of fused gates and rotations too.
 
     Returns:
         A printable report, which fills in as the model runs.
@@ -49,6 +52,8 @@ def fuse(model: Any, *, inductor: bool = False, keep_channels_last: bool = False
         Entry.remove_from(module)
     for name, block, is_outer in blocks.find(modules):
         fusion.switch_on(block, name or "(the model)", blocks.signature_of(block), is_outer)
+    if recompute:
+        switch_on_recomputing(modules)
     return fusion.report
 
 

@@ -13,13 +13,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from .. import _recompute
 from .._patch import switch
 from .._torch import checkpoints, private, tools
 from . import blocks
 from .report import FuseReport, Outcome, summary
 
-_CALL = "_compiled_call_impl"
-_HIDDEN_FROM_SCRIPT = "__jit_ignored_attributes__"  # TorchScript fails on that attribute's type.
+_CALL, _HIDDEN_FROM_SCRIPT = tools.CALL_SLOT, tools.HIDDEN_FROM_SCRIPT
 _MOST_IDLE_CALLS = 4
 _IS_COMPILED = "the block is compiled, so its norms are the compiler's; fuse it or compile it"
 
@@ -143,6 +143,9 @@ class Entry:
             return block._call_impl(*args, **kwargs)
         if calls.internals.compiler_callback():  # As after a graph break around the block.
             return block._call_impl(*args, **kwargs)
+        if _recompute.MARK in vars(block):
+            with _recompute.recompute():
+                return calls.call_block(self, block, block._call_impl, args, kwargs)
         return calls.call_block(self, block, block._call_impl, args, kwargs)
 
     def __bool__(self) -> bool:

@@ -17,7 +17,7 @@ The other files each handle one special case. into.py writes to tensors that the
 overlap.py checks that those are safe to write. pair.py runs two calls in one launch.
 subclasses.py unwraps DTensors and nested tensors. combinations.py says which stages go together.
 compiler.py and inductor.py serve torch.compile. copies.py changes a tensor's layout quickly.
-deferral.py and sums.py serve `fuse` and `patch`.
+deferral.py and sums.py serve `fuse` and `patch`, and observer.py serves `recompute`.
 """
 
 from . import compiler, derivatives, library  # noqa: F401 (derivatives registers its rules)

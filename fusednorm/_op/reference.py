@@ -84,14 +84,17 @@ def prepared(call: Call) -> Tensor:
     return x
 
 
-def forward(call: Call, with_stats: bool = False, native: bool = True) -> Outputs:
+def forward(
+    call: Call, with_stats: bool = False, native: bool = True, is_summed: bool = False
+) -> Outputs:
     """Computes the call, differentiably to any order.
 
     The statistics are None unless `with_stats` is set, or the call has FP8 scales. `native` allows
-    torch's own layer_norm and rms_norm, which are faster, in place of elementary operations.
+    torch's own layer_norm and rms_norm, which are faster, in place of elementary operations. With
+    `is_summed`, x is the sum that the call has made before, and the add is not repeated.
     """
     stages = stages_of(call)
-    x, stats = prepared(call), None
+    x, stats = call.x if is_summed else prepared(call), None
     native = native and _native_norm_serves(call)
     is_one_op = native and not (stages or call.groups) and _native_norm_does_it_all(call)
     value = x if is_one_op and not with_stats else _as_rows(x.to(wide_dtype(call)), call.dim)

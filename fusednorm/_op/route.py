@@ -15,7 +15,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._build import extension as build
 from .._torch import private
-from . import library, reference, subclasses
+from . import library, observer, reference, subclasses
 from .deferral import current_tape
 from .signature import FP8_DTYPES, MAX_ROWS, MAX_WIDTH, ArgumentError, Call, operands
 
@@ -54,9 +54,13 @@ def run(call: Call, in_place: bool = False) -> tuple[Tensor, Any, Any]:
         call.out_dtype in FP8_DTYPES and private.are_transforms_active()
     )
     if not needs_operator or private.below_autograd is None:
-        return reference.forward(call)
-    outputs = library.norm(*call)
-    return outputs[0], outputs[1], None if call.residual is None else outputs[2]
+        out, stats, summed = reference.forward(call)
+    else:
+        out, stats, *rest = library.norm(*call)
+        summed = rest[0] if rest else None
+    if is_eager:
+        observer.show(call, out, summed, on_kernels=has_kernels)
+    return out, stats, summed
 
 
 def exceeded_limit(x: Tensor, shape: Sequence[int]) -> str | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._torch import private
-from . import derivatives, library, reference, route, subclasses
+from . import derivatives, library, observer, reference, route, subclasses
 from .signature import Backward, Call, operands
 
 _ADDS = ("x", "residual", "branch_scale")
@@ -33,7 +33,9 @@ def run_with_separate_sum(call: Call, unshared: bool = False) -> tuple[Tensor, N
         out, stats, summed = library.norm(*call)
     summed = _ComputedSum.apply(call, [summed], *(getattr(call, name) for name in _ADDS))
     x = _Alias.apply(summed) if unshared else summed
-    return _ComputedNorm.apply(*norm._replace(x=x), [out, stats]), None, summed
+    out = _ComputedNorm.apply(*norm._replace(x=x), [out, stats])
+    observer.show(call, out, x, on_kernels=True)
+    return out, None, summed
 
 
 class _Alias(torch.autograd.Function):

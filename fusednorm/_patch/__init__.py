@@ -22,6 +22,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import _recompute
 from .._torch import tools
 from . import switch
 from .findings import Findings
@@ -34,7 +35,7 @@ __all__ = ["PatchReport", "patch", "unpatch"]
 _BYPASSED = "in inference, the fast path of nn.TransformerEncoderLayer does not call it"
 
 
-def patch(model: Any, *, keep_channels_last: bool = False) -> PatchReport:
+def patch(model: Any, *, keep_channels_last: bool = False, recompute: bool = False) -> PatchReport:
     """Switches the model's layer, RMS, L2, group and instance norms to the fused kernels, in place.
 
     A module is recognised by what it computes, not by its class: its `forward` is called on small
@@ -50,6 +51,8 @@ def patch(model: Any, *, keep_channels_last: bool = False) -> PatchReport:
         model: A module, or a diffusers pipeline.
         keep_channels_last: Give a channels-last output for a channels-last input, even where the
             original's would be contiguous.
+        recompute: Keep no memory for the norms' outputs between forward and backward, as under
+            `fusednorm.recompute()`.
 
     Returns:
         A printable report. `.patched` maps module names to their formulas, and `.skipped` maps the
@@ -61,6 +64,7 @@ def patch(model: Any, *, keep_channels_last: bool = False) -> PatchReport:
     failures: dict[Snapshot, Findings] = {}
     patched, skipped = {}, {}
     for name, module in modules.items():
+        _recompute.switch_off(module)
         if reason := _obstacle(module, knows_shapes=id(module) in unsharded):
             findings = Findings({}, reason=reason)
         else:
@@ -84,12 +88,27 @@ def patch(model: Any, *, keep_channels_last: bool = False) -> PatchReport:
     skipped = {
         name: reason for name, reason in skipped.items() if not _has_patched_inside(modules[name])
     }
+    if recompute:
+        switch_on_recomputing(modules)
     return PatchReport(patched, skipped)
+
+
+def switch_on_recomputing(modules: dict[str, nn.Module]) -> None:
+    """Makes the model recompute, and each part with a norm too, since that may be called alone."""
+    norms = {
+        name
+        for name, module in modules.items()
+        if switch.findings_of(module) or (not module._modules and _looks_like_norm(module))
+    }
+    paths = [name.split(".") for name in norms]
+    around = {"", *(".".join(path[:length]) for path in paths for length in range(len(path)))}
+    _recompute.switch_on(modules[name] for name in around - norms)
 
 
 def unpatch(model: Any) -> None:
     """Gives every patched or fused module in the model its own class and `forward` back."""
     for _, module in named_modules("unpatch", model):
+        _recompute.switch_off(module)
         switch.switch_off(module)
 
 

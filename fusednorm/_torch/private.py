@@ -56,7 +56,7 @@ tree_map_only = _find("torch.utils._pytree:tree_map_only", _UNPATCHED)
 _UNFUSED = "nothing is fused"
 count_function_modes = _find("torch._C:_len_torch_function_stack", _UNFUSED, lambda: 1)
 function_mode_at = _find("torch._C:_get_function_stack_at", _UNFUSED, lambda index: None)
-saved_tensor_hooks = _find(
+innermost_hooks = _find(
     "torch._C._autograd:_top_saved_tensors_default_hooks", _UNFUSED, lambda _: None
 )
 
@@ -71,6 +71,9 @@ _tracing_context = _find(
 )
 without_dispatch_modes = _find(
     "torch.utils._python_dispatch:_disable_current_modes", "Inductor folds no add"
+)
+_dispatch_modes = _find(
+    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack", "nothing is recomputed", list
 )
 register_builtin = _find(
     "torch.jit._builtins:_register_builtin", "nothing can be scripted", lambda *arguments: None
@@ -88,6 +91,23 @@ def autocast_widens(op: str, device_type: str) -> bool:
     The operator must be one that autocast never narrows, so that any autocast kernel widens it.
     """
     return _has_kernel(f"aten::{op}", f"Autocast{device_type.upper()}")
+
+
+def saved_tensor_hooks(even_if_tracing: bool) -> Any:
+    """Returns the innermost pack and unpack hooks, or None if there are none that matter.
+
+    A *transparent* pack hook has no other beneath it, and means what autograd means without hooks:
+    it gives back the same values and strides, and raises if they were modified.
+    """
+    hooks = innermost_hooks(even_if_tracing)
+    return None if hooks and hasattr(hooks[0], "fusednorm_is_transparent") else hooks
+
+
+def is_tracing_operators() -> bool:
+    """Whether torch.jit.trace, `make_fx` or a compiler is recording the operators that run."""
+    if is_jit_tracing() or torch.compiler.is_compiling():
+        return True
+    return bool(count_dispatch_modes()) and any(m.is_infra_mode() for m in _dispatch_modes())
 
 
 def has_tangents() -> bool:

@@ -12,6 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# `nn.Module.__call__` hands over to this attribute if it is set, as `module.compile()` does.
+CALL_SLOT = "_compiled_call_impl"
+# This attribute lists those that TorchScript must skip, because it would fail on their types.
+HIDDEN_FROM_SCRIPT = "__jit_ignored_attributes__"
+
 
 def parameter_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
     """Returns the shapes that `forward` will see, once hooks have gathered or computed parameters.

@@ -5,6 +5,7 @@ Each check compares with the same computation on one device.
 
 import copy
 import datetime
+import functools
 import sys
 
 import pytest
@@ -30,6 +31,7 @@ from fusednorm.compat.liger import LigerRMSNorm
 from tests.fuse.checks import Layer, count_fused
 from tests.integration.calls import as_function, differentiate, small_call
 from tests.patch.norms import Llama
+from tests.recompute.checks import Stack, assert_changes_nothing
 from tests.support import compare
 from tests.support.calls import FUSIONS, make_group_call
 from tests.support.launches import kernels_must_run
@@ -223,6 +225,27 @@ def assert_sharding_changes_nothing(call, mesh, placement):
         else:
             results = differentiate(distributed, call, upstream)
     compare.assert_matches_formula(call, upstream, results)
+
+
+def check_recomputing_under_ddp_and_fsdp2(mesh):
+    """Each layer ends in a norm, whose weight FSDP2 has freed during the next layer's backward."""
+
+    def shard(model):
+        return [fully_shard(module, mesh=mesh) for module in (*model.layers, model)][-1]
+
+    def story(switch, wrap, recomputes):
+        model, x = Stack.with_input(mesh.device_type, norms_last=True)
+        switch(model, recompute=recomputes)
+        wrapped = wrap(model)
+        for _ in range(2):
+            loss = wrapped(x * (1 + dist.get_rank())).square().sum()
+            assert model.count_freed() == 4 * recomputes
+            loss.backward()
+        return [whole(parameter.grad) for parameter in model.parameters()]
+
+    for switch in (fusednorm.patch, fusednorm.fuse):
+        for wrap in (nn.parallel.DistributedDataParallel, shard):
+            assert_changes_nothing(functools.partial(story, switch, wrap))
 
 
 def check_every_fusion_under_every_sharding(mesh):

@@ -21,6 +21,7 @@ LAYERS = [
     "autograd",
     "modules",
     "compat",
+    "_recompute",
     "_patch",
     "_fuse",
 ]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._op.derivatives import MODIFIED_IN_PLACE
+from ..._recompute import sharing
 from ..._torch.internals import storage_of, without_dispatch_modes
 
 
@@ -54,7 +55,7 @@ class Boxes:
                 raise RuntimeError(MODIFIED_IN_PLACE)
             return box.tensor
 
-        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+        return torch.autograd.graph.saved_tensors_hooks(*sharing(pack, unpack))
 
     def keep_only(self, storages: Iterable[int]) -> None:
         """Forgets the other boxes. The pack hook lives as long as the graph, and holds the list."""

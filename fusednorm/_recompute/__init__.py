@@ -1,0 +1,20 @@
+"""`recompute`: keeps no memory for our outputs between the passes, and makes them again instead.
+
+A norm keeps its input for backward, and the layer after it keeps the norm's output, which follows
+from that input. So while a *scope* is open, every tensor that autograd saves passes through a pair
+of saved-tensor hooks (hooks.py), which puts it in a *holder* (holders.py). Most holders simply keep
+their tensor. One of our outputs, a view of one or a cast of one is *dropped*: its holder has only
+the means to run the call again (repeat.py).
+
+The hooks know such a tensor by its autograd history, which leads to the node of one of our calls.
+Each call leaves a *note* on its node (notes.py), which says how to repeat it. entry.py opens a
+scope around the calls of a model's modules, for `patch` and `fuse`.
+
+Where somebody else's hooks are active, no scope opens and nothing is dropped. They might give the
+input back rounded or in another layout, and the output would then have other bits.
+"""
+
+from .entry import MARK, switch_off, switch_on
+from .scope import recompute, sharing
+
+__all__ = ["MARK", "recompute", "sharing", "switch_off", "switch_on"]

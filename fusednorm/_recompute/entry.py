@@ -1,0 +1,80 @@
+"""Opens a scope around the calls of a model's modules, without changing their classes or hooks.
+
+An `Entry` goes where `module.compile()` puts its result, which `nn.Module.__call__` then calls. A
+fused block has `fuse`'s own entry there, which looks for ours under the name `MARK`. Copies and
+pickles keep only that name, so the entry puts itself back when it is restored.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from .._torch.tools import CALL_SLOT, HIDDEN_FROM_SCRIPT
+from .scope import load_hooks, recompute
+
+MARK = "_fusednorm_recompute"
+
+
+class Entry:
+    """The callable that `nn.Module.__call__` runs for a module that recomputes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # A cycle would keep a deleted model's memory.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
+        # DataParallel's replicas share the original's attributes, so only the caller knows which
+        # module is being called.
+        call = sys._getframe(1).f_locals["self"]._call_impl
+        if not torch.is_grad_enabled():
+            return call(*args, **kwargs)
+        with recompute():
+            return call(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        """Other libraries ask this to learn whether the module is compiled."""
+        return False
+
+    def __reduce__(self) -> Any:
+        module = self._module()
+        # If it is gone, only a shallow copy of it is left.
+        return (type(None), ()) if module is None else (_attach, (module,))
+
+
+def _attach(module: nn.Module) -> Entry:
+    """Pickles store this function's path and its argument, a module that has no state yet."""
+    attributes = vars(module)
+    entry = attributes[MARK] = Entry(module)
+    if attributes.get(CALL_SLOT) is None:
+        attributes[CALL_SLOT] = entry
+        attributes[HIDDEN_FROM_SCRIPT] = [*getattr(module, HIDDEN_FROM_SCRIPT, ()), CALL_SLOT]
+    if hooks := load_hooks():
+        hooks.never_compile(Entry.__call__)
+    return entry
+
+
+def switch_on(modules: Iterable[nn.Module]) -> None:
+    """Gives an entry to each of the modules that can have one."""
+    for module in modules:
+        cls = type(module)
+        pickles = (cls.__reduce_ex__, cls.__reduce__) == (object.__reduce_ex__, object.__reduce__)
+        is_scripted = isinstance(module, torch.jit.ScriptModule)
+        if pickles and not is_scripted and cls.forward is not nn.Module.forward:
+            switch_off(module)
+            _attach(module)
+
+
+def switch_off(module: nn.Module) -> None:
+    attributes = vars(module)
+    attributes.pop(MARK, None)
+    if isinstance(attributes.get(CALL_SLOT), Entry):
+        del attributes[CALL_SLOT]
+        hidden = [name for name in attributes.pop(HIDDEN_FROM_SCRIPT, ()) if name != CALL_SLOT]
+        if hidden:
+            attributes[HIDDEN_FROM_SCRIPT] = hidden

@@ -1,0 +1,111 @@
+"""Reads autograd's graph and its running backward pass, for `recompute`.
+
+Importing this fails if a release of torch lacks one of the private names.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _current_graph_task_id, _has_storage  # type: ignore[attr-defined]
+from torch._C._autograd import (  # type: ignore[attr-defined]
+    _get_current_graph_task_keep_graph,
+    _saved_tensors_hooks_is_enabled,
+)
+
+from .internals import raw_stream
+
+has_storage = _has_storage
+allows_hooks = _saved_tensors_hooks_is_enabled  # `torch.func.grad` switches them off.
+backward_keeps_graph = _get_current_graph_task_keep_graph
+at_end_of_backward: Callable[[Callable[[], None]], None] = (
+    torch.autograd.Variable._execution_engine.queue_callback
+)
+
+# The result of each of these nodes' operations is its first input's memory, untouched.
+_VIEWS = {
+    f"{name}Backward{overload}"
+    for name in (
+        "Alias", "AsStrided", "Diagonal", "Expand", "Permute", "ReshapeAlias", "Select", "Slice",
+        "Split", "SplitWithSizes", "Squeeze", "T", "Transpose", "Unbind", "Unfold", "UnsafeView",
+        "Unsqueeze", "View",
+    )
+    for overload in range(3)
+}  # fmt: skip
+# These Functions return their tensors in order, untouched. They serve FSDP2, the backward hooks of
+# modules, and `fuse`'s leftovers.
+_RELAYS = {
+    "RegisterPostBackwardFunctionBackward",
+    "BackwardHookFunctionBackward",
+    "_SwitchBackward",
+}
+_CAST = "ToCopyBackward0"
+
+
+class Edge(NamedTuple):
+    """One output of an autograd node."""
+
+    node: Any
+    index: int  # type: ignore[assignment]
+
+
+class Cast(NamedTuple):
+    """One call of `Tensor.to`."""
+
+    source: Edge
+    layout: tuple  # This is what `layout_of` says of its result.
+
+
+def origin_of(tensor: Tensor) -> Edge:
+    """Goes back through views to the operation that wrote the tensor's memory.
+
+    The node is None if autograd does not know that operation.
+    """
+    node: Any = tensor.grad_fn
+    index = tensor.output_nr
+    while True:
+        name = type(node).__name__
+        if name in _VIEWS:
+            node, index = node.next_functions[0]
+        elif name in _RELAYS:
+            node, index = node.next_functions[index]
+        else:
+            return Edge(node, index)
+
+
+def layout_of(tensor: Tensor) -> tuple:
+    return tensor.shape, tensor.stride(), tensor.device
+
+
+def cast_behind(tensor: Tensor, origin: Edge) -> Cast | None:
+    """Describes the cast whose result is the tensor or its base, if its origin is one."""
+    if type(origin.node).__name__ != _CAST:
+        return None
+    source, result = Edge(*origin.node.next_functions[0]), base_of(tensor)
+    return Cast(source, layout_of(result)) if result.grad_fn is origin.node else None
+
+
+def is_edge_of(edge: Edge, tensor: Tensor) -> bool:
+    if tensor.is_leaf:
+        return getattr(edge.node, "variable", None) is tensor
+    return edge.node is tensor.grad_fn and edge.index == tensor.output_nr
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Returns the tensor that this one is a view of, or else itself."""
+    return tensor if (base := tensor._base) is None else base
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the writes in place to the tensor and its views. A new tensor has 0."""
+    return tensor._version
+
+
+def stream_of(tensor: Tensor) -> int | None:
+    """Returns the handle of the current CUDA stream of the tensor's device, if that is a GPU."""
+    return raw_stream(tensor.get_device()) if tensor.is_cuda else None
+
+
+def is_in_backward() -> bool:
+    return _current_graph_task_id() != -1
