@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .. import _recompute
 from .._patch import switch
+from .._recompute import is_wanted_by, recompute
 from .._torch import checkpoints, private, tools
 from . import blocks
 from .report import FuseReport, Outcome, summary
@@ -143,8 +143,8 @@ class Entry:
             return block._call_impl(*args, **kwargs)
         if calls.internals.compiler_callback():  # As after a graph break around the block.
             return block._call_impl(*args, **kwargs)
-        if _recompute.MARK in vars(block):
-            with _recompute.recompute():
+        if is_wanted_by(block):
+            with recompute():
                 return calls.call_block(self, block, block._call_impl, args, kwargs)
         return calls.call_block(self, block, block._call_impl, args, kwargs)
 

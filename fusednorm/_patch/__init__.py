@@ -22,7 +22,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import _recompute
+from .._recompute import entry as recomputing
 from .._torch import tools
 from . import switch
 from .findings import Findings
@@ -64,7 +64,7 @@ def patch(model: Any, *, keep_channels_last: bool = False, recompute: bool = Fal
     failures: dict[Snapshot, Findings] = {}
     patched, skipped = {}, {}
     for name, module in modules.items():
-        _recompute.switch_off(module)
+        recomputing.switch_off(module)
         if reason := _obstacle(module, knows_shapes=id(module) in unsharded):
             findings = Findings({}, reason=reason)
         else:
@@ -102,13 +102,13 @@ def switch_on_recomputing(modules: dict[str, nn.Module]) -> None:
     }
     paths = [name.split(".") for name in norms]
     around = {"", *(".".join(path[:length]) for path in paths for length in range(len(path)))}
-    _recompute.switch_on(modules[name] for name in around - norms)
+    recomputing.switch_on(modules[name] for name in around - norms)
 
 
 def unpatch(model: Any) -> None:
     """Gives every patched or fused module in the model its own class and `forward` back."""
     for _, module in named_modules("unpatch", model):
-        _recompute.switch_off(module)
+        recomputing.switch_off(module)
         switch.switch_off(module)
 
 

@@ -14,7 +14,7 @@ Where somebody else's hooks are active, no scope opens and nothing is dropped. T
 input back rounded or in another layout, and the output would then have other bits.
 """
 
-from .entry import MARK, switch_off, switch_on
+from .entry import is_wanted_by
 from .scope import recompute, sharing
 
-__all__ = ["MARK", "recompute", "sharing", "switch_off", "switch_on"]
+__all__ = ["is_wanted_by", "recompute", "sharing"]

@@ -1,8 +1,8 @@
 """Opens a scope around the calls of a model's modules, without changing their classes or hooks.
 
 An `Entry` goes where `module.compile()` puts its result, which `nn.Module.__call__` then calls. A
-fused block has `fuse`'s own entry there, which looks for ours under the name `MARK`. Copies and
-pickles keep only that name, so the entry puts itself back when it is restored.
+fused block has `fuse`'s own entry there, which asks `is_wanted_by`. Copies and pickles drop that
+attribute, so the entry is also kept under a name of ours, and puts itself back when it is restored.
 """
 
 import sys
@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from .._torch.tools import CALL_SLOT, HIDDEN_FROM_SCRIPT
 from .scope import load_hooks, recompute
 
-MARK = "_fusednorm_recompute"
+_MARK = "_fusednorm_recompute"
 
 
 class Entry:
@@ -31,11 +31,11 @@ class Entry:
             return self._module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
         # DataParallel's replicas share the original's attributes, so only the caller knows which
         # module is being called.
-        call = sys._getframe(1).f_locals["self"]._call_impl
+        module = sys._getframe(1).f_locals["self"]
         if not torch.is_grad_enabled():
-            return call(*args, **kwargs)
+            return module._call_impl(*args, **kwargs)
         with recompute():
-            return call(*args, **kwargs)
+            return module._call_impl(*args, **kwargs)
 
     def __bool__(self) -> bool:
         """Other libraries ask this to learn whether the module is compiled."""
@@ -47,10 +47,15 @@ class Entry:
         return (type(None), ()) if module is None else (_attach, (module,))
 
 
+def is_wanted_by(module: nn.Module) -> bool:
+    """Whether this call of a fused block is to open a scope."""
+    return _MARK in vars(module) and torch.is_grad_enabled()
+
+
 def _attach(module: nn.Module) -> Entry:
     """Pickles store this function's path and its argument, a module that has no state yet."""
     attributes = vars(module)
-    entry = attributes[MARK] = Entry(module)
+    entry = attributes[_MARK] = Entry(module)
     if attributes.get(CALL_SLOT) is None:
         attributes[CALL_SLOT] = entry
         attributes[HIDDEN_FROM_SCRIPT] = [*getattr(module, HIDDEN_FROM_SCRIPT, ()), CALL_SLOT]
@@ -72,7 +77,7 @@ def switch_on(modules: Iterable[nn.Module]) -> None:
 
 def switch_off(module: nn.Module) -> None:
     attributes = vars(module)
-    attributes.pop(MARK, None)
+    attributes.pop(_MARK, None)
     if isinstance(attributes.get(CALL_SLOT), Entry):
         del attributes[CALL_SLOT]
         hidden = [name for name in attributes.pop(HIDDEN_FROM_SCRIPT, ()) if name != CALL_SLOT]

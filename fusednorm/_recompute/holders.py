@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._torch.graph import Cast, version_of
+from .._torch.graph import Cast, is_parameter, version_of
 from .._torch.internals import storage_of
 
 
@@ -40,7 +40,7 @@ class Kept(Holder):
     def __init__(self, tensor: Tensor, cast: Cast | None = None) -> None:
         # A node may save its own output, whose history would make a cycle. A parameter is kept
         # itself, because offloading exchanges its `data` between the passes.
-        self.tensor = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
+        self.tensor = tensor if is_parameter(tensor) else tensor.detach()
         self.cast, self.companions = cast, ()
         self._version = version_of(tensor)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._op.signature import OPERANDS, Call
 from .._torch import graph, private
@@ -40,7 +40,7 @@ class Packer:
 
     def __call__(self, tensor: Tensor) -> Holder:
         with without_function_modes():
-            if type(tensor) is not Tensor or not graph.has_storage(tensor):
+            if type(tensor) is not Tensor or tensor.is_nested or not graph.has_storage(tensor):
                 return self._keep(tensor, None)
             holder = self._hold(tensor)
             self._latest.appendleft(weakref.ref(holder))
@@ -88,7 +88,7 @@ class Packer:
                 continue
             # FSDP frees a parameter after forward, and gathers it again only for its own module's
             # backward, which may come after that of the layer that reads our output.
-            is_parameter = isinstance(graph.base_of(tensor), nn.Parameter)
+            is_parameter = graph.is_parameter(graph.base_of(tensor))
             if not (is_parameter or name in ("weight", "bias")) and (found := self._share(tensor)):
                 keepers[name], holders[name] = found
             elif operand.full_size:
@@ -189,8 +189,9 @@ def push() -> Any:
     A forward pass that runs inside a backward pass is a checkpoint's, whose saved tensors are
     needed at once.
     """
-    is_free = private.innermost_hooks(True) is None and graph.allows_hooks()
-    if not is_free or compiler_callback() or graph.is_in_backward():
+    if compiler_callback() or private.innermost_hooks(True) is not None:
+        return None
+    if not graph.allows_hooks() or graph.is_in_backward():
         return None
     context = torch.autograd.graph.saved_tensors_hooks(ScopePacker(), unpack)
     context.__enter__()
@@ -202,5 +203,6 @@ def around(pack: Callable[[Tensor], Any], its_unpack: Callable[[Any], Tensor]) -
 
 
 # Autograd calls these from whatever code is running, which may lie between two compiled graphs.
-for _function in (Packer.__call__, Packer.fusednorm_observe, unpack, push):
+for _function in (Packer.__call__, Packer.fusednorm_observe, unpack):
     never_compile(_function, nor_its_callees=True)
+never_compile(push)

@@ -43,7 +43,7 @@ def by_formula(call: Call, summed: Tensor | None) -> Repetition | None:
         if call.exact_sum or reference.wide_dtype(from_sum) != reference.wide_dtype(call):
             return None
     kind = call.x.device.type
-    if not torch.amp.is_autocast_available(kind):
+    if kind not in ("cpu", "cuda"):  # Other devices have streams that we do not follow.
         return None
     autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
     trained = {name for name, tensor in operands(call).items() if tensor.requires_grad}

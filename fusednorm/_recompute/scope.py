@@ -24,6 +24,9 @@ def load_hooks() -> Any:
         message = f"fusednorm: nothing is recomputed on torch {torch.__version__} ({error})"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return None
+    # Between two compiled graphs, Dynamo would otherwise make a graph of either method alone.
+    hooks.never_compile(recompute.__enter__)
+    hooks.never_compile(recompute.__exit__)
     return hooks
 
 

@@ -97,6 +97,11 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if (base := tensor._base) is None else base
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    """The first test spares an ordinary tensor the second, which runs Python."""
+    return type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the writes in place to the tensor and its views. A new tensor has 0."""
     return tensor._version

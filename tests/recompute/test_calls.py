@@ -81,6 +81,8 @@ def test_an_add_on_another_kernel_than_its_sum_would_take_is_saved(device):
     call = make_call("add_layer", (2, 6, 768), BF16, device)
     misaligned = torch.randn(2, 6, 769, dtype=BF16, device=device)[..., 1:]
     assert not is_call_dropped(call.with_tensors(x=misaligned))
+    wide = call.with_tensors(x=call.x.float()).with_options(residual_dtype=BF16, out_dtype=BF16)
+    assert not is_call_dropped(wide)
 
 
 def test_a_wide_stream_is_repeated_into_a_narrow_output(anywhere):

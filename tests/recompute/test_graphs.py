@@ -269,6 +269,8 @@ def test_other_kinds_of_saved_tensors_pass_through(device):
             rows = torch.sparse.mm(sparse, norm(*arguments).flatten(0, 1))
             pairs = torch.view_as_complex(norm(*arguments).unflatten(-1, (-1, 2)))
             loss = (rows @ matrix).sum() + (pairs * pairs.conj()).real.sum()
+            nested = torch.nested.as_nested_tensor([rows[:2], rows[2:]]).double()
+            loss = loss + (nested * nested).to_padded_tensor(0).sum()
         return torch.autograd.grad(loss, tensors)
 
     assert_changes_nothing(story)

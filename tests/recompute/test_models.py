@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusednorm
+from fusednorm._torch import private
 from tests.fuse import models
 from tests.fuse.checks import Block
 from tests.fuse.test_random_blocks import random_block
@@ -187,15 +188,21 @@ def test_a_compiler_is_not_disturbed(device, switch, compiled):
     assert_changes_nothing(story)
 
 
-def test_the_context_may_be_compiled(device):
+@pytest.mark.parametrize("breaks", [False, True])
+def test_the_context_may_be_compiled(device, breaks):
+    torch.compiler.reset()
     x = torch.randn(8, 64, device=device, requires_grad=True)
 
     def function(x):
         with fusednorm.recompute():
-            return fusednorm.rms_norm(x, 64).sin().sum()
+            out = fusednorm.rms_norm(x, 64)
+            if breaks:
+                torch._dynamo.graph_break()
+            return out.sin().sum()
 
-    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    compiled = torch.compile(function, backend="eager", fullgraph=not breaks)
     assert_same_bits(torch.autograd.grad(compiled(x), x), torch.autograd.grad(function(x), x))
+    assert private.innermost_hooks(True) is None
 
 
 def test_transforms_and_torchscript_still_take_the_model(device):
