@@ -237,6 +237,38 @@ def test_an_input_that_fuse_copies_may_still_be_overwritten(device):
     assert_changes_nothing(story)
 
 
+@pytest.mark.parametrize("exposes", [False, True], ids=["read later", "returned"])
+def test_a_norm_is_dropped_when_python_still_holds_its_sum(device, exposes):
+    def block(m, x, other):
+        branch = other * m.gamma
+        summed = x + branch
+        result = m.linear(m.ln(summed))
+        return (result, summed) if exposes else (result + summed,)
+
+    def story(recomputes):
+        model, grads = Block(block).to(device), []
+        fusednorm.fuse(model, recompute=recomputes)
+        for _ in range(3):
+            shape = 2, 8, model.linear.in_features
+            inputs = [torch.randn(shape, device=device, requires_grad=True) for _ in range(2)]
+            outputs = model(*inputs)
+            with forward_launches() as launched:
+                loss = sum(out.square().sum() for out in outputs)
+                grads += torch.autograd.grad(loss, [*inputs, *outputs, model.linear.weight])
+            assert len(launched) == recomputes
+        return grads
+
+    assert_changes_nothing(story)
+
+
+def test_a_modules_backward_hook_does_not_keep_the_output(device):
+    model, x = Stack.with_input(device)
+    fusednorm.patch(model, recompute=True)
+    seen = []
+    model.head.register_full_backward_hook(lambda *arguments: seen.append(arguments))
+    assert step(model, x)[1:] == (5, 5) and len(seen) == 1
+
+
 def test_random_blocks_have_the_same_bits(device):
     repeated = 0
 
