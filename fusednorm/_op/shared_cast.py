@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._build import extension as build
-from . import derivatives, library
+from . import derivatives, library, observer
 from .signature import Call
 
 
@@ -23,7 +23,9 @@ def shared_cast(x: Tensor, dtype: torch.dtype, count: int) -> tuple[Tensor, ...]
 def run_shared(call: Call, count: int) -> tuple[tuple[Tensor, ...], None, Tensor | None]:
     """As `route.run`, with `count` aliases of the output. No fp32 result is written at all."""
     outputs = _SharedNorm.apply(*call, count)
-    return outputs[:count], None, None if call.residual is None else outputs[count]
+    summed = None if call.residual is None else outputs[count]
+    observer.show(call, outputs[0], summed, on_kernels=True, aliases=outputs[1:count])
+    return outputs[:count], None, summed
 
 
 def _aliases(tensor: Tensor, count: int) -> tuple[Tensor, ...]:

@@ -61,7 +61,12 @@ class Packer:
         return Kept(tensor, cast)
 
     def fusednorm_observe(
-        self, fields: Sequence[Any], out: Tensor, summed: Tensor | None, on_kernels: bool
+        self,
+        fields: Sequence[Any],
+        out: Tensor,
+        summed: Tensor | None,
+        on_kernels: bool,
+        aliases: Sequence[Tensor] = (),
     ) -> None:
         """Leaves a note on the call's node, if its output can be made again from what is kept."""
         call = Call._make(fields)
@@ -73,7 +78,9 @@ class Packer:
             else:
                 repetition = repeat.by_formula(call, summed)
             if repetition and (holders := self._hold_operands(call, out, summed)):
-                Note(out, repetition, holders).leave_on(out)
+                note = Note(out, repetition, holders)
+                for each in (out, *aliases):
+                    note.leave_on(each)
 
     def _hold_operands(
         self, call: Call, out: Tensor, summed: Tensor | None

@@ -40,7 +40,8 @@ _RELAYS = {
     "BackwardHookFunctionBackward",
     "_SwitchBackward",
 }
-_CAST = "ToCopyBackward0"
+# These are the nodes of `Tensor.to`, and of the cast that `fuse` shares between products.
+_CASTS = {"ToCopyBackward0", "_SharedCastBackward"}
 
 
 class Edge(NamedTuple):
@@ -51,7 +52,7 @@ class Edge(NamedTuple):
 
 
 class Cast(NamedTuple):
-    """One call of `Tensor.to`."""
+    """One conversion of a tensor to another dtype."""
 
     source: Edge
     layout: tuple  # This is what `layout_of` says of its result.
@@ -80,7 +81,7 @@ def layout_of(tensor: Tensor) -> tuple:
 
 def cast_behind(tensor: Tensor, origin: Edge) -> Cast | None:
     """Describes the cast whose result is the tensor or its base, if its origin is one."""
-    if type(origin.node).__name__ != _CAST:
+    if type(origin.node).__name__ not in _CASTS:
         return None
     source, result = Edge(*origin.node.next_functions[0]), base_of(tensor)
     return Cast(source, layout_of(result)) if result.grad_fn is origin.node else None

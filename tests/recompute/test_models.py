@@ -261,6 +261,34 @@ def test_a_norm_is_dropped_when_python_still_holds_its_sum(device, exposes):
     assert_changes_nothing(story)
 
 
+@SWITCHES
+@pytest.mark.parametrize("readers", [1, 3])
+def test_under_autocast_the_products_keep_no_copy(device, switch, readers):
+    def block(m, x, other):
+        normed = m.ln(x + other)
+        return sum(m.linear(normed) * (1 + index) for index in range(readers))
+
+    kept = {}
+
+    def story(recomputes):
+        model, grads = Block(block).to(device), []
+        switch(model, recompute=recomputes)
+        shape = 2, 32, model.linear.in_features
+        for _ in range(3):
+            inputs = [torch.randn(shape, device=device, requires_grad=True) for _ in range(2)]
+            with memory_growth(device) as growth, torch.autocast(device, BF16):
+                loss = model(*inputs).sum()
+            with forward_launches() as launched:
+                grads += torch.autograd.grad(loss, [*inputs, model.linear.weight])
+            assert len(launched) == recomputes
+            del loss
+        kept[recomputes] = growth.bytes / (2 * inputs[0].numel())  # In 16-bit copies of the result.
+        return grads
+
+    assert_changes_nothing(story)
+    assert kept[False] - kept[True] > 0.9 * (readers if switch is fusednorm.patch else 1)
+
+
 def test_a_modules_backward_hook_does_not_keep_the_output(device):
     model, x = Stack.with_input(device)
     fusednorm.patch(model, recompute=True)
