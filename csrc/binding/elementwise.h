@@ -1,5 +1,5 @@
 // Runs the kernels of families/elementwise/ on torch's tensors. They serve only dense, aligned
-// tensors. For any others these functions return an undefined tensor, and Python uses the formula.
+// tensors. For any others these functions return an undefined tensor, and the caller uses torch.
 #pragma once
 
 #include <ATen/core/Tensor.h>

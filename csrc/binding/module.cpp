@@ -11,6 +11,7 @@
 #include "binding/binder.h"
 #include "binding/elementwise.h"
 #include "binding/hooks.h"
+#include "binding/relays.h"
 #include "binding/replay.h"
 #include "binding/shortcuts.h"
 #include "families/dispatch.h"
@@ -223,18 +224,8 @@ py::object contiguous_copy(Object object) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-// These two record no autograd history. They return None where `run_eagerly` would, and where the
-// functions of elementwise.h decline.
-py::object run_wide_sum(const py::list& objects) {
-  HANDLE_TH_ERRORS
-  TensorVector terms(objects.size());
-  for (size_t i = 0; i < terms.size(); ++i) {
-    if (!in_plain_eager_mode() || !take_plain(objects[i], terms[i])) return py::none();
-  }
-  return to_python(run_unrecorded([&] { return sum_widely(terms); }));
-  END_HANDLE_TH_ERRORS_PYBIND
-}
-
+// Records no autograd history. It returns None where `run_eagerly` would, and where
+// `finish_convolution` declines.
 py::object run_epilogue(Object x, Object bias, Object residual, Object activation,
                         double negative_slope, std::optional<int> gating_half) {
   HANDLE_TH_ERRORS
@@ -383,7 +374,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("apply", run_eagerly);
   module.def("apply_pair", run_pair_eagerly);
   module.def("contiguous_copy", contiguous_copy);
-  module.def("sum_widely", run_wide_sum);
   module.def("finish_convolution", run_epilogue);
   module.def("forward", run_forward);
   module.def("forward_if_plain", run_if_plain);
@@ -394,6 +384,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);
   module.def("probe", runtime::probe);
+  module.def("share", torch::wrap_pybind_function(share));
+  py::class_<Switch>(module, "Switch", py::module_local())
+      .def(py::init())
+      .def("relay", [](Switch& self, const std::vector<Tensor>& all) { return self.relay(all); })
+      .def("reroute", [](Switch& self, const std::vector<Tensor>& all) { self.reroute(all); });
   define_replay(module);
   define_shortcuts(module);
 

@@ -48,8 +48,13 @@ py::object checked(PyObject* result) {
 }
 bool has_type(Object object, Object type) { return py::type::handle_of(object).is(type); }
 Object field(Object tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
+py::object dereference(Object reference) { return checked(PyObject_CallNoArgs(reference.ptr())); }
 py::object step_of(Object lazy) { return py::getattr(lazy, NAME(_step)); }
 py::list list_of(Object bundle, Object name) { return py::getattr(bundle, name); }
+bool is_made_by_shortcuts(Object bundle) {
+  return !PyDict_Size(py::getattr(bundle, NAME(sites)).ptr()) &&
+         !PyDict_Size(py::getattr(bundle, NAME(names)).ptr());
+}
 
 // A key holds everything that the tape's decision about a call depends on.
 class TapeKey : public CallKey {
@@ -66,6 +71,27 @@ class TapeKey : public CallKey {
     if (!add_lazies(tape) || !add_ordinary_tensors()) return false;
     if (bundles.empty()) site.is_none() ? add_call_site() : void(add_argument(site));
     return add_settings();
+  }
+
+  // Works like `describe`, for a flush of a bundle that has these lazies.
+  bool describe_flush(Object bundle, const py::list& lazies, Object demanded, Object exposes) {
+    // The steps that Python decided on have sites, which it has yet to learn about.
+    if (!in_plain_eager_mode() || has_foreign_hooks() || !is_made_by_shortcuts(bundle))
+      return false;
+    const py::list leaves = list_of(bundle, NAME(leaves)),
+                   versions = list_of(bundle, NAME(versions));
+    for (size_t slot = 0; slot < leaves.size(); ++slot) {
+      const int64_t version = PyLong_AsLong(PyList_GET_ITEM(versions.ptr(), slot));
+      const at::Tensor& leaf = THPVariable_Unpack(PyList_GET_ITEM(leaves.ptr(), slot));
+      if (version >= 0 && leaf._version() != version) return false;
+    }
+    const py::object ambient = py::getattr(bundle, NAME(ambient));
+    add(py::getattr(bundle, NAME(recipe)).ptr());
+    add(ambient.ptr());
+    for (const Object lazy : lazies) add(int64_t{lazy.is_none()});
+    device_ = py::getattr(ambient, NAME(device)).cast<c10::Device>();
+    return add_argument(demanded) && add_argument(exposes) &&
+           add_argument(list_of(bundle, NAME(numbers))) && add_settings();
   }
 
  private:
@@ -203,6 +229,35 @@ py::object defer(Object tape, const TapeKey& key, Object deferral) {
   return std::move(parts);
 }
 
+// Moves the other bundle's steps to the end of the first one's, as `Bundle.take_in` does.
+void take_in(Object bundle, Object other) {
+  py::list leaves = list_of(bundle, NAME(leaves)), lazies = list_of(bundle, NAME(lazies));
+  const py::list its_leaves = list_of(other, NAME(leaves));
+  py::tuple slots(its_leaves.size());
+  for (size_t index = 0; index < slots.size(); ++index) {
+    const Object leaf = PyList_GET_ITEM(its_leaves.ptr(), index);
+    const auto is_it = [&](Object known_leaf) { return known_leaf.is(leaf); };
+    const size_t slot = std::find_if(leaves.begin(), leaves.end(), is_it) - leaves.begin();
+    slots[index] = slot;
+    if (slot < leaves.size()) continue;
+    leaves.append(leaf);
+    list_of(bundle, NAME(versions)).append(list_of(other, NAME(versions))[index]);
+  }
+  const py::object joined = py::getattr(py::getattr(bundle, NAME(recipe)), NAME(joined));
+  py::setattr(bundle, NAME(recipe), joined(py::getattr(other, NAME(recipe)), slots));
+  for (const Object reference : list_of(other, NAME(lazies))) {
+    const py::object lazy = dereference(reference);
+    if (lazy.is_none()) {
+      lazies.append(reference);
+    } else {
+      represent_next(lazy, bundle, lazies, field(step_of(lazy), kLayout));
+    }
+  }
+  for (const Object name : {NAME(numbers), NAME(places)}) {
+    for (const Object item : list_of(other, name)) list_of(bundle, name).append(item);
+  }
+}
+
 // Finds what the tape decided about an equal call, and applies that if it was to put the call off.
 // Returns the lazy result, `Decision.RUN`, the key of a call that is new, or None if it has no key.
 py::object look_up(Object tape, Object func, Object args, Object kwargs, Object site,
@@ -216,9 +271,14 @@ py::object look_up(Object tape, Object func, Object args, Object kwargs, Object 
   if (decision.is(known.skip)) return py::reinterpret_borrow<py::object>(key.tensors[0]);
   if (decision.is(known.run)) return decision;
   if (!decision.is(known.merge)) return defer(tape, key, decision);
-  py::list bundles;
-  for (const py::object& bundle : key.bundles) bundles.append(bundle);
-  py::getattr(tape, NAME(merge))(bundles);
+  for (const py::object& other : c10::ArrayRef<py::object>(key.bundles).slice(1)) {
+    if (is_made_by_shortcuts(other)) {
+      take_in(key.bundles[0], other);
+    } else {
+      py::getattr(key.bundles[0], NAME(take_in))(other);
+    }
+    py::getattr(list_of(tape, NAME(bundles)), NAME(remove))(other);
+  }
   return look_up(tape, func, args, kwargs, site, key = TapeKey());
 }
 
@@ -299,9 +359,25 @@ py::object follow_method(Object without_tape, Object func, Object args, Object k
   return without_tape(func, args, kwargs);
 }
 
-py::object look_up_norm(Object tape, Object norm, Object tensors, Object place) {
+py::object look_up_call(Object tape, Object func, Object args, Object place) {
   TapeKey key;
-  return look_up(tape, norm, tensors, py::none(), place, key);
+  return look_up(tape, func, args, py::none(), place, key);
+}
+
+// Returns the bundle's lazies, with None for the dead ones, and the `Flush` of an equal bundle. In
+// the place of that it gives the key of a flush that is new, or None if it has no key.
+py::object look_up_flush(Object tape, Object bundle, Object demanded, Object exposes) {
+  py::list lazies;
+  for (const Object reference : list_of(bundle, NAME(lazies)))
+    lazies.append(dereference(reference));
+  const py::object shortcuts = py::getattr(tape, NAME(shortcuts));
+  TapeKey key;
+  if (shortcuts.is_none() || !key.describe_flush(bundle, lazies, demanded, exposes)) {
+    return py::make_tuple(lazies, py::none());
+  }
+  const py::bytes bytes = key.bytes();
+  const Object entry = PyDict_GetItem(shortcuts.ptr(), bytes.ptr());
+  return py::make_tuple(lazies, entry ? field(entry, 0) : Object(bytes));
 }
 
 // Exposes a function through CPython's own interface, since pybind11's dispatch would take as long
@@ -322,7 +398,8 @@ PyMethodDef with_four_arguments(const char* name) {
 void define_shortcuts(py::module_& module) {
   static PyMethodDef functions[] = {with_four_arguments<follow>("follow"),
                                     with_four_arguments<follow_method>("follow_method"),
-                                    with_four_arguments<look_up_norm>("look_up_norm"),
+                                    with_four_arguments<look_up_call>("look_up_call"),
+                                    with_four_arguments<look_up_flush>("look_up_flush"),
                                     {}};
   if (PyModule_AddFunctions(module.ptr(), functions) < 0) throw py::error_already_set();
   module.def("set_up_shortcuts", [](const py::kwargs& given) {

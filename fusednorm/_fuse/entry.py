@@ -84,6 +84,8 @@ class BlockKind:
         self.fusion, self.signature, self.is_outer = fusion, signature, is_outer
         self._idle_inputs: set[tuple] = set()
         self._has_run = False
+        self._reported: tuple | None = None  # The arguments of the latest `report_call`.
+        self._has_neighbours = False
         # A copy has no submodules yet, and nobody reads its report.
         modules = block.named_modules() if "_modules" in vars(block) else ()
         paths = [path for path, module in modules if blocks.is_norm(module)]
@@ -100,6 +102,13 @@ class BlockKind:
         if not self._has_run:
             self._has_run = True
             self._take_name(name)
+
+    def report_call(self, log: list[tuple], early_sums: dict[str, str]) -> bool:
+        """As `FuseReport.note_log`, which is spared if the call was like the one before."""
+        if (log, early_sums) != self._reported:
+            self._has_neighbours = self.fusion.report.note_log(self.name, log, early_sums)
+            self._reported = log, early_sums
+        return self._has_neighbours
 
     def note_idle_call(self, args: tuple, kwargs: dict) -> None:
         """Notes that an outer block gained nothing, so that it gets no tape for such inputs."""
@@ -127,7 +136,7 @@ class Entry:
         self._calls = _capture()
         self.latest_paths: dict[Any, Any] = {}
         self._block = weakref.ref(block)  # A cycle would keep a deleted model's memory.
-        self._paths: dict[int, str] = {}
+        self.places: dict[int, str] = {}  # By the ids of modules.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -174,9 +183,9 @@ class Entry:
         block = self._block()
         return block is not None and bool(tools.bypassed(block.modules()))
 
-    def path_of(self, block: nn.Module, module: Any) -> str:
-        """Where the module lies in the block, with a dot in front. Empty for the block itself."""
-        if id(module) not in self._paths:
-            paths = {id(each): f".{path}" if path else "" for path, each in block.named_modules()}
-            self._paths = {id(module): f".{type(module).__name__}"} | paths
-        return self._paths[id(module)]
+    def find_place(self, block: nn.Module, module: Any) -> str:
+        """Returns the module's name in the report, and keeps it in `places`."""
+        name = self.kind.name
+        known = {id(m): f"{name}.{path}" if path else name for path, m in block.named_modules()}
+        self.places = {id(module): f"{name}.{type(module).__name__}"} | known
+        return self.places[id(module)]

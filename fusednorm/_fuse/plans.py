@@ -247,7 +247,7 @@ class Plan:
         is_exposed = EXPOSED in (demand or ()) or (
             exposes and any(map(self.trains, self.interior & needed))
         )
-        # Anchors cannot follow a write, or a result that shares another's memory.
+        # A switch cannot follow a write, or a result that shares another's memory.
         is_entangled = bool(self._writes) or self._holds_aliases()
         is_exact = any(map(self.trains, self.interior)) and (is_exposed or is_entangled)
         if is_exact or self._writes:
@@ -265,7 +265,8 @@ class Rewrite:
 
     Attributes:
         leftovers: The positions of the lazies that stay lazy (capture/leftovers.py).
-        anchored: Those of them that need an anchor.
+        hidden: Those of them whose gradients need a switch (capture/switches.py).
+        is_final: Whether equal bundles can run it again without asking.
         collects: Whether the outputs must be gathered before any lazy can be given its values.
     """
 
@@ -274,7 +275,8 @@ class Rewrite:
     ) -> None:
         self._plan, self._program, self.observes = plan, program, observes
         self.leftovers: frozenset[int] = frozenset()
-        self.anchored: list[int] = []
+        self.hidden: list[int] = []
+        self.is_final = not observes
         self.collects = self.is_fused = self.is_fragile = False
         if program is None:
             return
@@ -291,11 +293,11 @@ class Rewrite:
         self.leftovers = plan.held - set(program.outputs)
         # Autograd sees no path from these results to the later steps.
         is_one_node = observes or program.compiler is not None
-        hidden = self.leftovers | (plan.interior if is_one_node else program.bypassed & plan.held)
-        if any(map(plan.trains, hidden)):
-            self.anchored = sorted(filter(plan.trains, plan.interior))
-        self.leftovers |= {*self.anchored, *(plan.interior if observes else ())}
-        self.collects = observes or bool(self.anchored)
+        unseen = self.leftovers | (plan.interior if is_one_node else program.bypassed & plan.held)
+        if any(map(plan.trains, unseen)):
+            self.hidden = sorted(filter(plan.trains, plan.interior))
+        self.leftovers |= {*self.hidden, *(plan.interior if observes else ())}
+        self.collects = observes or bool(self.hidden)
 
     def made_ready(self, leaves: list[Tensor], numbers: list) -> "Rewrite":
         """Returns the rewrite to run now, compiled if need be. It always runs the same code."""
@@ -307,6 +309,7 @@ class Rewrite:
             ready = copy.copy(self)
             function, problem = program.compiler.compile(leaves, numbers, self._sizes)
             if function is None:  # The graph runs as it is, and the next call asks again.
+                ready.is_final = False
                 ready.outcomes = [(at, o._replace(reason=problem)) for at, o in self.outcomes]
                 return ready
             ready._function, ready.is_fused = function, True

@@ -1,5 +1,6 @@
 """What `fuse` tells its caller."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -73,6 +74,26 @@ class FuseReport:
             self.patched_calls += 1
             self._patched_because[reason_to_be_patched] += 1
 
+    def note_log(self, block: str, log: list[tuple], early_sums: dict[str, str]) -> bool:
+        """Shows one call of a block, from its `Tape.log`. Returns whether it had any neighbour.
+
+        `early_sums` says, by place, why a norm did not meet the sum before it.
+        """
+        shown: dict[str, Outcome] = {}
+        without_norm = (numbered(f"{block}, with no norm", visit) for visit in itertools.count(1))
+        for outcomes, places, others in log:
+            if outcomes is None:  # An earlier call may have found out why the norm runs alone.
+                self.outcomes.setdefault(places, ALONE)
+                continue
+            for index, outcome in outcomes:
+                reason = outcome.reason or early_sums.get(places[index])
+                shown[places[index]] = outcome._replace(reason=reason)
+            shown.update((next(without_norm), outcome) for outcome in others)
+        self.outcomes.update(shown)
+        while self.outcomes.pop(next(without_norm), None):  # Only an earlier call had these.
+            pass
+        return any(outcome.function or outcome.reason for outcome in shown.values())
+
     def _items(self) -> Iterable[tuple[str, Outcome]]:
         return list(self.outcomes.items())  # Another thread may be running the model.
 
@@ -88,6 +109,11 @@ class FuseReport:
         lines.append(f"calls of blocks: {self.fused_calls} fused, {self.patched_calls} as patched")
         lines += [f"  {n} as patched: {why}" for why, n in self._patched_because.most_common()]
         return "\n".join(lines)
+
+
+def numbered(place: str, visit: int) -> str:
+    """The name of a place that one call of its block reaches several times."""
+    return place if visit == 1 else f"{place} ({visit})"
 
 
 def summary(error: BaseException) -> str:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from .._build import extension as build
 from .._op import library, reference, route
 from .._op.replay import replayed
-from .._op.shared_cast import run_shared
 from .._op.signature import Call, uses_only
 from .._op.sums import run_with_separate_sum
 from . import convolutions, growth, layout, nodes, norms, pairs, regions, unnormed, views
@@ -146,13 +146,11 @@ class Rewriter:
         self.fragile.update(each for each in saved if each is not None)
 
     def _put_shared(self, site: Site, cast: Node) -> None:
-        """Puts in a site that writes the aliases of `cast` in place of its own fp32 result."""
-        aliases = value(cast)
-        site = site.grown([], {}, {"out_dtype": aliases[0].dtype})
-        self._put(site, functools.partial(run_shared, count=len(aliases)), "shared")
+        """Puts in a site that writes the dtype of `cast`, which then only makes the aliases."""
+        aliases, share = value(cast), build.loaded.share  # type: ignore[union-attr]
+        self._put(site.grown([], {}, {"out_dtype": aliases[0].dtype}), route.run, "shared")
         site.end.meta.pop("position", None)  # It no longer has the original's values.
-        cast.replace_all_uses_with(site.end)
-        nodes.erase_unused([cast])
+        cast.target, cast.args = share, (site.end, len(aliases))
 
     def _put(self, site: Site, pipeline: Callable[[Call], Any], name: str) -> None:
         """Replaces the site's nodes by one call.
@@ -191,7 +189,9 @@ def _shared_cast_after(site: Site) -> Node | None:
     cast = next(iter(site.end.users), site.end)
     if len(site.end.users) != 1 or facts(cast).name != SHARED_CAST.name:
         return None
-    # The aliases are the call's own outputs, so no view can be taken of them afterwards.
+    if build.get(site.end.meta["device"]) is None:
+        return None
+    # The aliases' gradient must reach the kernels' own node unrounded, and so not through a view.
     is_direct = regions.is_natural(site.end) and not (
         site.spec.head_size or isinstance(site, Joined)
     )

@@ -25,11 +25,14 @@ class _Copy(torch.autograd.Function):
         return grad, None
 
 
+def connected(copy: Tensor, source: Tensor) -> Tensor:
+    """Returns `copy`, which has the values of `source`, with a gradient that goes to `source`."""
+    return _Copy.apply(source, [copy]) if source.requires_grad and torch.is_grad_enabled() else copy
+
+
 def contiguous(x: Tensor) -> Tensor:
     """Returns `x.contiguous()`, and leaves any tensor that the extension declines to torch."""
     if is_dynamo_compiling() or x.is_contiguous() or build.loaded is None:
         return x.contiguous()
     copy = build.loaded.contiguous_copy(x)
-    if copy is None:
-        return x.contiguous()
-    return _Copy.apply(x, [copy]) if x.requires_grad and torch.is_grad_enabled() else copy
+    return x.contiguous() if copy is None else connected(copy, x)

@@ -8,7 +8,6 @@ The extension shows it the calls that it runs, replayed ones included. Every oth
 `show`.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -24,22 +23,12 @@ def current() -> Any:
     return hooks and getattr(hooks[0], "fusednorm_observe", None)
 
 
-def show(
-    call: Call,
-    out: Tensor,
-    summed: Tensor | None,
-    *,
-    on_kernels: bool,
-    aliases: Sequence[Tensor] = (),
-) -> None:
-    """Shows the call to the observer, unless running it again later might mean something else.
-
-    `aliases` are further outputs of the call's node, with the memory and version counter of `out`.
-    """
+def show(call: Call, out: Tensor, summed: Tensor | None, *, on_kernels: bool) -> None:
+    """Shows the call to the observer, unless running it again later might mean something else."""
     if (observe := current()) is None or not out.requires_grad or private.is_tracing_operators():
         return
     tensors = (out, *operands(call).values())
     is_plain = all(subclasses.is_ordinary(t) and not t.is_nested for t in tensors)
     is_transformed = private.are_transforms_active() or private.has_tangents()
     if is_plain and not is_transformed and not subclasses.has_overriding_mode():
-        observe(call, out, summed, on_kernels, aliases)
+        observe(call, out, summed, on_kernels)

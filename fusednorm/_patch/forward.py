@@ -85,7 +85,9 @@ def fused_forward(original: type[nn.Module], findings: Findings) -> Callable:
 
     def fused(module: nn.Module, x: Any, second: Any, tape: Any = None) -> Any:
         """Runs the call, or gives it to `fuse`'s tape. None leaves it to the original."""
-        if not isinstance(x, Tensor) or x.is_nested or not guards_hold(module):
+        # A lazy tensor of the tape's takes long to answer `isinstance`.
+        is_tensor = (tape is not None and type(x) is tape.lazy_type) or isinstance(x, Tensor)
+        if not is_tensor or x.is_nested or not guards_hold(module):
             return None
         parameters = module._parameters  # Module.__getattr__ is slow.
         weight: Any = None

@@ -61,12 +61,7 @@ class Packer:
         return Kept(tensor, cast)
 
     def fusednorm_observe(
-        self,
-        fields: Sequence[Any],
-        out: Tensor,
-        summed: Tensor | None,
-        on_kernels: bool,
-        aliases: Sequence[Tensor] = (),
+        self, fields: Sequence[Any], out: Tensor, summed: Tensor | None, on_kernels: bool
     ) -> None:
         """Leaves a note on the call's node, if its output can be made again from what is kept."""
         call = Call._make(fields)
@@ -78,9 +73,7 @@ class Packer:
             else:
                 repetition = repeat.by_formula(call, summed)
             if repetition and (holders := self._hold_operands(call, out, summed)):
-                note = Note(out, repetition, holders)
-                for each in (out, *aliases):
-                    note.leave_on(each)
+                Note(out, repetition, holders).leave_on(out)
 
     def _hold_operands(
         self, call: Call, out: Tensor, summed: Tensor | None

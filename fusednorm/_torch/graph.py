@@ -39,7 +39,9 @@ _RELAYS = {
     "RegisterPostBackwardFunctionBackward",
     "BackwardHookFunctionBackward",
     "_SwitchBackward",
+    "SwitchRelay",
 }
+_SHARING_RELAY = "SharingRelay"  # Each of its results is its one input (csrc/binding/relays.h).
 # These are the nodes of `Tensor.to`, and of the cast that `fuse` shares between products.
 _CASTS = {"ToCopyBackward0", "_SharedCastBackward"}
 
@@ -67,7 +69,9 @@ def origin_of(tensor: Tensor) -> Edge:
     index = tensor.output_nr
     while True:
         name = type(node).__name__
-        if name in _VIEWS:
+        if name == "CppFunction":  # Its full name ends in that of its struct, and a bracket.
+            name = node.name()[:-1].rpartition(":")[2]
+        if name in _VIEWS or name == _SHARING_RELAY:
             node, index = node.next_functions[0]
         elif name in _RELAYS:
             node, index = node.next_functions[index]

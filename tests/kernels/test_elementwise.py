@@ -5,7 +5,7 @@ import torch
 
 from tests.support import elementwise
 from tests.support.calls import BF16, DTYPES, FP16
-from tests.support.launches import compiled_kernels
+from tests.support.launches import compiled_kernels, recorded_launches
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -32,6 +32,11 @@ def test_tensors_that_are_no_runs_of_vectors_are_declined(extension, device):
         (x, bias, x[:1]),
     ):
         assert extension.finish_convolution(*tensors, "none", 0.0, None) is None
-    narrow = x.bfloat16()
-    for terms in ([x, x], [narrow, narrow.mT], [narrow, x.half()], [narrow] * 9):
-        assert extension.sum_widely(terms) is None
+
+
+def test_other_gradients_are_added_in_fp32_by_torch(extension, device):
+    x = torch.randn(8, 8, device=device).bfloat16()
+    for terms in ([x, x.mT], [x[:3, :3], x[1:4, :3]], [x] * 9):
+        with recorded_launches() as names:
+            found = elementwise.wide_sum(extension, terms)
+        assert not names and torch.equal(found, sum(term.float() for term in terms))

@@ -43,10 +43,17 @@ def check_epilogues(extension, dtype):
     return names
 
 
+def wide_sum(extension, terms):
+    """The gradient that the fp32 source of a shared cast gets, if its aliases get `terms`."""
+    source = torch.zeros_like(terms[0], dtype=torch.float32).requires_grad_()
+    aliases = extension.share(source.to(terms[0].dtype), len(terms))
+    return torch.autograd.grad(aliases, source, terms)[0]
+
+
 def check_wide_sums(extension, dtype):
     with kernels_must_run() as names:
         for count in range(2, 9):
             terms = [torch.randn(3 * count, 31, 12).to(dtype).mT for _ in range(count)]
-            found = extension.sum_widely([term.to(extension.device_type) for term in terms])
+            found = wide_sum(extension, [term.to(extension.device_type) for term in terms])
             assert_close(found.cpu(), sum(term.double() for term in terms).float())
     return names

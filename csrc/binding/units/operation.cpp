@@ -6,3 +6,4 @@
 #include "binding/elementwise.cpp"
 #include "binding/groups.cpp"
 #include "binding/ops.cpp"
+#include "binding/relays.cpp"

@@ -8,10 +8,11 @@ knows its shape and dtype (forms.py) but has no values yet. Steps that feed each
 *bundle* (bundles.py). When something needs a lazy's values, its bundle is *flushed* (flush.py): it
 is rewritten once (../plans.py), the rewrite runs, and each lazy turns into an ordinary tensor.
 
-A rewrite skips some intermediate results and saves other tensors than the original did. Four files
+A rewrite skips some intermediate results and saves other tensors than the original did. Five files
 make sure that nobody can tell:
 
-- leftovers.py computes a skipped result if it is needed after all, with its right gradient.
+- leftovers.py computes a skipped result if it is needed after all.
+- switches.py gives such a result its right gradient.
 - saved.py copies a saved tensor before the user modifies it.
 - watch.py flushes before code that could change memory without the tape seeing it.
 - replay.py makes a checkpoint's recomputation repeat forward's rewrites.

@@ -13,7 +13,7 @@ from ..._op.deferral import current_tape
 from ..._op.subclasses import has_overriding_mode
 from ..._torch import checkpoints, internals, private
 from .. import blocks
-from ..report import ALONE, Outcome
+from ..report import numbered
 from .lazy import Lazy, Step, fill, make_lazy
 from .lessons import Path
 from .replay import Log, Recording, Replay, recomputation_in_progress
@@ -93,7 +93,6 @@ class BlockCall:
         self._recordings: dict[int, Recording] = {}
         self._visits: dict[str, int] = {}
         self._trains = torch.is_grad_enabled()
-        self._has_neighbours = False
 
     def run_as_patched(self, reason: str, function: Callable, args: tuple, kwargs: dict) -> Any:
         self._count(reason)
@@ -126,11 +125,8 @@ class BlockCall:
             expected.learn_from(tape.learned)  # In case the lessons themselves change the count.
         taken.learn_from(tape.learned)
         entry.latest_paths[mode] = lessons.latest[mode] = taken
-        has_norms = bool(self._visits)
-        # The report must not keep the places that only an earlier call had.
-        while self._report.outcomes.pop(self.place_without_norm(), None):
-            pass
-        if self._kind.is_outer and has_norms and not self._has_neighbours:
+        has_neighbours = self._kind.report_call(tape.log, expected.reasons | tape.learned.reasons)
+        if self._kind.is_outer and (self._visits or tape.log) and not has_neighbours:
             self._kind.note_idle_call(args, kwargs)
         return result
 
@@ -188,26 +184,13 @@ class BlockCall:
 
     def place_of(self, module: Any) -> str:
         """The name, in the report, of the norm that this module is calling now."""
-        return self._next_visit(self._kind.name + self._entry.path_of(self._block, module))
-
-    def place_without_norm(self) -> str:
-        """The name, in the report, of the block's next fused call that has no norm."""
-        return self._next_visit(f"{self._kind.name}, with no norm")
-
-    def _next_visit(self, place: str) -> str:
+        place = self._entry.places.get(id(module)) or self._entry.find_place(self._block, module)
         self._visits[place] = visits = self._visits.get(place, 0) + 1
-        return place if visits == 1 else f"{place} ({visits})"
+        return place if visits == 1 else numbered(place, visits)
 
     def take_back(self, place: str) -> None:
         """The module runs its original `forward`, which may call a norm in that same place."""
         self._visits[place if place in self._visits else place.rpartition(" (")[0]] -= 1
-
-    def note_outcome(self, place: str, outcome: Outcome) -> None:
-        self._has_neighbours |= bool(outcome.function or outcome.reason)
-        self._report.outcomes[place] = outcome
-
-    def note_plain_norm(self, place: str) -> None:
-        self._report.outcomes.setdefault(place, ALONE)
 
 
 class _UnderTape:

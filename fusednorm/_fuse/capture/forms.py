@@ -182,8 +182,20 @@ class Form:
 
         return map_aggregate((self.args, self.kwargs), fill)
 
+    @functools.cached_property
+    def _later_arguments(self) -> tuple[tuple, dict] | None:
+        """For a call of one tensor and constants, such as a view: all but that first argument."""
+        first = self.args[0] if self.args else None
+        if len(self.inputs) != 1 or self.count_numbers or getattr(first, "source", "") != "tensor":
+            return None
+        args, kwargs = self.filled([None], (), self.sizes)
+        return args[1:], kwargs
+
     def run(self, tensors: Sequence, numbers: Sequence) -> Any:
-        args, kwargs = self.filled(tensors, numbers, self.sizes)
+        if self._later_arguments is None:
+            args, kwargs = self.filled(tensors, numbers, self.sizes)
+        else:
+            args, kwargs = (tensors[0], *self._later_arguments[0]), self._later_arguments[1]
         device = self.results[0].device
         if self.autocast == ambient.autocast_dtype(device):
             return self.func(*args, **kwargs)

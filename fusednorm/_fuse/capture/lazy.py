@@ -10,6 +10,7 @@ property that computes the values and turns the very object into a `Tensor` befo
 """
 
 import dis
+import operator
 import sys
 from collections.abc import Callable
 from types import CodeType
@@ -216,6 +217,11 @@ def _from_layout(read: Callable[[Any], Any]) -> property:
     return property(lambda lazy: read(lazy._step.layout))
 
 
+def _field(name: str) -> property:
+    """As `_from_layout`, without a frame of Python."""
+    return property(operator.attrgetter(f"_step.layout.{name}"))
+
+
 def _size(lazy: Any, dim: int | None = None) -> Any:
     shape = lazy._step.layout.shape
     return shape if dim is None else shape[dim]
@@ -223,10 +229,10 @@ def _size(lazy: Any, dim: int | None = None) -> Any:
 
 # The commonest queries skip the meta tensor, and those about the device cannot use it.
 _OWN_MEMBERS = {
-    "shape": _from_layout(lambda layout: layout.shape),
+    "shape": _field("shape"),
     "ndim": _from_layout(lambda layout: len(layout.shape)),
-    "dtype": _from_layout(lambda layout: layout.dtype),
-    "device": _from_layout(lambda layout: layout.device),
+    "dtype": _field("dtype"),
+    "device": _field("device"),
     "is_cuda": _from_layout(lambda layout: layout.device.type == "cuda"),
     "is_cpu": _from_layout(lambda layout: layout.device.type == "cpu"),
     "is_meta": False,
@@ -234,7 +240,7 @@ _OWN_MEMBERS = {
     "size": _size,
     "dim": lambda lazy: len(lazy._step.layout.shape),
     "get_device": lambda lazy: lazy.device.index if lazy.is_cuda else -1,
-    "requires_grad": _from_layout(lambda layout: layout.requires_grad).setter(
+    "requires_grad": _field("requires_grad").setter(
         lambda lazy, flag: setattr(expose(lazy), "requires_grad", flag)
     ),
 }

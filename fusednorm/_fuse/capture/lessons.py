@@ -47,7 +47,10 @@ class Path:
         for places, count in other.readers.items():
             self.note_readers(places, count)
         for pattern, demand in other.demands.items():
+            known = self.demands.get(pattern)
             self.note(pattern, *demand)
+            if known != self.demands[pattern]:  # The remembered flushes were chosen by the old one.
+                self.shortcuts.clear()
 
     def note_readers(self, places: tuple, count: int) -> None:
         self.readers[places] = max(count, self.readers.get(places, 0))

@@ -27,7 +27,7 @@ _MOST_READERS = 8  # As many gradients as the kernel that adds them takes.
 _PLAIN_TENSORS = (Tensor, Parameter, Lazy)
 
 
-def _is_wide_lazy(x: Any) -> bool:
+def is_wide_lazy(x: Any) -> bool:
     return type(x) is Lazy and x.dtype == torch.float32
 
 
@@ -56,8 +56,8 @@ class _Copies:
 class Narrower:
     """The part of a tape that makes these casts."""
 
-    def __init__(self, tape: Any, deferrer: Any) -> None:
-        self._tape, self._deferrer = tape, deferrer
+    def __init__(self, tape: Any) -> None:
+        self._tape = tape
         self._copies: dict[
             int, _Copies
         ] = {}  # By the id of the fp32 lazy, for as long as it lives.
@@ -66,11 +66,11 @@ class Narrower:
         """Whether autocast would cast a lazy for this call. Inductor shares such casts itself."""
         if not private.is_any_autocast_enabled() or self._tape.planner.uses_inductor:
             return False
-        return any(map(_is_wide_lazy, args)) and _would_cast(operation, args, kwargs)
+        return any(map(is_wide_lazy, args)) and _would_cast(operation, args, kwargs)
 
     def narrowed(self, operation: Operation, x: Any) -> Any:
         """Returns what a product or a convolution is to read in the place of its argument `x`."""
-        if not _is_wide_lazy(x):
+        if not is_wide_lazy(x):
             return x
         if (dtype := ambient.autocast_dtype(x.device)) in (None, torch.float32):
             return x
@@ -121,7 +121,7 @@ class Narrower:
             call: tuple = describe(Tensor.to), Tensor.to, (x, dtype)
         else:
             call = SHARED_CAST, shared_cast, (x, dtype, count)
-        result = self._deferrer.decide(*call, {}, has_lazy=True, identity=identity).result
+        result = self._tape.put_off(*call, place=None, identity=identity)
         return () if result is Decision.RUN else (result,) if count == 1 else result
 
     def close(self) -> None:

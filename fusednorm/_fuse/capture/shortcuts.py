@@ -63,13 +63,21 @@ class Follower(NamedTuple):
     """The ways into a tape that is off."""
 
     follow: Callable  # Takes (tape, func, args, kwargs), and makes the call.
-    # Takes (tape, norm, tensors, place). Returns a lazy or `Decision.RUN` if that is remembered,
-    # and otherwise the call's key, or None if it has none.
-    look_up_norm: Callable
+    # Takes (tape, func, args, place), for a call that the tape makes itself, such as a norm's.
+    # Returns a lazy or `Decision.RUN` if that is remembered, and otherwise the call's key, or None
+    # if it has none.
+    look_up_call: Callable
+    # Takes (tape, bundle, demanded, exposes). Returns the bundle's lazies by position, and the
+    # `Flush` that is remembered, or else its key or None.
+    look_up_flush: Callable
 
 
 QUERIES: set[Callable] = set()  # The functions of `Kind.QUERY` that the tape has met so far.
-_WITHOUT_SHORTCUTS = Follower(lambda tape, *call: tape.decide(*call, None), lambda *arguments: None)
+_WITHOUT_SHORTCUTS = Follower(
+    lambda tape, *call: tape.decide(*call, None),
+    lambda *arguments: None,
+    lambda tape, bundle, *request: ([reference() for reference in bundle.lazies], None),
+)
 
 
 @functools.cache
@@ -82,7 +90,7 @@ def follower_of(extension: Any, tape_type: type) -> Follower:
         merge=Decision.MERGE,
     )  # fmt: skip
     lazy.follow_method = extension.follow_method
-    return Follower(extension.follow, extension.look_up_norm)
+    return Follower(extension.follow, extension.look_up_call, extension.look_up_flush)
 
 
 def remember(shortcuts: dict, key: Any, decision: Any, named_objects: Any) -> None:

@@ -21,6 +21,7 @@ from .ambient import Ambient
 from .bundles import Bundle
 from .deferring import Deferrer
 from .lazy import Lazy, expose, map_lazies, ordinary
+from .leftovers import is_lent
 from .lessons import Lessons, Path
 from .operations import NORM, Kind, Operation, describe
 from .replay import Replay
@@ -40,7 +41,7 @@ class Tape(OwnMode):
     called with it off.
     """
 
-    is_tape = True
+    is_tape, lazy_type = True, Lazy
 
     def __init__(self, block: Any, planner: Any, lessons: Lessons, expected: Path) -> None:
         self.block, self.planner = block, planner
@@ -51,15 +52,19 @@ class Tape(OwnMode):
         self.shortcuts = None if self.is_exploring or expected.adds_in_place else expected.shortcuts
         self.count = 0  # The calls so far, without those that only ask for a shape or the like.
         self.has_fused = False
+        # What the report is to show: for each flush, the rewrite's outcomes, the places that they
+        # number, and the outcomes with no norm. A norm that ran alone has None and its place.
+        self.log: list[tuple] = []
         self.bundles: list[Any] = []
         self.leftovers: list[Any] = []
         self.fragile = FragileTensors()
         self.replay: Replay | None = None
         self.made: set[int] = set()  # The ids of the tensors that calls have returned.
         self.barriers = expected.barriers
-        self._follow, self._look_up_norm = shortcuts.follower_of(build.loaded, Tape)
+        self.follower = shortcuts.follower_of(build.loaded, Tape)
+        self._follow = self.follower.follow
         self._deferrer = Deferrer(self)
-        self._narrower = narrowing.Narrower(self, self._deferrer)
+        self._narrower = narrowing.Narrower(self)
         self._early_sums: dict[int, tuple] = {}  # The sums that were flushed alone, by their ids.
 
     # The ways in.
@@ -84,7 +89,7 @@ class Tape(OwnMode):
         if result is None:
             self.block.take_back(place)
         else:
-            self.block.note_plain_norm(place)
+            self.log.append((None, place, ()))
         return result
 
     def call_ours(self, call: Call, in_place: bool) -> Any:
@@ -108,7 +113,7 @@ class Tape(OwnMode):
             result = self._call_norm(step, tensors, place, shortcuts.call_site())
             if result is not _RUN:
                 return result, None, None
-        self.block.note_plain_norm(place)
+        self.log.append((None, place, ()))
         return route.run(mapped(call, ordinary), in_place)
 
     def decide(self, func: Any, args: tuple, kwargs: dict | None, key: bytes | None) -> Any:
@@ -123,13 +128,19 @@ class Tape(OwnMode):
             return member(*args[1:], **kwargs) if callable(member) else member
 
         if lazies and self._narrower.serves(operation, args, kwargs):
-            args = tuple(self._narrower.narrowed(operation, each) for each in args)
+            args = tuple([self._narrower.narrowed(operation, each) for each in args])
             lazies, key = _lazies_in((args, kwargs)), None
+            if not any(map(narrowing.is_wide_lazy, lazies)):  # There may be a shortcut now.
+                return self._follow(self, func, args, kwargs)
+        if self.shortcuts and not (operation.is_special or kwargs) and any(map(is_lent, args)):
+            lent = tuple([ordinary(each) if is_lent(each) else each for each in args])
+            result = self._follow(self, func, lent, None)
+            return args[0] if result is lent[0] else result
         named = (
             func,
             *[(lazy._step.owner.recipe, lazy._step.owner.ambient) for lazy in lazies if key],
         )
-        result: Any = _RUN
+        result = _RUN
         decision: Any = _RUN
         if operation.kind is _NORM:
             if found := norm_calls.read_torch_call(operation.name, args, kwargs):
@@ -157,9 +168,9 @@ class Tape(OwnMode):
                 decision = None
             result = self.run_on_lazies(func, args, kwargs) if lazies else func(*args, **kwargs)
         if type(func) is not MethodWrapperType:  # A getter is a fresh object in each call.
-            self._remember(key, decision, named)
+            self.remember(key, decision, named)
             if not self._may_defer_alone(operation):
-                self._remember(func, _RUN, ())
+                self.remember(func, _RUN, ())
         if not args or result is not args[0]:
             self.made.add(id(result))
         if self.count in self.barriers:
@@ -172,17 +183,25 @@ class Tape(OwnMode):
         may_start = operation.starts_bundle(self.compiles) or operation.name in forms.CUTS
         return operation.is_special or (is_deferred and may_start)
 
+    def put_off(
+        self, operation: Operation, func: Any, args: tuple, place: str | None, identity: Any
+    ) -> Any:
+        """Puts off a call that the tape makes itself. Returns its lazies, or `Decision.RUN`."""
+        result = key = self.follower.look_up_call(self, func, args, place)
+        if key is None or type(key) is bytes:
+            if place:
+                self._note_early_sum(args[0], place)
+            lazies = _lazies_in(args)
+            named = func, *[(z._step.owner.recipe, z._step.owner.ambient) for z in lazies if key]
+            result, decision = self._deferrer.decide(
+                operation, func, args, {}, bool(lazies), place, identity
+            )
+            self.remember(key, decision, named)
+        return result
+
     def _call_norm(self, norm: Any, tensors: tuple, place: str, identity: Any) -> Any:
         """The norm's lazy result, or `Decision.RUN`."""
-        result = key = self._look_up_norm(self, norm, tensors, place)
-        if key is None or type(key) is bytes:
-            self._note_early_sum(tensors[0], place)
-            lazies = _lazies_in(tensors)
-            named = norm, *[(z._step.owner.recipe, z._step.owner.ambient) for z in lazies if key]
-            result, decision = self._deferrer.decide(
-                NORM, norm, tensors, {}, bool(lazies), place, identity
-            )
-            self._remember(key, decision, named)
+        result = self.put_off(NORM, norm, tensors, place, identity)
         if type(result) is Lazy and type(owner := result._step.owner) is Bundle:
             owner.places.append(place)
         self.count += 1
@@ -190,7 +209,7 @@ class Tape(OwnMode):
             self.flush_all()
         return result
 
-    def _remember(self, key: Any, decision: Any, named_objects: tuple) -> None:
+    def remember(self, key: Any, decision: Any, named_objects: tuple) -> None:
         if key and decision is not None and self.shortcuts is not None:
             shortcuts.remember(self.shortcuts, key, decision, named_objects)
 
@@ -314,24 +333,6 @@ class Tape(OwnMode):
         self.bundles, self.leftovers = [], []
         self._narrower.close()
         self._deferrer = self._narrower = self.replay = None  # type: ignore[assignment]
-
-    def note_rewrite(self, bundle: Bundle, plan: Any, rewrite: Any) -> None:
-        self.has_fused |= rewrite.is_fused
-        if bundle.sites:
-            self.useful_sites.update(map(bundle.sites.get, rewrite.useful))
-        if rewrite.observes:
-            self.learned.note(plan.pattern)
-        self.note_outcomes(rewrite, bundle.places)
-        for outcome in rewrite.without_norm:
-            self.block.note_outcome(self.block.place_without_norm(), outcome)
-
-    def note_outcomes(self, rewrite: Any, places: list[str]) -> None:
-        for index, outcome in rewrite.outcomes:
-            place = places[index]
-            early = self.learned.reasons.get(place) or self.expected.reasons.get(place)
-            if early and not outcome.reason:
-                outcome = outcome._replace(reason=early)
-            self.block.note_outcome(place, outcome)
 
     def place_of_caller(self) -> str:
         frame: Any = sys._getframe(1)
