@@ -16,45 +16,12 @@
 #include "binding/hooks.h"
 #include "binding/key.h"
 #include "binding/ops.h"
+#include "binding/tape_objects.h"
 
 namespace fusednorm {
 namespace {
 
-namespace py = pybind11;
-using Object = py::handle;
-
-// Python hands these objects over once. They are never released, because the interpreter ends
-// first.
-struct Known {
-  Object tape_type, lazy_type, step_type, bundle_type, forwarding_files;
-  Object queries;           // This is the set of functions that only read a shape or the like.
-  Object run, skip, merge;  // These are the members of `Decision`.
-} known;
-
-// These number the fields of Python's named tuples `Step` and `Deferral`.
-enum StepField { kOwner, kPosition, kLayout, kKept, kStepFields };
-enum DeferralField { kRecipe, kAmbient, kNewLeaves, kNumbers, kLayouts, kIsInPlace, kReturnsTuple };
-
-// Gives an attribute's name as an interned string, which is quicker to look up.
-#define NAME(text)                                                   \
-  [] {                                                               \
-    static PyObject* const name = PyUnicode_InternFromString(#text); \
-    return Object(name);                                             \
-  }()
-
-py::object checked(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-bool has_type(Object object, Object type) { return py::type::handle_of(object).is(type); }
-Object field(Object tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
-py::object dereference(Object reference) { return checked(PyObject_CallNoArgs(reference.ptr())); }
-py::object step_of(Object lazy) { return py::getattr(lazy, NAME(_step)); }
-py::list list_of(Object bundle, Object name) { return py::getattr(bundle, name); }
-bool is_made_by_shortcuts(Object bundle) {
-  return !PyDict_Size(py::getattr(bundle, NAME(sites)).ptr()) &&
-         !PyDict_Size(py::getattr(bundle, NAME(names)).ptr());
-}
+using namespace tape_objects;
 
 // A key holds everything that the tape's decision about a call depends on.
 class TapeKey : public CallKey {
@@ -78,20 +45,20 @@ class TapeKey : public CallKey {
     // The steps that Python decided on have sites, which it has yet to learn about.
     if (!in_plain_eager_mode() || has_foreign_hooks() || !is_made_by_shortcuts(bundle))
       return false;
-    const py::list leaves = list_of(bundle, NAME(leaves)),
-                   versions = list_of(bundle, NAME(versions));
+    const py::list leaves = of_bundle.leaves.list(bundle),
+                   versions = of_bundle.versions.list(bundle);
     for (size_t slot = 0; slot < leaves.size(); ++slot) {
       const int64_t version = PyLong_AsLong(PyList_GET_ITEM(versions.ptr(), slot));
       const at::Tensor& leaf = THPVariable_Unpack(PyList_GET_ITEM(leaves.ptr(), slot));
       if (version >= 0 && leaf._version() != version) return false;
     }
-    const py::object ambient = py::getattr(bundle, NAME(ambient));
-    add(py::getattr(bundle, NAME(recipe)).ptr());
+    const py::object ambient = of_bundle.ambient.get(bundle);
+    add(of_bundle.recipe.get(bundle).ptr());
     add(ambient.ptr());
     for (const Object lazy : lazies) add(int64_t{lazy.is_none()});
-    device_ = py::getattr(ambient, NAME(device)).cast<c10::Device>();
+    device_ = device_at(ambient, kAmbientDevice);
     return add_argument(demanded) && add_argument(exposes) &&
-           add_argument(list_of(bundle, NAME(numbers))) && add_settings();
+           add_argument(of_bundle.numbers.list(bundle)) && add_settings();
   }
 
  private:
@@ -106,21 +73,21 @@ class TapeKey : public CallKey {
       add(int64_t{found - bundles.begin()});
       add(int64_t{PyLong_AsLong(field(step, kPosition).ptr())});
       if (found != bundles.end()) continue;
-      if (!has_type(owner, known.bundle_type) || !py::getattr(owner, NAME(tape)).is(tape)) {
+      if (!has_type(owner, known.bundle_type) || !of_bundle.tape.get(owner).is(tape)) {
         return false;
       }
       bundles.push_back(py::reinterpret_borrow<py::object>(owner));
-      add(py::getattr(owner, NAME(recipe)).ptr());
-      add(py::getattr(owner, NAME(ambient)).ptr());
+      add(of_bundle.recipe.get(owner).ptr());
+      add(of_bundle.ambient.get(owner).ptr());
       if (!device_) {
-        device_ = py::getattr(field(step, kLayout), NAME(device)).cast<c10::Device>();
+        device_ = device_at(field(step, kLayout), kLayoutDevice);
       }
     }
     return true;
   }
 
   bool add_ordinary_tensors() {
-    const py::list leaves = bundles.empty() ? py::list() : list_of(bundles[0], NAME(leaves));
+    const py::list leaves = bundles.empty() ? py::list() : of_bundle.leaves.list(bundles[0]);
     for (const Object object : tensors) {
       if (has_type(object, known.lazy_type)) continue;
       const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
@@ -193,24 +160,37 @@ py::object represent_next(py::object lazy, Object bundle, py::list& lazies, Obje
   return lazy;
 }
 
+// Works like `Tape.start_bundle`, but leaves the recipe and the ambient to the caller.
+py::object start_bundle(Object tape) {
+  auto* type = reinterpret_cast<PyTypeObject*>(known.bundle_type.ptr());
+  py::object bundle = checked(type->tp_alloc(type, 0));
+  const auto& b = of_bundle;
+  b.tape.set(bundle, tape);
+  b.journal.set(bundle, py::none());
+  for (const Slot& slot : {b.leaves, b.versions, b.numbers, b.lazies, b.places})
+    slot.set(bundle, py::list());
+  for (const Slot& slot : {b.sites, b.names}) slot.set(bundle, py::dict());
+  of_tape.bundles.list(tape).append(bundle);
+  return bundle;
+}
+
 // Puts the call off by adding it to its bundle, and returns the lazy tensors that stand for it.
 py::object defer(Object tape, const TapeKey& key, Object deferral) {
   const Object ambient = field(deferral, kAmbient), layouts = field(deferral, kLayouts);
-  const py::object bundle =
-      key.bundles.empty() ? py::getattr(tape, NAME(start_bundle))(ambient) : key.bundles[0];
-  py::setattr(bundle, NAME(recipe), field(deferral, kRecipe));
-  py::setattr(bundle, NAME(ambient), ambient);
+  const py::object bundle = key.bundles.empty() ? start_bundle(tape) : key.bundles[0];
+  of_bundle.recipe.set(bundle, field(deferral, kRecipe));
+  of_bundle.ambient.set(bundle, ambient);
   for (const Object index : py::reinterpret_borrow<py::tuple>(field(deferral, kNewLeaves))) {
     const Object leaf = key.tensors[PyLong_AsLong(index.ptr())];
     const at::Tensor& tensor = THPVariable_Unpack(leaf.ptr());
-    list_of(bundle, NAME(leaves)).append(leaf);
-    list_of(bundle, NAME(versions)).append(tensor.is_inference() ? -1 : tensor._version());
+    of_bundle.leaves.list(bundle).append(leaf);
+    of_bundle.versions.list(bundle).append(tensor.is_inference() ? -1 : tensor._version());
   }
   for (const Object number : py::reinterpret_borrow<py::tuple>(field(deferral, kNumbers))) {
-    list_of(bundle, NAME(numbers)).append(number);
+    of_bundle.numbers.list(bundle).append(number);
   }
 
-  py::list lazies = list_of(bundle, NAME(lazies));
+  py::list lazies = of_bundle.lazies.list(bundle);
   const Object no_lazy = py::type::handle_of(py::none());
   if (field(deferral, kIsInPlace).ptr() == Py_True) {
     const Object target = key.tensors[0];
@@ -231,8 +211,8 @@ py::object defer(Object tape, const TapeKey& key, Object deferral) {
 
 // Moves the other bundle's steps to the end of the first one's, as `Bundle.take_in` does.
 void take_in(Object bundle, Object other) {
-  py::list leaves = list_of(bundle, NAME(leaves)), lazies = list_of(bundle, NAME(lazies));
-  const py::list its_leaves = list_of(other, NAME(leaves));
+  py::list leaves = of_bundle.leaves.list(bundle), lazies = of_bundle.lazies.list(bundle);
+  const py::list its_leaves = of_bundle.leaves.list(other);
   py::tuple slots(its_leaves.size());
   for (size_t index = 0; index < slots.size(); ++index) {
     const Object leaf = PyList_GET_ITEM(its_leaves.ptr(), index);
@@ -241,11 +221,11 @@ void take_in(Object bundle, Object other) {
     slots[index] = slot;
     if (slot < leaves.size()) continue;
     leaves.append(leaf);
-    list_of(bundle, NAME(versions)).append(list_of(other, NAME(versions))[index]);
+    of_bundle.versions.list(bundle).append(of_bundle.versions.list(other)[index]);
   }
-  const py::object joined = py::getattr(py::getattr(bundle, NAME(recipe)), NAME(joined));
-  py::setattr(bundle, NAME(recipe), joined(py::getattr(other, NAME(recipe)), slots));
-  for (const Object reference : list_of(other, NAME(lazies))) {
+  const py::object joined = py::getattr(of_bundle.recipe.get(bundle), NAME(joined));
+  of_bundle.recipe.set(bundle, joined(of_bundle.recipe.get(other), slots));
+  for (const Object reference : of_bundle.lazies.list(other)) {
     const py::object lazy = dereference(reference);
     if (lazy.is_none()) {
       lazies.append(reference);
@@ -253,8 +233,8 @@ void take_in(Object bundle, Object other) {
       represent_next(lazy, bundle, lazies, field(step_of(lazy), kLayout));
     }
   }
-  for (const Object name : {NAME(numbers), NAME(places)}) {
-    for (const Object item : list_of(other, name)) list_of(bundle, name).append(item);
+  for (const Slot& slot : {of_bundle.numbers, of_bundle.places}) {
+    for (const Object item : slot.list(other)) slot.list(bundle).append(item);
   }
 }
 
@@ -262,7 +242,7 @@ void take_in(Object bundle, Object other) {
 // Returns the lazy result, `Decision.RUN`, the key of a call that is new, or None if it has no key.
 py::object look_up(Object tape, Object func, Object args, Object kwargs, Object site,
                    TapeKey& key) {
-  const py::object shortcuts = py::getattr(tape, NAME(shortcuts));
+  const py::object shortcuts = of_tape.shortcuts.get(tape);
   if (shortcuts.is_none() || !key.describe(tape, func, args, kwargs, site)) return py::none();
   py::bytes bytes = key.bytes();
   const Object entry = PyDict_GetItem(shortcuts.ptr(), bytes.ptr());
@@ -277,7 +257,7 @@ py::object look_up(Object tape, Object func, Object args, Object kwargs, Object 
     } else {
       py::getattr(key.bundles[0], NAME(take_in))(other);
     }
-    py::getattr(list_of(tape, NAME(bundles)), NAME(remove))(other);
+    py::getattr(of_tape.bundles.list(tape), NAME(remove))(other);
   }
   return look_up(tape, func, args, kwargs, site, key = TapeKey());
 }
@@ -328,10 +308,10 @@ py::object follow(Object tape, Object func, Object args, Object kwargs) {
       !has_type(field(args, 0), known.lazy_type)) {
     return call_torch(func, args, kwargs);
   }
-  const py::int_ count = PyLong_AsLong(py::getattr(tape, NAME(count)).ptr()) + 1;
-  const bool is_barrier = PySet_Contains(py::getattr(tape, NAME(barriers)).ptr(), count.ptr()) > 0;
-  if (!is_barrier && needs_no_key(py::getattr(tape, NAME(shortcuts)), func, args, kwargs)) {
-    py::setattr(tape, NAME(count), count);
+  const py::int_ count = PyLong_AsLong(of_tape.count.get(tape).ptr()) + 1;
+  const bool is_barrier = PySet_Contains(of_tape.barriers.get(tape).ptr(), count.ptr()) > 0;
+  if (!is_barrier && needs_no_key(of_tape.shortcuts.get(tape), func, args, kwargs)) {
+    of_tape.count.set(tape, count);
     return call_torch(func, args, kwargs);
   }
   TapeKey key;
@@ -340,7 +320,7 @@ py::object follow(Object tape, Object func, Object args, Object kwargs) {
   if (found.is_none() || PyBytes_CheckExact(found.ptr())) {
     return py::getattr(tape, NAME(decide))(func, args, kwargs, found);
   }
-  py::setattr(tape, NAME(count), count);
+  of_tape.count.set(tape, count);
   return found.is(known.run) ? run_at_once(tape, func, args, kwargs, key) : found;
 }
 
@@ -368,9 +348,9 @@ py::object look_up_call(Object tape, Object func, Object args, Object place) {
 // the place of that it gives the key of a flush that is new, or None if it has no key.
 py::object look_up_flush(Object tape, Object bundle, Object demanded, Object exposes) {
   py::list lazies;
-  for (const Object reference : list_of(bundle, NAME(lazies)))
+  for (const Object reference : of_bundle.lazies.list(bundle))
     lazies.append(dereference(reference));
-  const py::object shortcuts = py::getattr(tape, NAME(shortcuts));
+  const py::object shortcuts = of_tape.shortcuts.get(tape);
   TapeKey key;
   if (shortcuts.is_none() || !key.describe_flush(bundle, lazies, demanded, exposes)) {
     return py::make_tuple(lazies, py::none());
@@ -413,6 +393,8 @@ void define_shortcuts(py::module_& module) {
     known.run = kept("run");
     known.skip = kept("skip");
     known.merge = kept("merge");
+    of_tape = TapeSlots(known.tape_type);
+    of_bundle = BundleSlots(known.bundle_type);
   });
 }
 

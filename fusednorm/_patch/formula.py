@@ -40,6 +40,8 @@ class Formula(NamedTuple):
     by_frame: bool = False  # If set, a group norm takes each index of dimension 2 as a sample.
     # If `spec.summed_dtype` is set, the second input is a residual. The sum may then be returned.
     returns_sum: bool = False
+    # Whether the original begins with torch's `layer_norm`, and so saves its very input.
+    starts_with_layer_norm: bool = False
 
 
 def evaluate(

@@ -289,6 +289,7 @@ class Matcher:
                 spec=specs[0] if spec is None else spec,
                 same_bits=spec is not None,
                 layout_sensitive_ops=frozenset(trace.layout_sensitive_ops),
+                starts_with_layer_norm=trace.steps[0].name == "layer_norm",
             )
             yield kind, confirmed
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusednorm
 from tests.fuse.checks import WIDTH, Block, assert_no_worse, fused_and_original
+from tests.fuse.spellings import rotated
 from tests.support.launches import kernels, recorded_launches
 from tests.support.memory import bytes_beyond
 
@@ -72,13 +73,23 @@ def in_two_dtypes(m, x):
     return first, *m.read(h), h @ h.mT
 
 
+def attended(m, x):
+    def heads(t):
+        return t.unflatten(-1, (2, -1)).transpose(1, 2)
+
+    q, k, v = map(heads, m.read(m.ln(x)))
+    angles = torch.arange(x.shape[1] * WIDTH // 2, device=x.device).view(x.shape[1], -1).to(x.dtype)
+    q, k = (rotated(t, angles.cos(), angles.sin()) for t in (q, k))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
 def convolved(m, x):
     return m.conv(F.silu(m.gn(x.mT.contiguous().unflatten(-1, (8, 8)))))
 
 
 BLOCKS = [
     *(plain, after_an_add, also_in_fp32, returned, modified_between_readers, viewed),
-    *(in_two_dtypes, convolved),
+    *(in_two_dtypes, attended, convolved),
 ]
 
 
@@ -117,6 +128,16 @@ def test_the_readers_keep_one_copy_which_the_norm_wrote(device, count):
     assert sum(kernel.sums_widely for kernel in kernels(names)) == (count > 1)
 
 
+def test_a_rotation_writes_the_dtype_of_attention(device):
+    fused, _, _ = fused_and_original(Readers(attended), device)
+    x = torch.randn(SHAPE, device=device, requires_grad=True)
+    fused(x), fused(x)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fused(x)
+    casts = [e.input_shapes[0] for e in profile.events() if e.name == "aten::_to_copy"]
+    assert casts and [4, 2, 64, WIDTH // 2] not in casts
+
+
 def test_the_readers_gradients_are_added_in_fp32(device):
     """In bf16, the small gradient would be lost between the two large ones."""
     model = Readers(plain).to(device)
@@ -147,7 +168,7 @@ def test_a_readers_hook_gets_fp32_values_with_their_whole_gradient(device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("function", [plain, after_an_add, also_in_fp32, convolved])
+@pytest.mark.parametrize("function", [plain, after_an_add, also_in_fp32, attended, convolved])
 def test_a_recomputation_shares_the_copy_as_its_forward_pass_did(device, function, reentrant):
     fused, _, _ = fused_and_original(Readers(function), device)
     x = torch.randn(SHAPE, device=device, requires_grad=True)

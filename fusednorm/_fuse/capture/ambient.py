@@ -49,7 +49,7 @@ def current_stream(device: torch.device) -> int | None:
 
 
 class Ambient(NamedTuple):
-    """Where and how a bundle was recorded."""
+    """Where and how a bundle was recorded. The extension knows the order of the fields."""
 
     settings: Settings
     device: torch.device

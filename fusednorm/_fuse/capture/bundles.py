@@ -111,7 +111,8 @@ def _nbytes(layout: Any) -> int:
 class Bundle:
     """A recipe with the tensors and numbers of one call.
 
-    csrc/binding/shortcuts.cpp repeats what `add` does, and so depends on these attributes.
+    csrc/binding/shortcuts.cpp repeats what `__init__`, `add` and `take_in` do, and so
+    depends on these attributes.
     """
 
     __slots__ = (

@@ -37,6 +37,8 @@ _fakes_lock = threading.RLock()
 
 
 class Layout(NamedTuple):
+    """A tensor without its values. The extension knows the order of the fields."""
+
     shape: Any
     stride: tuple[int, ...]
     dtype: torch.dtype

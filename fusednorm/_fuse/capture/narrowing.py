@@ -1,9 +1,9 @@
-"""Puts off the cast that autocast makes for a product, so that a norm can write that dtype itself.
+"""Puts off the cast that autocast makes for a product, so that our kernel can write that dtype.
 
-Under autocast a norm's result is fp32, and each product that reads it casts and saves a copy. When
-the first of them is called, the tape adds that cast to the norm's bundle as a step. The rewriter
-takes it in like any other, and the fp32 result becomes a leftover (leftovers.py), which a hook or
-any other reader still gets. Later products are given the same copy.
+Under autocast the result of a norm or a rotation is fp32, and each product that reads it casts and
+saves a copy. When the first of them is called, the tape adds that cast to the result's bundle as a
+step. The rewriter takes it in like any other, and the fp32 result becomes a leftover, which a hook
+or any other reader still gets. Later products are given the same copy.
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ from .replay import Repeat
 from .shortcuts import Decision
 
 _MOST_READERS = 8  # As many gradients as the kernel that adds them takes.
+_NARROWING = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention"}
 _PLAIN_TENSORS = (Tensor, Parameter, Lazy)
 
 
@@ -33,13 +34,13 @@ def is_wide_lazy(x: Any) -> bool:
 
 def _would_cast(operation: Operation, args: tuple, kwargs: dict) -> bool:
     """Whether autocast, if it is on, casts the call's fp32 arguments and reads them no further."""
-    is_product = operation.kind is Kind.PRODUCT and operation.name != "einsum"
-    if not (is_product or operation.kind is Kind.CONVOLUTION) or kwargs.keys() - {"weight", "bias"}:
+    if operation.name not in _NARROWING and operation.kind is not Kind.CONVOLUTION:
         return False
     # A subclass, such as a quantised weight, may do anything with the other arguments.
-    values = (*args, *kwargs.values())
-    has_subclass = any(type(v) not in _PLAIN_TENSORS and isinstance(v, Tensor) for v in values)
-    return not has_subclass and torch.dtype not in map(type, values)
+    for value in (*args, *kwargs.values()):
+        if type(value) not in _PLAIN_TENSORS and isinstance(value, (Tensor, torch.dtype)):
+            return False
+    return "out" not in kwargs
 
 
 @dataclasses.dataclass
@@ -48,8 +49,8 @@ class _Copies:
 
     aliases: tuple
     places: tuple  # Those of the norms in the lazy's bundle.
-    step: Any  # What the lazy stood for when it was copied. A write to it changes that.
     reference: Any  # A weak one, which forgets the copy when the lazy dies.
+    step: Any = None  # What the lazy stood for after its flush. A write to it changes that.
     readers: int = 0
 
 
@@ -68,20 +69,29 @@ class Narrower:
             return False
         return any(map(is_wide_lazy, args)) and _would_cast(operation, args, kwargs)
 
-    def narrowed(self, operation: Operation, x: Any) -> Any:
-        """Returns what a product or a convolution is to read in the place of its argument `x`."""
-        if not is_wide_lazy(x):
-            return x
-        if (dtype := ambient.autocast_dtype(x.device)) in (None, torch.float32):
-            return x
+    def narrowed(self, operation: Operation, args: tuple) -> tuple:
+        """Returns what the call is to read in the place of its arguments."""
+        given = list(args)
+        wide = [(at, x) for at, x in enumerate(args) if is_wide_lazy(x)]
+        if (dtype := ambient.autocast_dtype(wide[0][1].device)) in (None, torch.float32):
+            return args
         if operation.kind is Kind.CONVOLUTION:  # It is put off too, so x may yet be written to.
-            return next(iter(self._defer_cast(x, dtype, 1)), x)
-        if (copies := self._copies.get(id(x)) or self._start(x, dtype)) is None:
-            return x
-        is_stale = copies.readers and (
-            copies.step is not x._step or copies.aliases[0].dtype != dtype
-        )
-        if is_stale:
+            for at, x in wide:
+                given[at] = next(iter(self._defer_cast(x, dtype, 1)), x)
+            return tuple(given)
+        # All casts come before any flush, since queries and keys may share one.
+        found = [(at, x, self._copies.get(id(x)) or self._start(x, dtype)) for at, x in wide]
+        for at, x, copies in found:
+            if copies is not None:
+                given[at] = self._next_alias(x, copies, dtype)
+        return tuple(given)
+
+    def _next_alias(self, x: Any, copies: _Copies, dtype: Any) -> Any:
+        """Returns x itself if the copy is stale, or has no alias left."""
+        if not copies.readers:
+            ordinary(copies.aliases[0])  # This flushes the bundle, as the product is about to.
+            copies.step = x._step if type(x) is Lazy else None
+        elif type(x) is not Lazy or copies.step is not x._step or copies.aliases[0].dtype != dtype:
             return x
         copies.readers += 1
         if not x.requires_grad:
@@ -93,28 +103,29 @@ class Narrower:
         return x if is_short else copies.aliases[copies.readers - 1]
 
     def _start(self, x: Any, dtype: Any) -> _Copies | None:
+        if type(x) is not Lazy:  # A recomputation has run its unit for an earlier argument.
+            return None
         owner = x._step.owner
         places = tuple(owner.places) if type(owner) is Bundle else ()
         if type(owner) is Repeat:
             count = owner.count_aliases(x._step.position)
+        elif x.requires_grad:
+            count = self._tape.expected.readers.get(places, _MOST_READERS)
         else:
-            count = self._tape.expected.readers.get(places, _MOST_READERS) if x.requires_grad else 1
+            count = 1
         if not (aliases := self._defer_cast(x, dtype, count)):
             return None
-        ordinary(aliases[0])  # This flushes the bundle, as the product is about to.
         copies, key = self._copies, id(x)
-        step = x._step if type(x) is Lazy else None
-        copies[key] = _Copies(
-            aliases, places, step, weakref.ref(x, lambda _: copies.pop(key, None))
-        )
+        copies[key] = _Copies(aliases, places, weakref.ref(x, lambda _: copies.pop(key, None)))
         return copies[key]
 
     def _defer_cast(self, x: Any, dtype: Any, count: int) -> tuple:
-        """Returns `count` lazies, or none if no norm is waiting to make x."""
+        """Returns `count` lazies, or none if no norm or rotation is waiting to make x."""
         owner = x._step.owner
-        follows_norm = type(owner) is Bundle and (owner.recipe.has_norm or owner.recipe.has_root)
-        if not (follows_norm or type(owner) is Repeat):
-            return ()
+        if type(owner) is not Repeat:
+            recipe = owner.recipe if type(owner) is Bundle else None
+            if not (recipe and (recipe.has_norm or recipe.has_root or recipe.cuts_heads)):
+                return ()
         # A recomputation knows the cast by the step that made x.
         identity = "for autocast", owner.names.get(x._step.position)
         if count == 1:

@@ -43,7 +43,8 @@ class OfPatchedModule(NamedTuple):
         formula = self.norm.formula
         is_reshaped = len(formula.shape) > 1 or formula.group_size or formula.by_frame
         # An RMSNorm that is written out multiplies x itself only if it has no need to widen it.
-        is_direct = self.norm.is_torchs or (x.dtype == torch.float32 and not formula.spec.centre)
+        is_wide_rms_norm = x.dtype == torch.float32 and not formula.spec.centre
+        is_direct = self.norm.is_torchs or formula.starts_with_layer_norm or is_wide_rms_norm
         keeps_input = is_direct and formula.spec.out_dtype == x.dtype
         out = self.norm.evaluate(_empty_result, x, weight, bias, None)
         return out, NormFacts(None if is_reshaped else formula.spec, keeps_input)

@@ -42,6 +42,7 @@ class Tape(OwnMode):
     """
 
     is_tape, lazy_type = True, Lazy
+    __slots__ = ("count", "barriers", "shortcuts", "bundles")  # The extension reads these.
 
     def __init__(self, block: Any, planner: Any, lessons: Lessons, expected: Path) -> None:
         self.block, self.planner = block, planner
@@ -128,7 +129,7 @@ class Tape(OwnMode):
             return member(*args[1:], **kwargs) if callable(member) else member
 
         if lazies and self._narrower.serves(operation, args, kwargs):
-            args = tuple([self._narrower.narrowed(operation, each) for each in args])
+            args = self._narrower.narrowed(operation, args)
             lazies, key = _lazies_in((args, kwargs)), None
             if not any(map(narrowing.is_wide_lazy, lazies)):  # There may be a shortcut now.
                 return self._follow(self, func, args, kwargs)
@@ -341,6 +342,7 @@ class Tape(OwnMode):
         return self.block.place_of(frame and frame.f_locals["self"])
 
 
+_CONTAINERS = (tuple, list, dict)
 _TENSORS = (Tensor, torch.nn.Parameter, Lazy)
 
 
@@ -359,7 +361,7 @@ def _share_owner(example: Any, lazies: list) -> bool:
 
 def _leaves_of(value: Any, found: list) -> list:
     for each in value.values() if isinstance(value, dict) else value:
-        if type(each) not in _TENSORS and isinstance(each, tuple | list | dict):
+        if type(each) not in _TENSORS and isinstance(each, _CONTAINERS):
             _leaves_of(each, found)
         else:
             found.append(each)
