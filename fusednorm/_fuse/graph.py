@@ -47,11 +47,12 @@ class Program(NamedTuple):
 
 def make_program(plan: Any, shrunk: Miniature, numbers: tuple | None, request: Request) -> Program:
     """Builds the plan's graph at the miniature's sizes, rewrites it, and generates its code."""
-    graph = _build(plan, shrunk, numbers, request.wanted)
-    for node in graph.output_node().all_input_nodes if request.is_exact else ():
-        node.meta["is_exact"] = plan.trains(node.meta["position"])
-    rewriter = Rewriter(graph, request.compiles)
-    rewriter.run()
+    graph, rewriter = _rewritten(plan, shrunk, numbers, request._replace(compiles=False))
+    # A compiled graph takes several times our host time, so it must have something more to gain.
+    if request.compiles and rewriter.leaves_passes_to_merge():
+        graph, rewriter = _rewritten(plan, shrunk, numbers, request)
+    else:
+        request = request._replace(compiles=False)
     # A result that Python holds comes for free if it is still computed, in the original's layout.
     computed = (node for node in graph.nodes if not node.meta.get("has_other_layout"))
     positions = request.wanted if request.compiles else plan.held
@@ -76,6 +77,17 @@ def make_program(plan: Any, shrunk: Miniature, numbers: tuple | None, request: R
         is_fused=rewriter.is_fused,
         compiler=compiler,
     )
+
+
+def _rewritten(
+    plan: Any, shrunk: Miniature, numbers: tuple | None, request: Request
+) -> tuple[Graph, Rewriter]:
+    graph = _build(plan, shrunk, numbers, request.wanted)
+    for node in graph.output_node().all_input_nodes if request.is_exact else ():
+        node.meta["is_exact"] = plan.trains(node.meta["position"])
+    rewriter = Rewriter(graph, request.compiles)
+    rewriter.run()
+    return graph, rewriter
 
 
 def _example(layout: Layout, shape: tuple[int, ...]) -> torch.Tensor:

@@ -62,7 +62,7 @@ class Planner:
     def make_plan(self, recipe: Recipe, key: tuple) -> "Plan":
         """The key says which results Python holds, whether to compile, and any fixed numbers."""
         held, compiles, numbers = key
-        has_other_work = not compiles and (recipe.may_hold_stage or recipe.may_take_bias)
+        has_other_work = recipe.may_hold_stage or recipe.may_take_bias
         may_fuse = recipe.has_norm or recipe.has_root or has_other_work
         with unwatched():
             plan = Plan(recipe, held, may_fuse or compiles)

@@ -67,6 +67,27 @@ class Rewriter:
         if not self._uses_inductor:  # Inductor fuses these as well as we do, and with more.
             self._rewrite_without_norms()
 
+    def leaves_passes_to_merge(self) -> bool:
+        """Whether Inductor would pass over memory less often than the graph does now.
+
+        It merges a cheap step with a cheap one or a plain norm beside it. It also shares autocast's
+        casts, and the transpositions around convolutions.
+        """
+        for node in self._graph.nodes:
+            form = facts(node).form
+            if form and (
+                form.kind is Kind.CONVOLUTION or (form.kind is Kind.PRODUCT and form.autocast)
+            ):
+                return True
+            is_step = _is_cheap_pass(node)
+            if is_step or node.meta.get("is_plain_norm"):
+                sources = _passes_before(node)
+                if any(
+                    _is_cheap_pass(s) or (is_step and s.meta.get("is_plain_norm")) for s in sources
+                ):
+                    return True
+        return False
+
     def leaves_work_to_inductor(self) -> bool:
         """Whether anything is left but our own calls and views."""
         steps = (facts(node) for node in self._graph.nodes if node.op == "call_function")
@@ -164,6 +185,7 @@ class Rewriter:
         is_bare = len(site.nodes) == 1 and name == "ours" and not site.keeps_channels_last
         if is_bare and end.meta["as_called"] and not isinstance(end.meta["as_called"][0], OfTorch):
             end.target, end.args = end.meta["as_called"]  # That takes less host time.
+            end.meta["is_plain_norm"] = not _beats_inductor(site)
             return
         shape = site.view and nodes.real_shape(end)
         function = site.function(pipeline)
@@ -171,7 +193,7 @@ class Rewriter:
             function = replayed(function)
         with graph.inserting_after(last):
             call = graph.create_node("call_function", function, (shape, *site.inputs), name="norm")
-        call.meta["facts"] = nodes.Facts(name)
+        call.meta |= {"facts": nodes.Facts(name), "is_plain_norm": not _beats_inductor(site)}
         outputs = [node for node in (end, site.summed) if node is not None]
         for index, node in enumerate(outputs):
             is_constant = value(end).requires_grad and not value(node).requires_grad
@@ -182,6 +204,21 @@ class Rewriter:
             call.append(node)
         nodes.erase_unused(set(site.nodes) - set(outputs))
         self._unpaired = _Placed(site, call) if name == "ours" else None
+
+
+def _is_cheap_pass(node: Node) -> bool:
+    form = facts(node).form
+    is_pass = form is not None and (form.is_in_place or not form.is_view)
+    return is_pass and form.kind not in (Kind.PRODUCT, Kind.CONVOLUTION)
+
+
+def _passes_before(node: Node) -> list[Node]:
+    """The nodes that wrote its inputs, behind any views and the items of a call's results."""
+    found = []
+    for each in node.all_input_nodes:
+        is_view = facts(each).form and facts(each).form.is_view and not facts(each).is_in_place
+        found += _passes_before(each) if is_view or each.target is operator.getitem else [each]
+    return found
 
 
 def _shared_cast_after(site: Site) -> Node | None:

@@ -70,3 +70,18 @@ def test_a_call_that_may_not_compile_spoils_no_later_one(device):
     with pytorch_activity(device) as activity:
         story(fused)
     assert "aten::tanh" not in activity.work and not report.missed
+
+
+def test_nothing_is_compiled_where_our_kernels_leave_no_passes_to_merge(device, monkeypatch):
+    from fusednorm._fuse import inductor
+
+    def block(m, x, scale):
+        x = x + m.linear(F.gelu(m.linear(m.ln(x) * (1 + scale))))
+        h = m.linear(m.llama(x))
+        return x + scale * m.linear(F.silu(h) * m.linear(x))
+
+    monkeypatch.setattr(inductor, "Compiler", None)
+    fused, original, report = fused_and_original(Block(block), device, inductor=True)
+    shapes = [(2, 5, WIDTH), (2, 1, WIDTH)]
+    assert_no_worse(fused, original, [torch.randn(shape, device=device) for shape in shapes])
+    assert report.fused.keys() >= {"adaln_modulate", "gated_activation"}
