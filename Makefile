@@ -14,7 +14,7 @@ NATIVE_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.cu' -o -name 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z]+:.*## / { printf "%-13s %s\n", $$1, $$2 }' Makefile
 
-demo: ## Train a transformer and decode an image, with PyTorch's norms and with ours
+demo: ## Train a transformer and decode an image, as they are and after `fuse`
 	@$(call python) -m examples.train_transformer $(ARGS)
 	@$(call python) -m examples.decode_images $(ARGS)
 

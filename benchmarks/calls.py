@@ -20,13 +20,11 @@ import fusednorm
 from examples.training import DEVICE
 
 from . import timing
-from .models import libraries, trial
 from .models.built import Size
-from .models.zoo import MODELS
+from .models.zoo import MODELS, OTHERS
 from .report import markdown
 
-BUILDERS = {name: model.stock for name, model in MODELS.items()}
-BUILDERS |= {name: build for name, (_, _, build) in libraries.OTHERS.items()}
+BUILDERS = {name: model.build for name, model in (MODELS | OTHERS).items()}
 
 
 class Layout(NamedTuple):
@@ -93,11 +91,11 @@ def record(model: nn.Module, step: Callable[[], object]) -> Counter[Recorded]:
     return calls
 
 
-def build(name: str, size: Size = Size.SHALLOW) -> tuple[nn.Module, Callable[[], object]]:
+def build(name: str, size: Size = Size.FULL) -> tuple[nn.Module, Callable[[], object]]:
     if name not in BUILDERS:
         return pkgutil.resolve_name(name)()
     built = BUILDERS[name](size)
-    return built.model, functools.partial(trial.run, built)
+    return built.model, built.step
 
 
 def replay(call: Recorded) -> tuple[float, float]:

@@ -7,8 +7,9 @@ import re
 import sys
 
 from . import report, runner
-from .cases import OPS, Case
+from .cases import Case
 from .contenders import CONTENDERS
+from .operations import OPS
 from .suites import HOST, STANDARD
 
 

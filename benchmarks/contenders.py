@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cases import EPS, Case, Norm
+from .cases import Case
+from .operations import EPS, Norm
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import cudnn
 import torch
 from torch import Tensor
 
-from .cases import EPS, Norm
+from .operations import EPS, Norm
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 import fusednorm
 
 from . import timing
-from .cases import EPS
+from .operations import EPS
 
 FP8 = torch.float8_e4m3fn
 HEAD, POSITIONS, REPEATS = 128, 4096, 64

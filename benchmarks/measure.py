@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from . import timing
-from .cases import FP8, Case, Norm
+from .cases import Case
 from .contenders import CONTENDERS, Contender
+from .operations import FP8, Norm
 from .suites import BESIDE
 
 DIRECTIONS = ("forward", "backward")

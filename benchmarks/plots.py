@@ -4,8 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .measure import DIRECTIONS
 from .results import Results, entrants, label, share, width_series
+from .suites import PICTURED
 
 OUR_COLOUR = "#9cc7e8"
 PEER_STYLES = {
@@ -15,32 +15,35 @@ PEER_STYLES = {
     "quack": ("D", "#b0489a"),
     "cudnn": ("X", "#1f3f99"),
 }
-SHARE_LABEL = "% of the memory limit (higher is better)"
+SHARE_LABEL = "% of the memory's speed (higher is better)"
 
 
 def compare(results: Results) -> Figure:
-    """A bar for fusednorm in each case, with the peers marked along it."""
+    """A bar for fusednorm in each case, with the peers marked along it.
+
+    A run that has all the cases of `PICTURED` shows only those.
+    """
     rows = results["gpu"]
-    figure = Figure(figsize=(10, 1.6 + 0.25 * len(rows)), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for panel, direction in zip(panels, DIRECTIONS, strict=True):
-        handles = []
-        for name in entrants(rows.values()):
-            shares = [share(row, name, [direction]) for row in rows.values()]
-            places = [place for place, value in enumerate(shares) if value]
-            values = [shares[place] for place in places]
-            if name == "ours":
-                drawn = panel.barh(places, values, height=0.72, color=OUR_COLOUR)
-            else:
-                marker, colour = PEER_STYLES[name]
-                drawn = panel.scatter(values, places, s=22, marker=marker, color=colour, zorder=3)
-            drawn.set_label(label(name))
-            handles.append(drawn)
-        panel.axvline(100, color="black", linewidth=0.8, linestyle="--")
-        panel.set(title=direction.capitalize(), xlabel=SHARE_LABEL, xlim=(0, None))
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(rows)), list(rows), fontsize=8, family="monospace")
-    panels[0].set_ylim(len(rows) - 0.4, -0.6)
+    if rows.keys() >= PICTURED.keys():
+        rows = {title: rows[case] for case, title in PICTURED.items()}
+    figure = Figure(figsize=(8, 1.5 + 0.3 * len(rows)), layout="constrained")
+    panel, handles = figure.subplots(), []
+    for name in entrants(rows.values()):
+        shares = [share(row, name) or share(row, name, ["forward"]) for row in rows.values()]
+        places = [place for place, value in enumerate(shares) if value]
+        values = [shares[place] for place in places]
+        if name == "ours":
+            drawn = panel.barh(places, values, height=0.72, color=OUR_COLOUR)
+        else:
+            marker, colour = PEER_STYLES[name]
+            drawn = panel.scatter(values, places, s=30, marker=marker, color=colour, zorder=3)
+        drawn.set_label(label(name))
+        handles.append(drawn)
+    panel.axvline(100, color="black", linewidth=0.8, linestyle="--")
+    panel.set(xlabel=f"Forward plus backward, {SHARE_LABEL}", xlim=(0, None))
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.set_yticks(range(len(rows)), list(rows))
+    panel.set_ylim(len(rows) - 0.4, -0.6)
     figure.legend(handles=handles, loc="outside lower center", ncols=6, frameon=False)
     return figure
 

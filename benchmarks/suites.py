@@ -52,6 +52,8 @@ IMAGES = [
         for sizes in ("8x320x128x128", "32x1280x32x32", "1x128x1024x1024")
     ),
     "gn:1x256x17x128x128",
+    "gn:1024x512x7x7",
+    "gn:256x1024x14x14",
     "gnT:16x640x64x64",
     "in:2x32x128x128x128",
     "l2:1x96x4x480x832",
@@ -79,3 +81,16 @@ STANDARD = CORE + MORE_FUSIONS + IMAGES + AWKWARD + SHORT
 # Their backward is also timed beside another stream's kernel, as DDP and FSDP run it.
 BESIDE = ["rms:32768x4096", "ln:65536x768", "add:16384x4096", "gn:8x320x128x128"]
 HOST = ["rms:8x4096", "ln:8x4096"]
+# The cases that the picture shows, under names that need no key.
+PICTURED = {
+    "rms:32768x4096": "RMSNorm, width 4096",
+    "ln:65536x768": "LayerNorm, width 768",
+    "ln:147456x128": "LayerNorm, width 128",
+    "add:16384x4096": "Residual add + RMSNorm",
+    "ada:1x21x1560x1536": "LayerNorm + adaLN",
+    "rope:16384x32x128": "QK-norm + RoPE",
+    "swiglu:8192x8192": "SwiGLU",
+    "chan:64x256x56x56": "LayerNorm over channels",
+    "gn:8x320x128x128": "GroupNorm + SiLU",
+    "gnL:8x320x128x128": "The same, channels last",
+}

@@ -3,7 +3,8 @@
 import sys
 
 from . import report, runner
-from .cases import DTYPES, Case
+from .cases import Case
+from .operations import DTYPES
 
 TENSOR_BYTES = 128 << 20
 POWERS_OF_TWO = [1 << power for power in range(5, 18)]

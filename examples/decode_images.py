@@ -1,4 +1,4 @@
-"""Decodes latents with a small VAE-like model: as it is written, then after `fusednorm.patch`."""
+"""Decodes latents with a small VAE-like model: as it is written, then after `fusednorm.fuse`."""
 
 import argparse
 import copy
@@ -59,10 +59,11 @@ def main() -> None:
     stock = decoder().to(DEVICE, DTYPE)
     latents = torch.randn(1, LATENT_CHANNELS, LATENT_SIZE, LATENT_SIZE, device=DEVICE, dtype=DTYPE)
     exact = decode(copy.deepcopy(stock).float(), latents.float(), 1)[0]
-    patched = copy.deepcopy(stock)
-    count = len(fusednorm.patch(patched).patched)
+    fused = copy.deepcopy(stock)
+    fusednorm.fuse(fused)
+    count = sum(isinstance(module, nn.GroupNorm) for module in stock.modules())
     print(f"Decoding:  an image of {exact.shape[2]} x {exact.shape[3]}, through {count} GroupNorms")
-    for name, model in (("PyTorch:", stock), ("patched:", patched)):
+    for name, model in (("PyTorch:", stock), ("fuse:", fused)):
         image, milliseconds = decode(model, latents, steps)
         error = (image - exact).norm() / exact.norm()
         print(f"{name:<11}{milliseconds:.2f} ms an image   {error:.1e} from float32")

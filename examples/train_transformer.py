@@ -1,8 +1,7 @@
-"""Trains a small transformer twice from the same weights: with PyTorch's norms, then with ours."""
+"""Trains a small transformer from the same weights: as it is, and after `fusednorm.fuse`."""
 
 import argparse
 from pathlib import Path
-from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -12,24 +11,23 @@ import fusednorm
 
 from .training import DEVICE, DTYPE, ON_GPU, print_back_end, train
 
-WIDTH, LAYERS, BATCH, CONTEXT = (768, 4, 32, 512) if ON_GPU else (128, 2, 8, 64)
+WIDTH, LAYERS, BATCH, CONTEXT = (1024, 4, 32, 1024) if ON_GPU else (128, 2, 8, 64)
 HEAD_WIDTH = 64
 BYTE_VALUES = 256
+# The options that each run gives `fuse`.
+RUNS = {"PyTorch:": None, "fuse:": {}, "recompute:": {"recompute": True}}
 
 
 class Block(nn.Module):
-    def __init__(self, norms: ModuleType) -> None:
-        """`norms` is torch.nn or fusednorm. Nothing else differs between the two runs."""
+    def __init__(self) -> None:
         super().__init__()
-        self.attention_norm = norms.LayerNorm(WIDTH)
-        self.query_norm = norms.RMSNorm(HEAD_WIDTH, eps=1e-6)
-        self.key_norm = norms.RMSNorm(HEAD_WIDTH, eps=1e-6)
-        self.mlp_norm = norms.LayerNorm(WIDTH)
+        self.attention_norm = nn.LayerNorm(WIDTH)
+        self.query_norm = nn.RMSNorm(HEAD_WIDTH, eps=1e-6)
+        self.key_norm = nn.RMSNorm(HEAD_WIDTH, eps=1e-6)
+        self.mlp_norm = nn.LayerNorm(WIDTH)
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
         self.project = nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(
-            nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
-        )
+        self.up, self.down = nn.Linear(WIDTH, 6 * WIDTH), nn.Linear(3 * WIDTH, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
         packed = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH))
@@ -37,16 +35,17 @@ class Block(nn.Module):
         heads = [t.transpose(1, 2) for t in (self.query_norm(query), self.key_norm(key), value)]
         attended = F.scaled_dot_product_attention(*heads, is_causal=True)
         x = x + self.project(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.mlp_norm(x))
+        value, gate = self.up(self.mlp_norm(x)).chunk(2, -1)
+        return x + self.down(value * F.silu(gate))
 
 
 class ByteTransformer(nn.Module):
-    def __init__(self, norms: ModuleType) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(BYTE_VALUES, WIDTH)
         self.positions = nn.Parameter(0.02 * torch.randn(CONTEXT, WIDTH))
-        self.blocks = nn.Sequential(*(Block(norms) for _ in range(LAYERS)))
-        self.final_norm = norms.LayerNorm(WIDTH)
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        self.final_norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, BYTE_VALUES)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -71,10 +70,12 @@ def main() -> None:
 
     print_back_end(WIDTH)
     print(f"Training:  {steps} steps of {BATCH * CONTEXT} tokens, {LAYERS} layers of width {WIDTH}")
-    for name, norms in (("PyTorch:", nn), ("fusednorm:", fusednorm)):
+    for name, options in RUNS.items():
         torch.manual_seed(0)
-        run = train(ByteTransformer(norms).to(DEVICE, DTYPE), next_byte_loss, steps, lr=3e-4)
-        print(f"{name:<11}{run}")
+        model = ByteTransformer().to(DEVICE, DTYPE)
+        report = None if options is None else fusednorm.fuse(model, **options)
+        print(f"{name:<11}{train(model, next_byte_loss, steps, lr=3e-4)}")
+    print(f"\n{report}\n")
 
 
 if __name__ == "__main__":

@@ -1,176 +1,93 @@
-"""The models, from their published configurations, with random weights and inputs."""
+"""The models that the benchmarks know. They have random weights and inputs."""
 
-import functools
-import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
-from examples import wan_block
-from examples.training import DEVICE, DTYPE
-
-from . import libraries
-from .built import Built, Size
+from . import diffusion, language
+from .built import Built, Size, random, ready
 from .pair_block import PairBlock
 
 
-def make_qwen3(size: Size) -> Any:
-    from transformers import AutoModelForCausalLM, Qwen3Config
-
-    tiny = size is Size.TINY
-    config = Qwen3Config(
-        vocab_size=151936 if size is Size.FULL else 512,
-        num_hidden_layers=28 if size is Size.FULL else 2,
-        hidden_size=64 if tiny else 1024,
-        intermediate_size=128 if tiny else 3072,
-        num_attention_heads=16,
-        num_key_value_heads=8,
-        head_dim=8 if tiny else 128,
-        tie_word_embeddings=True,
-        use_cache=False,
-    )
-    return AutoModelForCausalLM.from_config(config, dtype=DTYPE).train()
-
-
-def qwen3_training(size: Size) -> Built:
-    model = make_qwen3(size)
-    tokens = torch.randint(model.config.vocab_size, (2, 8 if size is Size.TINY else 2048))
-    return Built(model, model.model.layers, lambda: model(tokens, labels=tokens).loss)
-
-
-class CachedLayer(nn.Module):
-    """A decoder layer with its own key-value cache, which each step fills to the last place."""
-
-    def __init__(self, layer: Any, cache_shape: tuple[int, ...]) -> None:
-        super().__init__()
-        layer.self_attn.layer_idx = 0  # Or each layer would be compiled anew.
-        self.layer = layer
-        self.keys, self.values = (torch.randn(cache_shape, dtype=DTYPE) for _ in range(2))
-        is_renamed = "cache" in inspect.signature(layer.forward).parameters
-        self.keyword = "cache" if is_renamed else "past_key_values"
-
-    def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        self.keys[:, :, -1:], self.values[:, :, -1:] = key, value
-        return self.keys, self.values
-
-    def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
-        return self.layer(x, position_embeddings=rotation, **{self.keyword: self})
-
-
-def qwen3_decoding(size: Size) -> Built:
-    model = make_qwen3(size).eval()
-    config, batch, context = model.config, 8, 8 if size is Size.TINY else 1024
-    cache_shape = (batch, config.num_key_value_heads, context, config.head_dim)
-    layers = [CachedLayer(layer, cache_shape) for layer in model.model.layers]
-    tokens, position = torch.randint(config.vocab_size, (batch, 1)), torch.tensor([[context - 1]])
-
-    def decode() -> Tensor:
-        x = model.model.embed_tokens(tokens)
-        rotation = model.model.rotary_emb(x, position)
-        for layer in layers:
-            x = layer(x, rotation)
-        return model.lm_head(model.model.norm(x))
-
-    return Built(model, layers, decode)
-
-
-def classifier_loss(model: nn.Module, size: Size, autocast: bool = False) -> Callable[[], Tensor]:
-    batch, side = (2, 32) if size is Size.TINY else (128, 224)
-    dtype = torch.float32 if autocast else DTYPE
-    model.to(dtype, memory_format=torch.channels_last)
-    images = torch.randn(batch, side, side, 3, dtype=dtype).permute(0, 3, 1, 2)
-    labels = torch.randint(1000, (batch,))
-
-    def loss() -> Tensor:
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
-            return F.cross_entropy(model(images).float(), labels)
-
-    return loss
-
-
-def vit(size: Size, autocast: bool = False) -> Built:
-    import timm
-
-    changes = {
-        Size.FULL: {},
-        Size.SHALLOW: {"depth": 2},
-        Size.TINY: {"depth": 2, "embed_dim": 96, "img_size": 32},
-    }
-    model = timm.create_model("vit_base_patch16_224", **changes[size])
-    return Built(model, model.blocks, classifier_loss(model, size, autocast))
-
-
-def convnext(size: Size) -> Built:
-    import timm
-
-    changes = {
-        Size.FULL: {},
-        Size.SHALLOW: {"depths": (1, 1, 1, 1)},
-        Size.TINY: {"depths": (1, 1, 1, 1), "dims": (16, 16, 16, 16)},
-    }
-    # At its usual start of 1e-6, the layer scale would hide a wrong block from the check.
-    model = timm.create_model("convnext_tiny", ls_init_value=0.5, **changes[size])
-    blocks = [block for stage in model.stages for block in stage.blocks]
-    return Built(model, blocks, classifier_loss(model, size))
-
-
-def one_block(block: nn.Module, *shapes: tuple[int, ...]) -> Built:
-    """The first input needs a gradient, as in every block of a model but the first."""
-    block.to(DTYPE)
-    x, *others = (torch.randn(shape, dtype=DTYPE) for shape in shapes)
-    target = torch.randn_like(x)
-    return Built(
-        block, [block], lambda: F.mse_loss(block(x.detach().requires_grad_(), *others), target)
-    )
-
-
-def wan(size: Size, block: type[nn.Module] = wan_block.EagerBlock) -> Built:
-    """The example chooses its own size."""
-    lengths = [
-        (wan_block.FRAMES * wan_block.FRAME_TOKENS,),
-        (wan_block.FRAMES, 6),
-        (wan_block.TEXT_TOKENS,),
-    ]
-    return one_block(block(), *((1, *length, wan_block.WIDTH) for length in lengths))
-
-
-def evoformer(size: Size) -> Built:
-    residues, width = (6, 16) if size is Size.TINY else (384, 128)
-    return one_block(PairBlock(width), (residues, residues, width))
-
-
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     about: str
-    stock: Callable[[Size], Built]
-    needs: str = "torch"
-    has_liger: bool = True
-    fused: Callable[[Size], Built] | None = None  # Written with our fusions, and not patched.
+    needs: str  # The library that it comes from.
+    build: Callable[[Size], Built]
+
+
+def dinov2(size: Size) -> Built:
+    import timm
+
+    depth, batch, side = (2, 1, 28) if size is Size.TINY else (6, 96, 224)
+    # At its usual start of 1e-5, LayerScale would hide a wrong block from the check.
+    model = timm.create_model(
+        "vit_base_patch14_dinov2", depth=depth, img_size=side, num_classes=0, init_values=1.0
+    )
+    images = random(batch, 3, side, side, dtype=torch.float32)
+    return ready(model, {"x": images}, trains=True, autocast=True)
+
+
+def classifier(name: str, size: Size) -> Built:
+    import timm
+
+    model = timm.create_model(name, depths=(2, 2, 2, 2))
+    images = random(1 if size is Size.TINY else 128, 224, 224, 3).permute(0, 3, 1, 2)
+    # Swin's masks are cast too, because it adds them to the attention's scores.
+    model.to(images.dtype, memory_format=torch.channels_last)
+    return ready(model, {"x": images}, trains=True)
+
+
+def pair_block(size: Size) -> Built:
+    """Its input needs a gradient, as in every block of a model but the first."""
+    residues, width = (6, 16) if size is Size.TINY else (384, 128)
+    pair = random(residues, residues, width, dtype=torch.float32).requires_grad_()
+    return ready(PairBlock(width), {"pair": pair}, trains=True, autocast=True)
+
+
+def _language(
+    about: str, kind: str, batch: int, tokens: int, options: dict, autocast: bool = False
+) -> Model:
+    about = f"{about}, 4 layers, {batch} × {tokens} tokens, training{' under autocast' * autocast}"
+    build = partial(language.training, kind, batch, tokens, options, autocast=autocast)
+    return Model(about, "transformers", build)
+
+
+def _diffusion(about: str, build: Callable[[Size], Built]) -> Model:
+    return Model(about, "diffusers", build)
 
 
 MODELS = {
-    "qwen3-train": Model("Qwen3-0.6B, 2 × 2048 tokens", qwen3_training, "transformers"),
-    "qwen3-decode": Model("Qwen3-0.6B, 8 new tokens on 1024 each", qwen3_decoding, "transformers"),
-    "vit": Model("ViT-B/16, 128 images", vit, "timm"),
-    "vit-autocast": Model(
-        "ViT-B/16, 128 images, fp32 weights under autocast",
-        functools.partial(vit, autocast=True),
-        "timm",
+    "qwen3": _language("Qwen3-0.6B", "qwen3", 8, 2048, language.QWEN3),
+    "gemma3": _language("Gemma3-1B", "gemma3_text", 16, 1024, language.GEMMA3),
+    "llama": _language("Llama-1B", "llama", 4, 2048, language.LLAMA),
+    "llama-autocast": _language("Llama-1B", "llama", 4, 2048, language.LLAMA, autocast=True),
+    "bert": _language("BERT", "bert", 64, 512, language.BERT),
+    "dinov2": Model("DINOv2-B, 6 blocks, 96 images, training under autocast", "timm", dinov2),
+    "pair": Model(
+        "A protein pair block, 384 residues, training under autocast", "torch", pair_block
     ),
-    "convnext": Model("ConvNeXt-T, 128 images, channels last", convnext, "timm", has_liger=False),
-    "wan": Model(
-        "one Wan-style block, 21 × 1560 tokens of 1536",
-        wan,
-        has_liger=False,
-        fused=functools.partial(wan, block=wan_block.FusedBlock),
+    "unet": _diffusion("A UNet of 320 and 640 channels, 16 latents, training", diffusion.unet),
+    "flux": _diffusion("Flux, 3 blocks, 4608 tokens", diffusion.flux),
+    "wan": _diffusion("Wan-1.3B, 3 blocks, 2 × 4680 tokens", diffusion.wan),
+    "sd35": _diffusion("SD3.5, 4 blocks, 2 × 4429 tokens", diffusion.sd35),
+    "sana": _diffusion("Sana, 3 blocks, 2 × 4096 tokens", diffusion.sana),
+    "cogvideox": _diffusion("CogVideoX, 3 blocks, 5626 tokens", diffusion.cogvideox),
+    "sdxl": _diffusion("Two levels of SDXL's UNet, 4 latents", diffusion.sdxl),
+    "vae": _diffusion("Flux's VAE, decoding 1024 × 1024", diffusion.vae),
+    "wan-vae": _diffusion("Wan's VAE, decoding 480 × 832", diffusion.wan_vae),
+    "decode": Model(
+        "Qwen3-0.6B, one new token for 8 sequences of 1024", "transformers", language.qwen3_decoding
     ),
-    "evoformer": Model("one Evoformer-style pair block, 384 residues", evoformer),
-    **{
-        name: Model(about, build, needs, has_liger=False)
-        for name, (about, needs, build) in libraries.TIMED.items()
-    },
+}
+# These are not timed whole. `benchmarks.calls` replays their norm calls.
+OTHERS = {
+    "llama-7b": _language("Llama-7B", "llama", 2, 2048, {}),
+    "gpt2": _language("GPT-2", "gpt2", 32, 1024, {}),
+    "t5": _language("T5-small's encoder", "t5", 64, 512, {}),
+    "whisper": _language("Whisper-tiny's encoder", "whisper", 64, 1500, {"pad_token_id": 0}),
+    "dit": _diffusion("DiT-XL/2, 2 blocks, 64 latents, training", diffusion.dit),
+    "swin": Model("Swin-T, training", "timm", partial(classifier, "swin_tiny_patch4_window7_224")),
+    "convnext": Model("ConvNeXt-T, training", "timm", partial(classifier, "convnext_tiny")),
 }

@@ -11,7 +11,7 @@ import torch
 
 pytest.importorskip("benchmarks.cases", reason="these tests were copied away from benchmarks/")
 
-from benchmarks import cases, report, runner, scaling, suites, timing, widths
+from benchmarks import operations, report, runner, scaling, suites, timing, widths
 from benchmarks.cases import Case
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.measure import ALLOWED_FP8_ERROR, Stopwatch, Workload
@@ -43,8 +43,8 @@ SMALL = [
     "addada:2x3x5x64",
     "token:2x5x64",
     "chan:2x16x3x4x5:fp16",
-    *(f"{kind}:3x4x64" for kind in cases.OPS if "rope" in kind),
-    *(f"{kind}:6x256" for kind in cases.OPS if "fp8" in kind),
+    *(f"{kind}:3x4x64" for kind in operations.OPS if "rope" in kind),
+    *(f"{kind}:6x256" for kind in operations.OPS if "fp8" in kind),
 ]
 ENVIRONMENT = {"card": "Card", "versions": {"torch": "2"}, "command": "command"}
 
@@ -71,7 +71,7 @@ def test_every_listed_case_parses_and_every_operation_is_tested():
     listed = [*suites.STANDARD, *suites.HOST, *scaling.CASES]
     assert set(suites.BESIDE) <= set(suites.STANDARD)
     assert [str(Case.parse(text)) for text in listed] == listed
-    assert {Case.parse(text).kind for text in SMALL} == set(cases.OPS)
+    assert {Case.parse(text).kind for text in SMALL} == set(operations.OPS)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_the_limit_moves_as_many_bytes_as_the_case(monkeypatch):
 
 
 def test_the_sweep_keeps_the_tensor_size():
-    for case in widths.make_cases(["rms"], list(cases.DTYPES), widths.WIDTHS):
+    for case in widths.make_cases(["rms"], list(operations.DTYPES), widths.WIDTHS):
         assert case.input_bytes == pytest.approx(128 << 20, rel=0.005)
 
 
@@ -132,7 +132,7 @@ def stopwatch_with_bad_peers():
         raise RuntimeError("no plan\nand a long story")
 
     def has_a_wrong_gradient(case):
-        return lambda x, weight: cases.rms(x.detach(), weight) + 0 * x
+        return lambda x, weight: operations.rms(x.detach(), weight) + 0 * x
 
     def spoils_the_device(case):
         torch.randn = None  # Neither the check of the device nor another case can now run.
@@ -236,7 +236,7 @@ def test_every_replay_beside_another_kernel_finishes():
 def test_the_command_measures_a_users_own_case(tmp_path):
     path = tmp_path / "results.json"
     command = ["-m", "benchmarks.compare", "ln:64x256:fp16", "--impls=ours,eager", f"--out={path}"]
-    root = Path(cases.__file__).parents[1]
+    root = Path(operations.__file__).parents[1]
     subprocess.run([sys.executable, *command, "--host"], cwd=root, check=True)
     results = json.loads(path.read_text())
     assert results["environment"]["card"] == torch.cuda.get_device_name()

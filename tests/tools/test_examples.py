@@ -24,20 +24,23 @@ def test_both_runs_learn_alike_on_the_kernels(device, name, monkeypatch, capsys)
     with large_memory(12), kernels_must_run():
         output = run_example(name, monkeypatch, capsys)
     assert "Back end:  CUDA kernels" in output
-    stock, ours = ([float(n) for n in pair] for pair in re.findall(r"loss (\S+) -> (\S+)", output))
+    pairs = re.findall(r"loss (\S+) -> (\S+)", output)
+    stock, *_, ours = ([float(n) for n in pair] for pair in pairs)
     assert ours[1] < ours[0]
     assert ours == pytest.approx(stock, rel=2e-2 if device == "cuda" else 1e-3)
-    if name == "wan_block":
+    if name == "train_transformer":
+        assert "fused blocks.0.mlp_norm: add_layer_norm" in output
+    else:
         differences = re.findall(r"(?:output|gradients?) +(\S+)", output)
         assert len(differences) == 3
         assert max(map(float, differences)) < (2e-2 if device == "cuda" else 1e-5)
 
 
-def test_the_patched_decoder_is_no_further_from_float32(device, monkeypatch, capsys):
+def test_the_fused_decoder_is_no_further_from_float32(device, monkeypatch, capsys):
     with large_memory(12), kernels_must_run():
         output = run_example("decode_images", monkeypatch, capsys)
-    stock, patched = map(float, re.findall(r"(\S+) from float32", output))
-    assert patched <= 1.1 * stock + 1e-5
+    stock, fused = map(float, re.findall(r"(\S+) from float32", output))
+    assert fused <= 1.1 * stock + 1e-5
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -1,8 +1,5 @@
 """The whole-model benchmark at toy sizes. No test here depends on a measured time."""
 
-import contextlib
-import gc
-
 import pytest
 import torch
 
@@ -11,28 +8,32 @@ pytest.importorskip("benchmarks.models", reason="these tests were copied away fr
 import fusednorm
 from benchmarks import calls
 from benchmarks.models import __main__ as command
-from benchmarks.models import libraries, table, trial
+from benchmarks.models import table, trial
 from benchmarks.models.built import Size
-from benchmarks.models.zoo import MODELS
+from benchmarks.models.zoo import MODELS, OTHERS
 from benchmarks.worker import Failure, Worker
-from tests.support.devices import large_memory
 from tests.support.launches import kernels, kernels_must_run
 
 
+def prepared(name, *variants):
+    subject = trial.Trial(name, Size.TINY)
+    return subject, [subject.prepare(variant) for variant in ("stock", *variants)]
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_each_model_agrees_with_stock_on_the_kernels(device, name):
+def test_each_model_agrees_with_stock_on_the_kernels(device, name, monkeypatch):
     pytest.importorskip(MODELS[name].needs)
-    room = large_memory(12) if name == "wan" else contextlib.nullcontext()  # Full size on a GPU.
-    with room, kernels_must_run():
-        assert trial.Trial(name, "ours", tiny=True).check("eager") < trial.ALLOWED_ERROR
+    monkeypatch.setattr(trial, "WARM_UP_STEPS", 1)
+    _, (stock, fused) = prepared(name, "fuse")
+    assert fused["error"] < trial.ALLOWED_ERROR and fused["launches"] > stock["launches"] == 0
 
 
-def test_fuse_is_checked_and_profiled(device):
-    fused = trial.Trial("evoformer", "fuse", tiny=True)
-    assert fused.check("eager") < trial.ALLOWED_ERROR
-    fused.start()
-    gc.unfreeze()
-    assert fused.profile("eager")["launches"] > 0
+def test_every_prepared_variant_is_timed(device, monkeypatch):
+    monkeypatch.setattr(trial, "ROUNDS", 1)
+    subject, _ = prepared("pair", "patch")
+    assert {name: [*times] for name, times in subject.time().items()} == {
+        name: ["ms", "host_ms"] for name in ("stock", "patch")
+    }
 
 
 def test_a_models_calls_are_recorded_once_each_and_replayed_as_they_were(device):
@@ -48,82 +49,68 @@ def test_a_models_calls_are_recorded_once_each_and_replayed_as_they_were(device)
     assert kernels(names)[0].is_unaligned
 
 
-@pytest.mark.parametrize("name", libraries.OTHERS)
+@pytest.mark.parametrize("name", OTHERS)
 def test_each_further_model_has_calls_to_replay(name):
-    pytest.importorskip(libraries.OTHERS[name][1])
+    pytest.importorskip(OTHERS[name].needs)
     with torch.device("meta"):
         model, step = calls.build(name, Size.TINY)
     assert fusednorm.patch(model).patched
     assert callable(step)
 
 
-def test_a_wrong_model_is_not_timed(monkeypatch):
-    def spoil(model):
-        model.transition[0].forward = lambda x: (
-            3 * torch.nn.LayerNorm.forward(model.transition[0], x)
-        )
+def with_a_wrong_norm(built):
+    built.model.transition[0].register_forward_hook(lambda module, inputs, out: 3 * out)
 
-    monkeypatch.setattr(trial, "swap_in_liger", spoil)
+
+def with_wrong_gradients_of_the_norms_alone(built):
+    for module in built.model.modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.weight.register_hook(lambda grad: 1.2 * grad)
+
+
+@pytest.mark.parametrize("spoil", [with_a_wrong_norm, with_wrong_gradients_of_the_norms_alone])
+def test_a_wrong_model_is_not_timed(monkeypatch, spoil):
+    monkeypatch.setitem(trial.VARIANTS, "spoilt", spoil)
+    subject, _ = prepared("pair")
     with pytest.raises(ArithmeticError, match="wrong result"):
-        trial.Trial("evoformer", "liger", tiny=True).check("eager")
-
-
-def test_a_wrong_gradient_of_a_norm_alone_is_noticed(monkeypatch):
-    def spoil(model):
-        for module in model.modules():
-            if isinstance(module, torch.nn.LayerNorm):
-                module.weight.register_hook(lambda grad: 1.2 * grad)
-
-    monkeypatch.setattr(trial, "swap_in_liger", spoil)
-    with pytest.raises(ArithmeticError, match="wrong result"):
-        trial.Trial("evoformer", "liger", tiny=True).check("eager")
+        subject.prepare("spoilt")
+    assert [*subject.variants] == ["stock"]
 
 
 def test_a_worker_reports_an_error_and_then_its_own_death():
-    worker = Worker(trial.Trial, "no such model", "stock", True)
-    worker.ask("start")
+    worker = Worker(trial.Trial, "no such model", Size.TINY)
+    worker.ask("prepare", "stock")
     with pytest.raises(Failure, match="KeyError: 'no such model'"):
         worker.answer(600)
     worker.stop()
-    worker.ask("start")
+    worker.ask("time")
     with pytest.raises(Failure, match="the process died"):
         worker.answer(600)
 
 
 class Scripted:
-    """A worker whose steps take the given milliseconds in each mode, and fail in any other."""
+    """A worker that gives these answers in turn, and raises those that are failures."""
 
-    def __init__(self, **milliseconds):
-        self.milliseconds, self.asked = milliseconds, []
+    def __init__(self, *answers):
+        self.answers = list(answers)
 
-    def ask(self, method, mode="eager", seconds=None):
-        self.asked.append((method, mode))
+    def ask(self, *request):
+        pass
 
     def answer(self, patience):
-        method, mode = self.asked.pop(0)
-        if mode not in self.milliseconds:
-            raise Failure("no plan")
-        return (
-            [self.milliseconds[mode]]
-            if method == "time"
-            else {"peak_bytes": 2**30, "launches": 7, "first_call_s": 3}
-        )
+        if isinstance(answer := self.answers.pop(0), Failure):
+            raise answer
+        return answer
 
 
-def test_one_failure_loses_only_its_entry_and_a_loss_is_named():
-    workers = {
-        "stock": Scripted(eager=10, compiled=5),
-        "liger": Scripted(eager=9),
-        "ours": Scripted(eager=8, compiled=6),
-        "fuse": Scripted(eager=4, compiled=4),
-    }
-    results = command.plan([])
-    row = results["models"]["wan"] = {name: {mode: {} for mode in trial.MODES} for name in workers}
-    command.race(row, workers, seconds=0)
+def test_one_failure_loses_only_its_entry():
+    entry = {"peak_bytes": 2**30, "first_call_s": 3}
+    times = {"stock": {"ms": 10, "host_ms": 4}, "fuse": {"ms": 8, "host_ms": 5}}
+    worker = Scripted(dict(entry), Failure("no plan"), dict(entry), None, times)
+    results = command.plan(["pair"])
+    row = results["models"]["pair"]
+    command.collect(row, worker, ["stock", "patch", "fuse", "recompute"], deadline=0)
+    command.race(row, worker)
     text = table.render(results)
-    assert "| 10.00 ms, 1.00 GiB, 3 s |" in text
-    text = text.replace(", 1.00 GiB, 3 s", "")
-    assert "| 10.00 ms | 9.00 ms | 8.00 ms | 4.00 ms | 0.800 | 0.400 | 7 |" in text
-    assert "| 5.00 ms | fails | 6.00 ms | 4.00 ms | 1.200 | 0.800 | 7 |" in text
-    assert "slower than stock compiled: wan." in text
-    assert "- Liger on `wan`, compiled: no plan" in text
+    assert "| 10.0, 1024 | fails | 8.0, 1024 |" in text and "| 4.0, 3 | – | 5.0, 3 |" in text
+    assert table.failures(results["models"], trial.OURS) == ["- patch on `pair`: no plan"]

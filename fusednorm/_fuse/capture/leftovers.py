@@ -34,7 +34,8 @@ class Leftovers:
         if rewrite.hidden:
             self._switch = make_switch(plan, rewrite.hidden, leaves, outputs)
         for position in rewrite.leftovers:
-            lazy, kept = lazies[position], outputs.pop(position, None)
+            lazy = lazies[position]
+            kept: Any = outputs.pop(position, None)
             if kept is None:
                 kept = {slot: leaves[slot] for slot in plan.leaves_of(position)}
             lazy._step = tuple.__new__(Step, (self, position, lazy._step.layout, kept))
