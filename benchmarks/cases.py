@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .operations import DTYPES, OPS, Op
+from .operations import DTYPES, OPS, Op, Random, Traffic
 
 
 @dataclass(frozen=True)

@@ -73,19 +73,18 @@ class Rewriter:
         It merges a cheap step with a cheap one or a plain norm beside it. It also shares autocast's
         casts, and the transpositions around convolutions.
         """
+        since_product: set[Node] = set()  # No kernel can span a product.
         for node in self._graph.nodes:
             form = facts(node).form
-            if form and (
-                form.kind is Kind.CONVOLUTION or (form.kind is Kind.PRODUCT and form.autocast)
-            ):
-                return True
-            is_step = _is_cheap_pass(node)
-            if is_step or node.meta.get("is_plain_norm"):
-                sources = _passes_before(node)
-                if any(
-                    _is_cheap_pass(s) or (is_step and s.meta.get("is_plain_norm")) for s in sources
-                ):
+            if form and form.kind in (Kind.PRODUCT, Kind.CONVOLUTION):
+                if form.kind is Kind.CONVOLUTION or form.autocast:
                     return True
+                since_product.clear()
+            elif _is_pass(node) or node.meta.get("is_plain_norm"):
+                sources = since_product.intersection(_passes_before(node))
+                if any(_is_pass(node) or _is_pass(source) for source in sources):
+                    return True
+                since_product.add(node)
         return False
 
     def leaves_work_to_inductor(self) -> bool:
@@ -206,10 +205,10 @@ class Rewriter:
         self._unpaired = _Placed(site, call) if name == "ours" else None
 
 
-def _is_cheap_pass(node: Node) -> bool:
+def _is_pass(node: Node) -> bool:
+    """Whether it is one of the original steps, and reads or writes memory."""
     form = facts(node).form
-    is_pass = form is not None and (form.is_in_place or not form.is_view)
-    return is_pass and form.kind not in (Kind.PRODUCT, Kind.CONVOLUTION)
+    return form is not None and (form.is_in_place or not form.is_view)
 
 
 def _passes_before(node: Node) -> list[Node]:
