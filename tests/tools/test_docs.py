@@ -13,8 +13,14 @@ import fusednorm
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 # A snippet that cannot run everywhere follows a line that says so.
-NEEDS_GPU = "<!-- needs a GPU with FP8 -->\n"
-FENCE = re.compile(rf"^({NEEDS_GPU})?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+CAPABILITY_FOR = {"<!-- needs a GPU -->\n": (7, 0), "<!-- needs a GPU with FP8 -->\n": (9, 0)}
+FENCE = re.compile(r"^(<!-- needs .*?-->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+LIBRARIES = {
+    "transformers": ["transformers"],
+    "Trainer": ["accelerate"],
+    "diffusers": ["diffusers", "peft"],
+    "liger_kernel": ["liger_kernel"],
+}
 # What a snippet prints follows its `print`, as comments.
 OUTPUT = re.compile(r"print\(.*\n((?:# .*\n)*)")
 SIGNATURE = re.compile(r"^(\w+)\((.*?)\)", re.MULTILINE | re.DOTALL)
@@ -34,18 +40,21 @@ def pages_with(language):
 def test_a_pages_snippets_run_in_order_and_print_what_they_say(device, page, capsys):
     namespace, skipped = {"__name__": page.stem}, 0
     for block in blocks(page, "python"):
-        if block[1] and not (device == "cuda" and torch.cuda.get_device_capability() >= (9, 0)):
+        if block[1] and not (
+            device == "cuda" and torch.cuda.get_device_capability() >= CAPABILITY_FOR[block[1]]
+        ):
             skipped += 1
             continue
-        if "transformers" in block[3]:
-            pytest.importorskip("transformers", reason="a snippet needs transformers")
+        for library in (name for word in LIBRARIES if word in block[3] for name in LIBRARIES[word]):
+            pytest.importorskip(library, reason=f"a snippet needs {library}")
         lines_above = "\n" * block.string.count("\n", 0, block.start(3))
         exec(compile(lines_above + block[3], page, "exec"), namespace)
         printed = "".join(f"# {line}\n" for line in capsys.readouterr().out.splitlines())
-        assert printed == "".join(OUTPUT.findall(block[3]))
+        if "Trainer(" not in block[3]:  # That prints its own progress.
+            assert printed == "".join(OUTPUT.findall(block[3]))
     torch.compiler.reset()
     if skipped:
-        pytest.skip(f"{skipped} of the snippets need a GPU with FP8; the others ran")
+        pytest.skip(f"{skipped} of the snippets need a GPU, or one with FP8; the others ran")
 
 
 @pytest.mark.parametrize("name", fusednorm.functional.__all__)
