@@ -117,22 +117,25 @@ def stored_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     away from it.
     """
     forward = own_class(type(module)).forward
+    return _search(module, 2, module, forward)
 
-    def search(holder: Any, depth: int) -> list[tuple[dict[str, Any], str]]:
-        if isinstance(holder, list):
-            return [place for item in holder for place in search(item, depth)]
-        attributes, places = getattr(holder, "__dict__", {}), []
-        for name, value in attributes.items():
-            if isinstance(value, MethodType):
-                function = getattr(value.__func__, ORIGINAL, value.__func__)
-                # `functools.wraps` sets `__wrapped__` for introspection, and nothing calls that.
-                if value.__self__ is module and function is forward and name != "__wrapped__":
-                    places.append((attributes, name))
-            elif depth and not isinstance(value, _NOT_HOOKS):
-                places += search(value, depth - 1)
-        return places
 
-    return search(module, depth=2)
+def _search(
+    holder: Any, depth: int, module: nn.Module, forward: Any
+) -> list[tuple[dict[str, Any], str]]:
+    """A closure that called itself would be a cycle, which would keep a deleted module's memory."""
+    if isinstance(holder, list):
+        return [place for item in holder for place in _search(item, depth, module, forward)]
+    attributes, places = getattr(holder, "__dict__", {}), []
+    for name, value in attributes.items():
+        if isinstance(value, MethodType):
+            function = getattr(value.__func__, ORIGINAL, value.__func__)
+            # `functools.wraps` sets `__wrapped__` for introspection, and nothing calls that.
+            if value.__self__ is module and function is forward and name != "__wrapped__":
+                places.append((attributes, name))
+        elif depth and not isinstance(value, _NOT_HOOKS):
+            places += _search(value, depth - 1, module, forward)
+    return places
 
 
 def patched_class(original: type[nn.Module], findings: Findings) -> type[nn.Module]:
