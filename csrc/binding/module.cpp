@@ -11,6 +11,7 @@
 #include "binding/binder.h"
 #include "binding/elementwise.h"
 #include "binding/hooks.h"
+#include "binding/packer.h"
 #include "binding/relays.h"
 #include "binding/replay.h"
 #include "binding/shortcuts.h"
@@ -171,6 +172,9 @@ void show_to_observer(const Call& call, const Outputs& outputs) {
   const Object hook = innermost_pack_hook();
   if (!hook || !outputs.out.requires_grad()) return;
   const py::gil_scoped_acquire acquire;
+  static PyObject* const native = PyUnicode_InternFromString("fusednorm_packer");
+  if (const py::object packer = py::getattr(hook, native, py::none()); !packer.is_none())
+    return recompute::observe(packer, call, outputs);
   const py::object observe = py::getattr(hook, "fusednorm_observe", py::none());
   if (observe.is_none()) return;
   observe(to_fields(call), to_python(outputs.out), to_python(outputs.summed), /*on_kernels=*/true);
@@ -284,6 +288,14 @@ bool can_run_again_from_sum(const py::tuple& fields, const Tensor& out, const Te
   return can_repeat_from_sum(*to_call(fields, /*only_plain=*/false), {out, /*stats=*/{}, summed});
 }
 
+// Shows a packer a call that reached the kernels by another route than `run_eagerly`.
+void observe_kernels(Object packer, const py::tuple& fields, const Tensor& out, Object summed) {
+  HANDLE_TH_ERRORS
+  const Outputs outputs{out, /*stats=*/{}, to_tensor(summed)};
+  recompute::observe(packer, *to_call(fields, /*only_plain=*/false), outputs);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 // Writes a call's results to the given tensors, whose overlaps Python has checked. Either may be
 // None, and is then allocated. It returns what `run_eagerly` does.
 py::object run_into(const py::tuple& fields, Object out, Object summed) {
@@ -381,6 +393,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("forward_pair_into", run_pair_into);
   module.def("forward_again", run_again);
   module.def("can_repeat_from_sum", can_run_again_from_sum);
+  module.def("observe_kernels", observe_kernels);
   module.def("backward", run_backward);
   module.def("set_backward_fallback", use_backward_fallback);
   module.def("probe", runtime::probe);
@@ -389,6 +402,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def(py::init())
       .def("relay", [](Switch& self, const std::vector<Tensor>& all) { return self.relay(all); })
       .def("reroute", [](Switch& self, const std::vector<Tensor>& all) { self.reroute(all); });
+  recompute::define_packer(module);
   define_replay(module);
   define_shortcuts(module);
 

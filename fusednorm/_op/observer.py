@@ -5,7 +5,8 @@ is in force exactly where the hook is: on one thread, and not under somebody els
 the fields of `Call`, the call's `out` and `summed`, and whether the kernels computed them.
 
 The extension shows it the calls that it runs, replayed ones included. Every other route calls
-`show`.
+`show`. If the hook has a `fusednorm_packer`, that is the extension's own observer, and is shown the
+extension's calls in place of the method.
 """
 
 from typing import Any

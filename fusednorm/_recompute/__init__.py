@@ -10,6 +10,9 @@ The hooks know such a tensor by its autograd history, which leads to the node of
 Each call leaves a *note* on its node (notes.py), which says how to repeat it. entry.py opens a
 scope around the calls of a model's modules, for `patch` and `fuse`.
 
+The hooks see every saved tensor, so the extension has a faster copy of them, with its own holders
+and notes. native.py connects it, and it serves every scope that opens once the extension is loaded.
+
 Where somebody else's hooks are active, no scope opens and nothing is dropped. They might give the
 input back rounded or in another layout, and the output would then have other bits.
 """

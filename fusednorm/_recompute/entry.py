@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from .._torch.private import innermost_hooks
 from .._torch.tools import CALL_SLOT, HIDDEN_FROM_SCRIPT
 from .scope import load_hooks, recompute
 
@@ -32,7 +33,7 @@ class Entry:
         # DataParallel's replicas share the original's attributes, so only the caller knows which
         # module is being called.
         module = sys._getframe(1).f_locals["self"]
-        if not torch.is_grad_enabled():
+        if not _may_open():
             return module._call_impl(*args, **kwargs)
         with recompute():
             return module._call_impl(*args, **kwargs)
@@ -49,7 +50,12 @@ class Entry:
 
 def is_wanted_by(module: nn.Module) -> bool:
     """Whether this call of a fused block is to open a scope."""
-    return _MARK in vars(module) and torch.is_grad_enabled()
+    return _MARK in vars(module) and _may_open()
+
+
+def _may_open() -> bool:
+    """Most calls lie inside a scope already, and this spares them the cost of the context."""
+    return innermost_hooks(True) is None and torch.is_grad_enabled()
 
 
 def _attach(module: nn.Module) -> Entry:
@@ -61,6 +67,7 @@ def _attach(module: nn.Module) -> Entry:
         attributes[HIDDEN_FROM_SCRIPT] = [*getattr(module, HIDDEN_FROM_SCRIPT, ()), CALL_SLOT]
     if hooks := load_hooks():
         hooks.never_compile(Entry.__call__)
+        hooks.never_compile(_may_open)
     return entry
 
 

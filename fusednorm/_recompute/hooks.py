@@ -1,6 +1,7 @@
 """The saved-tensor hooks of a scope, which also observe our calls and leave their notes.
 
-Every tensor that autograd saves comes through here, so each line of `Packer` costs host time.
+`Packer` serves a scope that opens while no extension is loaded. Otherwise native.py gives the
+extension's, which has the same rules. A change to one must be made to the other.
 """
 
 import weakref
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._build import extension as build
 from .._op.signature import OPERANDS, Call
 from .._torch import graph, private
 from .._torch.graph import version_of
@@ -20,7 +22,7 @@ from .._torch.internals import (
     storage_of,
     without_function_modes,
 )
-from . import repeat
+from . import native, repeat
 from .holders import Boxed, Holder, Kept, Narrowed
 from .notes import Note, note_at
 
@@ -106,6 +108,8 @@ class Packer:
     def _share(self, tensor: Tensor) -> tuple[Holder, Holder] | None:
         """Returns the holder that autograd has of the tensor's values, and one of the tensor."""
         holder = self._hold(tensor)
+        if type(holder) is Kept:
+            holder.cast = None  # Its node might lead back to the keeper's, and so make a cycle.
         if keeper := self._keeper_of(holder.memory()):
             return keeper, holder
         if tensor.itemsize == 2 and not version_of(tensor):
@@ -193,16 +197,20 @@ def push() -> Any:
         return None
     if not graph.allows_hooks() or graph.is_in_backward():
         return None
-    context = torch.autograd.graph.saved_tensors_hooks(ScopePacker(), unpack)
+    hooks = native.scope_hooks(build.loaded) if build.loaded else (ScopePacker(), unpack)
+    context = torch.autograd.graph.saved_tensors_hooks(*hooks)
     context.__enter__()
     return context
 
 
 def around(pack: Callable[[Tensor], Any], its_unpack: Callable[[Any], Tensor]) -> tuple[Any, Any]:
+    """The new hooks are of the open scope's kind, because each kind reads only its own notes."""
+    if hasattr(private.innermost_hooks(False)[0], "fusednorm_packer"):
+        return native.box_hooks(build.loaded, pack, its_unpack)
     return BoxPacker(pack, its_unpack), unpack
 
 
 # Autograd calls these from whatever code is running, which may lie between two compiled graphs.
 for _function in (Packer.__call__, Packer.fusednorm_observe, unpack):
     never_compile(_function, nor_its_callees=True)
-never_compile(push)
+never_compile(push, nor_its_callees=True)

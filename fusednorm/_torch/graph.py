@@ -4,6 +4,7 @@ Importing this fails if a release of torch lacks one of the private names.
 """
 
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,23 @@ _SHARING_RELAY = "SharingRelay"  # Each of its results is its one input (csrc/bi
 _CASTS = {"ToCopyBackward0", "_SharedCastBackward"}
 
 
+class Kind(IntEnum):
+    """What a node does to memory. csrc/binding/history.h has the same numbers."""
+
+    VIEW = 1
+    RELAY = 2
+    SHARING = 3
+    CAST = 4
+
+
+KINDS = {
+    **dict.fromkeys(_VIEWS, Kind.VIEW),
+    **dict.fromkeys(_RELAYS, Kind.RELAY),
+    _SHARING_RELAY: Kind.SHARING,
+    **dict.fromkeys(_CASTS, Kind.CAST),
+}
+
+
 class Edge(NamedTuple):
     """One output of an autograd node."""
 
@@ -68,15 +86,17 @@ def origin_of(tensor: Tensor) -> Edge:
     node: Any = tensor.grad_fn
     index = tensor.output_nr
     while True:
-        name = type(node).__name__
-        if name == "CppFunction":  # Its full name ends in that of its struct, and a bracket.
-            name = node.name()[:-1].rpartition(":")[2]
-        if name in _VIEWS or name == _SHARING_RELAY:
-            node, index = node.next_functions[0]
-        elif name in _RELAYS:
-            node, index = node.next_functions[index]
-        else:
+        kind = _kind_of(node)
+        if kind is None or kind is Kind.CAST:
             return Edge(node, index)
+        node, index = node.next_functions[index if kind is Kind.RELAY else 0]
+
+
+def _kind_of(node: Any) -> Kind | None:
+    name = type(node).__name__
+    if name == "CppFunction":  # Its full name ends in that of its struct, and a bracket.
+        name = node.name()[:-1].rpartition(":")[2]
+    return KINDS.get(name)
 
 
 def layout_of(tensor: Tensor) -> tuple:
@@ -85,10 +105,13 @@ def layout_of(tensor: Tensor) -> tuple:
 
 def cast_behind(tensor: Tensor, origin: Edge) -> Cast | None:
     """Describes the cast whose result is the tensor or its base, if its origin is one."""
-    if type(origin.node).__name__ not in _CASTS:
+    if _kind_of(origin.node) is not Kind.CAST:
         return None
-    source, result = Edge(*origin.node.next_functions[0]), base_of(tensor)
-    return Cast(source, layout_of(result)) if result.grad_fn is origin.node else None
+    result = base_of(tensor)
+    node: Any = result.grad_fn
+    if _kind_of(node) is Kind.SHARING:
+        node = node.next_functions[0][0]
+    return Cast(Edge(*node.next_functions[0]), layout_of(result)) if node is origin.node else None
 
 
 def is_edge_of(edge: Edge, tensor: Tensor) -> bool:

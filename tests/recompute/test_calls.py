@@ -68,8 +68,8 @@ def test_the_sum_serves_in_short_calls_and_on_other_gpus(extension, device, gpu,
     assert dropped or width == 40960  # There the add may not fit on chip where the norm alone does.
 
 
-def test_the_repetition_reads_no_residual(device):
-    call = make_call("dropout", (2, 12, 768), BF16, device).requiring_grad()
+def test_the_repetition_reads_no_residual(kernels):
+    call = make_call("dropout", (2, 12, 768), BF16, kernels).requiring_grad()
     with fusednorm.recompute():
         loss = call()["out"].sin().sum()
     with forward_launches() as launched:
@@ -77,9 +77,9 @@ def test_the_repetition_reads_no_residual(device):
     assert [kernel.adds for kernel in launched] == [False]
 
 
-def test_an_add_on_another_kernel_than_its_sum_would_take_is_saved(device):
-    call = make_call("add_layer", (2, 6, 768), BF16, device)
-    misaligned = torch.randn(2, 6, 769, dtype=BF16, device=device)[..., 1:]
+def test_an_add_on_another_kernel_than_its_sum_would_take_is_saved(kernels):
+    call = make_call("add_layer", (2, 6, 768), BF16, kernels)
+    misaligned = torch.randn(2, 6, 769, dtype=BF16, device=kernels)[..., 1:]
     assert not is_call_dropped(call.with_tensors(x=misaligned))
     wide = call.with_tensors(x=call.x.float()).with_options(residual_dtype=BF16, out_dtype=BF16)
     assert not is_call_dropped(wide)
@@ -103,10 +103,10 @@ def test_the_formulas_group_norm_is_dropped(formula):
     assert is_call_dropped(call)
 
 
-def test_copies_of_strided_and_misaligned_parameters_keep_the_plan(device):
-    call = make_call("ada_sample", (2, 64, 768), FP32, device, operands={"weight": "C"})
-    scale, shift, _ = torch.randn(2, 3 * 768, device=device).chunk(3, -1)
-    weight = torch.randn(769, device=device)[1:]
+def test_copies_of_strided_and_misaligned_parameters_keep_the_plan(kernels):
+    call = make_call("ada_sample", (2, 64, 768), FP32, kernels, operands={"weight": "C"})
+    scale, shift, _ = torch.randn(2, 3 * 768, device=kernels).chunk(3, -1)
+    weight = torch.randn(769, device=kernels)[1:]
     assert is_call_dropped(call.with_tensors(scale=scale, shift=shift, weight=weight))
 
 
@@ -122,17 +122,17 @@ def test_queries_and_keys_are_dropped(device):
         assert is_dropped(lambda i=index: fusednorm.qk_norm_rope(q, k, weight, weight, cos, sin)[i])
 
 
-def test_a_rotation_is_dropped_only_if_its_input_is_kept(device):
-    x = torch.randn(9, 4, 64, device=device, requires_grad=True)
-    cos, sin = torch.randn(2, 9, 1, 64, device=device)
+def test_a_rotation_is_dropped_only_if_its_input_is_kept(kernels):
+    x = torch.randn(9, 4, 64, device=kernels, requires_grad=True)
+    cos, sin = torch.randn(2, 9, 1, 64, device=kernels)
     assert not is_dropped(lambda: fusednorm.rope(x, cos, sin))
     assert is_dropped(lambda: fusednorm.rope(x.exp(), cos, sin))
     assert is_dropped(lambda: fusednorm.rope(x, cos.requires_grad_(), sin))
 
 
-def test_an_output_is_saved_if_repeating_it_would_keep_as_much(device):
-    assert not is_call_dropped(make_call("ada_token", (2, 6, 64), FP32, device))
-    x = torch.randn(12, 64, device=device)
+def test_an_output_is_saved_if_repeating_it_would_keep_as_much(kernels):
+    assert not is_call_dropped(make_call("ada_token", (2, 6, 64), FP32, kernels))
+    x = torch.randn(12, 64, device=kernels)
     assert not is_dropped(lambda: fusednorm.rms_norm(x, 64))  # Nothing needs its gradient.
 
 
@@ -142,8 +142,8 @@ def test_the_functions_of_autograd_and_a_norm_of_two_dimensions_are_dropped(anyw
     assert is_dropped(lambda: fusednorm.rms_norm(x, (4, 16)))
 
 
-def test_replayed_calls_are_dropped_too(device):
-    call = make_call("add_layer", (2, 12, 64), BF16, device).requiring_grad()
+def test_replayed_calls_are_dropped_too(kernels):
+    call = make_call("add_layer", (2, 12, 64), BF16, kernels).requiring_grad()
     call()
     assert len(fusednorm.add_layer_norm.memo) == 1
     assert is_dropped(lambda: call()["out"]) and is_dropped(lambda: call()["out"])

@@ -1,6 +1,7 @@
 """What is kept and what is repeated, whatever the graph around an output and the writes to it."""
 
 import gc
+import sys
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusednorm
+from fusednorm._op.shared_cast import shared_cast
 from tests.recompute.checks import (
     assert_changes_nothing,
     assert_same_bits,
@@ -55,9 +57,9 @@ READERS = {
 
 
 @pytest.mark.parametrize("reader", READERS)
-def test_any_reader_frees_the_output_and_gets_it_back_once(device, reader):
+def test_any_reader_frees_the_output_and_gets_it_back_once(kernels, reader):
     def story(recomputes):
-        *arguments, matrix = tensors = leaves(device)
+        *arguments, matrix = tensors = leaves(kernels)
         with scope(recomputes):
             out = norm(*arguments)
             memory, loss = memory_of(out), READERS[reader](out, matrix).sum()
@@ -86,6 +88,19 @@ def test_the_casts_that_autocast_makes_are_dropped(anywhere):
     assert_changes_nothing(story)
     copies_of_parameters = 2 * 4 * WIDTH
     assert kept[False] - kept[True] >= 3 * 2 * (4 * 6 * WIDTH) - copies_of_parameters
+
+
+def test_a_cast_that_fuse_shares_is_dropped(kernels):
+    def story(recomputes):
+        *arguments, _ = leaves(kernels)
+        with scope(recomputes):
+            first, second = shared_cast(norm(*arguments), torch.bfloat16, 2)
+            memory, loss = memory_of(first), (first.sin() * second.mT.cos().mT).sum()
+        del first, second
+        assert memory.expired() == recomputes
+        return torch.autograd.grad(loss, arguments)
+
+    assert_changes_nothing(story)
 
 
 class Peek(torch.autograd.Function):
@@ -175,9 +190,9 @@ def test_nothing_is_leaked_even_without_the_garbage_collector(anywhere, runs_bac
         gc.enable()
 
 
-def test_a_long_chain_of_norms_is_cut_into_short_ones(device):
+def test_a_long_chain_of_norms_is_cut_into_short_ones(kernels):
     def story(recomputes):
-        x = h = torch.randn(4, WIDTH, device=device, requires_grad=True)
+        x = h = torch.randn(4, WIDTH, device=kernels, requires_grad=True)
         memories = []
         with scope(recomputes):
             for _ in range(12):
@@ -234,13 +249,14 @@ def test_an_output_that_was_written_to_is_saved(anywhere, write, shape):
     assert_changes_nothing(story)
 
 
-def test_a_bias_or_a_shift_may_change_before_backward(device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_bias_or_a_shift_may_change_before_backward(kernels, dtype):
     def story(recomputes):
-        x, weight, bias, matrix = leaves(device)
-        scale, shift = (torch.randn(4, WIDTH, device=device) for _ in range(2))
+        x, weight, bias, matrix = leaves(kernels)
+        scale, shift = (torch.randn(4, WIDTH, device=kernels, dtype=dtype) for _ in range(2))
         with scope(recomputes):
             out = fusednorm.adaln_modulate(x, scale, shift, weight=weight, bias=bias)
-            memory, loss = memory_of(out), (out @ matrix).sum()
+            memory, loss = memory_of(out), (out.float() @ matrix).sum()
         del out
         assert memory.expired() == recomputes
         shift.zero_(), bias.data.zero_()
@@ -261,10 +277,10 @@ def test_a_change_to_what_backward_needs_raises(anywhere, changed):
         torch.autograd.grad(result.sum(), matrix if changed == "input" else x)
 
 
-def test_other_kinds_of_saved_tensors_pass_through(device):
+def test_other_kinds_of_saved_tensors_pass_through(kernels):
     def story(recomputes):
-        *arguments, matrix = tensors = leaves(device)
-        sparse = torch.eye(24, device=device).to_sparse()
+        *arguments, matrix = tensors = leaves(kernels)
+        sparse = torch.eye(24, device=kernels).to_sparse()
         with scope(recomputes):
             rows = torch.sparse.mm(sparse, norm(*arguments).flatten(0, 1))
             pairs = torch.view_as_complex(norm(*arguments).unflatten(-1, (-1, 2)))
@@ -311,8 +327,8 @@ def test_the_scope_ends_with_an_exception_and_belongs_to_its_thread(anywhere):
 
 
 @pytest.mark.gpu
-def test_a_reader_on_another_stream_saves_the_output(device):
-    *arguments, matrix = leaves(device)
+def test_a_reader_on_another_stream_saves_the_output(kernels):
+    *arguments, matrix = leaves(kernels)
     stream = torch.cuda.Stream()
     with fusednorm.recompute():
         out = norm(*arguments)
@@ -324,3 +340,21 @@ def test_a_reader_on_another_stream_saves_the_output(device):
     del out
     assert not memory.expired()
     assert_same_bits(result.grad_fn._saved_self, expected)
+
+
+def test_the_extensions_hooks_run_no_python(device):
+    x, weight, bias, matrix = leaves(device)
+    norm(x, weight, bias)  # From now on, this call is replayed.
+    files = set()
+    with fusednorm.recompute():
+        sys.setprofile(lambda frame, event, _: files.add(frame.f_code.co_filename))
+        try:
+            out = norm(x, weight, bias)
+            memory, loss = memory_of(out), (out @ matrix).sum()
+            del out
+            assert memory.expired()
+            with torch.autograd.set_multithreading_enabled(False):
+                loss.backward()
+        finally:
+            sys.setprofile(None)
+    assert __file__ in files and not [file for file in files if "_recompute" in file]

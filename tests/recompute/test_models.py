@@ -214,7 +214,7 @@ def test_transforms_and_torchscript_still_take_the_model(device):
     torch.testing.assert_close(found, expected)
 
 
-def test_an_input_that_fuse_copies_may_still_be_overwritten(device):
+def test_an_input_that_fuse_copies_may_still_be_overwritten(kernels):
     """The original saves a widened copy of x, so its caller is free to write to x."""
 
     def block(m, x, scale):
@@ -222,13 +222,13 @@ def test_an_input_that_fuse_copies_may_still_be_overwritten(device):
         return m.linear(normed.to(x.dtype))
 
     def story(recomputes):
-        model = Block(block).to(device, BF16)
+        model = Block(block).to(kernels, BF16)
         fusednorm.fuse(model, recompute=recomputes)
         width, grads = model.linear.in_features, []
         for _ in range(3):
-            leaf = torch.randn(2, 32, width, device=device, dtype=BF16, requires_grad=True)
+            leaf = torch.randn(2, 32, width, device=kernels, dtype=BF16, requires_grad=True)
             x = leaf * 2
-            x += model(x, torch.randn(2, 1, width, device=device))
+            x += model(x, torch.randn(2, 1, width, device=kernels))
             with forward_launches() as launched:
                 grads += torch.autograd.grad(x.square().sum(), [leaf, model.linear.weight])
             assert len(launched) == recomputes
@@ -238,7 +238,7 @@ def test_an_input_that_fuse_copies_may_still_be_overwritten(device):
 
 
 @pytest.mark.parametrize("exposes", [False, True], ids=["read later", "returned"])
-def test_a_norm_is_dropped_when_python_still_holds_its_sum(device, exposes):
+def test_a_norm_is_dropped_when_python_still_holds_its_sum(kernels, exposes):
     def block(m, x, other):
         branch = other * m.gamma
         summed = x + branch
@@ -246,11 +246,11 @@ def test_a_norm_is_dropped_when_python_still_holds_its_sum(device, exposes):
         return (result, summed) if exposes else (result + summed,)
 
     def story(recomputes):
-        model, grads = Block(block).to(device), []
+        model, grads = Block(block).to(kernels), []
         fusednorm.fuse(model, recompute=recomputes)
         for _ in range(3):
             shape = 2, 8, model.linear.in_features
-            inputs = [torch.randn(shape, device=device, requires_grad=True) for _ in range(2)]
+            inputs = [torch.randn(shape, device=kernels, requires_grad=True) for _ in range(2)]
             outputs = model(*inputs)
             with forward_launches() as launched:
                 loss = sum(out.square().sum() for out in outputs)
@@ -263,7 +263,7 @@ def test_a_norm_is_dropped_when_python_still_holds_its_sum(device, exposes):
 
 @SWITCHES
 @pytest.mark.parametrize("readers", [1, 3])
-def test_under_autocast_the_products_keep_no_copy(device, switch, readers):
+def test_under_autocast_the_products_keep_no_copy(kernels, switch, readers):
     def block(m, x, other):
         normed = m.ln(x + other)
         return sum(m.linear(normed) * (1 + index) for index in range(readers))
@@ -271,12 +271,12 @@ def test_under_autocast_the_products_keep_no_copy(device, switch, readers):
     kept = {}
 
     def story(recomputes):
-        model, grads = Block(block).to(device), []
+        model, grads = Block(block).to(kernels), []
         switch(model, recompute=recomputes)
         shape = 2, 32, model.linear.in_features
         for _ in range(3):
-            inputs = [torch.randn(shape, device=device, requires_grad=True) for _ in range(2)]
-            with memory_growth(device) as growth, torch.autocast(device, BF16):
+            inputs = [torch.randn(shape, device=kernels, requires_grad=True) for _ in range(2)]
+            with memory_growth(kernels) as growth, torch.autocast(kernels, BF16):
                 loss = model(*inputs).sum()
             with forward_launches() as launched:
                 grads += torch.autograd.grad(loss, [*inputs, model.linear.weight])
@@ -289,8 +289,8 @@ def test_under_autocast_the_products_keep_no_copy(device, switch, readers):
     assert kept[False] - kept[True] > 0.9 * (readers if switch is fusednorm.patch else 1)
 
 
-def test_a_modules_backward_hook_does_not_keep_the_output(device):
-    model, x = Stack.with_input(device)
+def test_a_modules_backward_hook_does_not_keep_the_output(kernels):
+    model, x = Stack.with_input(kernels)
     fusednorm.patch(model, recompute=True)
     seen = []
     model.head.register_full_backward_hook(lambda *arguments: seen.append(arguments))

@@ -7,5 +7,6 @@
 #endif
 
 #include "binding/module.cpp"
+#include "binding/packer.cpp"
 #include "binding/replay.cpp"
 #include "binding/shortcuts.cpp"
