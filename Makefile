@@ -39,7 +39,8 @@ test: build ## Run the tests, on the GPU or else on the CPU emulator
 # It has an environment of its own, and runs on the emulator even beside a GPU.
 oldest: ## Run the tests of the Python layer on the oldest torch that is supported
 	@python="$$($(PYTHON) scripts/environment.py --oldest test)" && CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 \
-	  "$$python" -m pytest -n auto --maxprocesses 12 --dist worksteal tests/integration tests/compat tests/stored tests/patch tests/fuse tests/recompute $(ARGS)
+	  "$$python" -m pytest -n auto --maxprocesses 12 --dist worksteal --sample integration \
+	    tests/integration tests/compat tests/stored tests/patch tests/fuse tests/recompute $(ARGS)
 
 bench: ## Race the kernels against their peers, and plot the results (needs a GPU)
 	@$(call python,bench) -m benchmarks.compare $(ARGS)

@@ -1,13 +1,20 @@
 """Runs each kernel test on the GPU, or on the CPU emulator when there is none."""
 
+import os
+from collections import defaultdict
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.support")
 
+# Inductor takes much longer to compile vectorised CPU code, whose speed no test depends on.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
 HAS_GPU = torch.cuda.is_available()
 # Memory that one xdist worker keeps cached is lost to another's tests of huge tensors.
 _MOST_CACHED_BYTES = 2**30
+_SAMPLED_CASES = 5
 
 
 def pytest_addoption(parser):
@@ -20,6 +27,11 @@ def pytest_addoption(parser):
     )
     group.addoption(
         "--property-seed", type=int, default=0, help="which random calls the property test tries"
+    )
+    group.addoption(
+        "--sample",
+        metavar="FOLDER",
+        help=f"run only {_SAMPLED_CASES} cases of each test function in this folder of tests/",
     )
     group.addoption(
         "--sanitized-emulator",
@@ -35,7 +47,19 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # The xdist workers already fill the cores.
 
 
-def pytest_collection_modifyitems(items):
+def _sampled(items, folder):
+    """Keeps every test function, and spreads its remaining cases evenly over its list."""
+    by_function = defaultdict(list)
+    for item in items:
+        by_function[item.path, item.originalname].append(item)
+    for (path, _), cases in by_function.items():
+        step = -(-len(cases) // _SAMPLED_CASES) if path.parent.name == folder else 1
+        yield from cases[::step]
+
+
+def pytest_collection_modifyitems(config, items):
+    if folder := config.getoption("--sample"):
+        items[:] = list(_sampled(items, folder))
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

@@ -13,6 +13,7 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+import zlib
 from pathlib import Path
 
 import torch
@@ -20,12 +21,14 @@ import torch
 from fusednorm._build import toolchain
 
 _HERE = Path(__file__).resolve().parent
+_BUILD = _HERE.parent.parent / "build" / "emulator"
 _NAME = "fusednorm_emulator"
 _COMPILER = os.environ.get("CXX") or "g++"
 # Fibers switch stacks behind ASan's back, so it must leave the stack alone.
 _SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all --param=asan-stack=0 -g1"
 
 
+@functools.cache
 def _cuda_headers():
     """include_dirs has the toolkit's. Without one, torch's own wheels may do."""
     wheels = (Path(torch.__file__).parent.parent / "nvidia").glob("*/include")
@@ -35,65 +38,80 @@ def _cuda_headers():
     raise RuntimeError("the emulator needs the CUDA toolkit's headers: put nvcc on PATH")
 
 
-def _ninja_file(cpp_extension):
-    sources = [path for path in toolchain.sources() if path.name != "runtime.cpp"]
-    sources += sorted(_HERE.glob("*.cpp"))
-    ours = [f"-I{folder}" for folder in (_HERE, *toolchain.include_dirs())]
-    theirs = [*cpp_extension.include_paths(), sysconfig.get_path("include", scheme="posix_prefix")]
-    theirs = [f"-isystem{folder}" for folder in (*theirs, _cuda_headers())]
-    torch_lib = Path(torch.__file__).parent / "lib"
+def _compile(folder, jobs):
+    """Brings the objects of `jobs`, which maps sources to their flags, up to date. Returns them."""
+    includes = shlex.join([f"-I{_HERE}", f"-I{toolchain.CSRC}", f"-isystem{_cuda_headers()}"])
     lines = [
-        f"common = -fPIC -fvisibility=hidden {shlex.join(ours + theirs)}",
         "rule compile",
-        f"  command = {_COMPILER} -MMD -MF $out.d $common $flags -x c++ -c $in -o $out",
+        f"  command = {_COMPILER} -MMD -MF $out.d -fPIC -fvisibility=hidden {includes} $flags"
+        " -x c++ -c $in -o $out",
         "  depfile = $out.d",
         "  deps = gcc",
-        "rule link",
-        f"  command = {_COMPILER} -shared $flags $in -o $out {shlex.quote(f'-L{torch_lib}')}"
-        " -lc10 -ltorch_cpu -ltorch_python",
     ]
+    for source, flags in jobs.items():
+        lines += [f"build {source.stem}.o: compile {_escaped(source)}", f"  flags = {flags}"]
+    _run_ninja(folder, lines)
+    return {source: folder / f"{source.stem}.o" for source in jobs}
+
+
+def _escaped(path):
+    return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def _run_ninja(folder, lines):
+    folder.mkdir(parents=True, exist_ok=True)
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    command = ["ninja", "-C", folder, "-j", os.environ.get("MAX_JOBS") or str(os.cpu_count())]
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (folder / "build.ninja").write_text("\n".join(lines) + "\n")
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"the emulator did not build:\n{done.stdout}{done.stderr}")
+
+
+def _kernel_objects(sources, sanitize):
+    """These see no header of torch's, so every release of torch shares them."""
+    folder = _BUILD / f"kernels-{zlib.crc32(bytes(_cuda_headers())):x}"
     # Products round on their own, as the kernels ask of nvcc where it matters.
-    own = "-std=c++17 -ffp-contract=off -fno-strict-aliasing -Wall -Wno-unknown-pragmas"
-    objects = {"plain": [], "sanitized": []}
+    flags = "-std=c++17 -ffp-contract=off -fno-strict-aliasing -Wall -Wno-unknown-pragmas"
+    objects = _compile(folder / "plain", dict.fromkeys(sources, f"{flags} -O1"))
+    if sanitize:
+        # The fp16 kernels have the addresses of the bf16 ones, which come from the same templates.
+        checked = [source for source in sources if not source.stem.startswith("float16_")]
+        objects |= _compile(
+            folder / "sanitized", dict.fromkeys(checked, f"{flags} -Og {_SANITIZE}")
+        )
+    return objects
 
-    def compile_(source, output, flags):
-        escaped = str(source).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
-        lines.extend([f"build {output}: compile {escaped}", f"  flags = {flags}"])
-        return output
 
-    for source in sources:
-        # These are slow to compile, so the plain and sanitized builds share them.
-        sees_torch = source.parent.parent.name == "binding"
-        if sees_torch:
-            flags = f"-std=c++20 -O0 -DTORCH_EXTENSION_NAME={_NAME}"
-            shared = compile_(source, f"{source.stem}.o", flags)
-        for kind, flags in (("plain", "-O1"), ("sanitized", f"-Og {_SANITIZE}")):
-            objects[kind].append(
-                shared
-                if sees_torch
-                else compile_(source, f"{kind}/{source.stem}.o", f"{own} {flags}")
-            )
-    for kind, flags in (("plain", ""), ("sanitized", _SANITIZE)):
-        lines += [f"build {kind}/{_NAME}.so: link {' '.join(objects[kind])}", f"  flags = {flags}"]
-    return "\n".join(lines) + "\n"
+def _binding_objects(sources, folder):
+    """These are slow to compile, so the plain and sanitized builds share them."""
+    with toolchain.torch_builder() as cpp_extension:
+        theirs = [*cpp_extension.include_paths(), *toolchain.include_dirs()[1:]]
+    theirs.append(sysconfig.get_path("include", scheme="posix_prefix"))
+    includes = shlex.join(f"-isystem{path}" for path in theirs)
+    flags = f"-std=c++20 -O0 -DTORCH_EXTENSION_NAME={_NAME} {includes}"
+    return _compile(folder, dict.fromkeys(sources, flags))
 
 
 def build(sanitize=False):
     """The path of the emulator's library, compiled first if its sources have changed."""
-    versions = f"{sys.implementation.cache_tag}-torch{torch.__version__}"
-    folder = _HERE.parent.parent / "build" / f"emulator-{versions}"
-    folder.mkdir(parents=True, exist_ok=True)
-    target = f"{'sanitized' if sanitize else 'plain'}/{_NAME}.so"
-    with toolchain.torch_builder() as cpp_extension, open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        (folder / "build.ninja").write_text(_ninja_file(cpp_extension))
-        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-        jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count())
-        command = ["ninja", "-C", folder, "-j", jobs, target]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"the emulator did not build:\n{done.stdout}{done.stderr}")
-    return folder / target
+    folder = _BUILD / f"{sys.implementation.cache_tag}-torch{torch.__version__}"
+    sources = [path for path in toolchain.sources() if path.name != "runtime.cpp"]
+    binding = [path for path in sources if path.parent.parent.name == "binding"]
+    kernels = [path for path in sources if path not in binding] + sorted(_HERE.glob("*.cpp"))
+    objects = _binding_objects(binding, folder / "binding") | _kernel_objects(kernels, sanitize)
+    torch_lib = shlex.quote(f"-L{Path(torch.__file__).parent / 'lib'}")
+    lines = [
+        "rule link",
+        f"  command = {_COMPILER} -shared {_SANITIZE * sanitize} $in -o $out {torch_lib}"
+        " -lc10 -ltorch_cpu -ltorch_python",
+        f"build {_NAME}.so: link {' '.join(map(_escaped, objects.values()))}",
+    ]
+    folder /= "sanitized" if sanitize else "plain"
+    _run_ninja(folder, lines)
+    return folder / f"{_NAME}.so"
 
 
 @functools.cache
