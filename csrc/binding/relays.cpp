@@ -16,15 +16,29 @@ using torch::autograd::Node;
 using torch::autograd::variable_list;
 
 struct SwitchRelay : torch::autograd::Function<SwitchRelay> {
-  static variable_list forward(AutogradContext* context, at::TensorList tensors) {
-    context->set_materialize_grads(false);
+  static variable_list forward(AutogradContext*, at::TensorList tensors) {
     variable_list aliases;
     for (const at::Tensor& tensor : tensors) aliases.push_back(tensor.detach());
     return aliases;
   }
 
+  // Only compiled autograd calls this. It adds up gradients without looking for absent ones, and
+  // so needs the zeros that torch puts in their place.
   static variable_list backward(AutogradContext*, const variable_list& grads) { return grads; }
 };
+
+}  // namespace
+}  // namespace fusednorm
+
+// The engine calls this instead, so that an absent gradient stays absent and costs nothing.
+template <>
+torch::autograd::variable_list torch::autograd::CppNode<fusednorm::SwitchRelay>::apply(
+    variable_list&& grads) {
+  return std::move(grads);
+}
+
+namespace fusednorm {
+namespace {
 
 struct SharingRelay : torch::autograd::Function<SharingRelay> {
   static variable_list forward(AutogradContext* context, const at::Tensor& result, int count) {

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusednorm._build import extension as build
 from tests.fuse.checks import (
     WIDTH,
     Block,
@@ -61,6 +62,16 @@ def with_intermediates(m, x):
 @pytest.mark.parametrize("inductor", [False, True])
 @pytest.mark.parametrize("name", ["branch", "sum", "norm"])
 def test_an_intermediate_that_escapes_has_its_whole_gradient(device, name, inductor):
+    check_escape(device, name, inductor)
+
+
+@pytest.mark.parametrize("name", ["branch", "sum", "norm"])
+def test_so_it_has_without_the_extension(monkeypatch, name):
+    monkeypatch.setattr(build, "loaded", None)
+    check_escape("cpu", name, inductor=False)
+
+
+def check_escape(device, name, inductor):
     fused, original, _ = fused_and_original(Block(with_intermediates), device, inductor=inductor)
     x = torch.randn(2, 5, WIDTH, device=device)
     fused.stores = None
@@ -184,7 +195,13 @@ def test_a_hook_may_keep_the_tensors_that_are_saved(device):
 
 
 def test_compiled_autograd(device):
-    fused, original, _, x = stack(device, 1)
+    def function(m, x):
+        scaled = x * m.gamma  # Its gradient comes only from within the fused steps.
+        total = m.linear(x) + scaled * x
+        return m.linear(m.ln(total))
+
+    fused, original, _ = fused_and_original(Block(function), device)
+    x = torch.randn(2, 5, WIDTH, device=device)
 
     def story(model):
         with torch._dynamo.config.patch(compiled_autograd=True), recorded_launches() as names:
