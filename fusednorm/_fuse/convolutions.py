@@ -5,7 +5,7 @@ only suggest a formula, and a trial on random numbers decides.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.fx import Graph, Node
@@ -48,8 +48,15 @@ def _matches(conv: Node) -> Iterator[_Match]:
         )
         # Backward would need the input of an activation, which the epilogue does not write.
         can_train = match.residual or not value(end).requires_grad
-        if is_alike and can_train and not regions.conflict(match.steps):
+        is_safe = not (regions.conflict(match.steps) or _is_bias_written(conv, end))
+        if is_alike and can_train and is_safe:
             yield match
+
+
+def _is_bias_written(conv: Node, end: Node) -> bool:
+    """Whether a step modifies the bias before `end`, which is where the epilogue would read it."""
+    writers = (node for node in conv.graph.nodes if conv < node < end and facts(node).is_in_place)
+    return nodes.memory(cast(Node, conv.args[2])) in map(nodes.memory, writers)
 
 
 def _activations_and_adds(conv: Node) -> Iterator[_Match]:

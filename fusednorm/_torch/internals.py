@@ -3,7 +3,7 @@
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,7 +61,10 @@ def has_only_checkpoint_modes() -> bool:
 
 def counts_as_channels_last(tensor: Tensor) -> bool:
     """To torch's own operators, which look at the strides of dimensions of size 1 too."""
-    sizes, strides = tensor.shape, tensor.stride()
+    return has_channels_last_strides(tensor.shape, tensor.stride())
+
+
+def has_channels_last_strides(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     if len(sizes) not in (4, 5) or not strides[1]:
         return False
     span = 0  # Of the dimensions so far. Each must lie outside the ones before it.

@@ -1,15 +1,17 @@
 """Under autocast, a norm that only products read writes their dtype, once."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusednorm
+from fusednorm._build import extension as build
 from tests.fuse.checks import WIDTH, Block, assert_no_worse, fused_and_original
 from tests.fuse.spellings import rotated
 from tests.support.launches import kernels, recorded_launches
@@ -31,6 +33,15 @@ class Readers(Block):
 
     def read(self, h):
         return tuple(reader(h) for reader in self.readers)
+
+
+@pytest.fixture(params=["extension", "python"])
+def either(request, monkeypatch):
+    """A device whose shared casts and switches are the extension's, or those written in Python."""
+    if request.param == "extension":
+        return request.getfixturevalue("device")
+    monkeypatch.setattr(build, "loaded", None)
+    return "cpu"
 
 
 def plain(m, x):
@@ -61,6 +72,19 @@ def modified_between_readers(m, x):
     return first, m.rms(h), *m.read(h)
 
 
+def accumulated_into(m, x):
+    """Autocast does not narrow a product that is written in place."""
+    return m.ln(x).baddbmm_(x[..., :2], x[:, :2])
+
+
+def first_without_gradients(m, x):
+    h = x + m.llama(x)
+    normed = m.ln(h)
+    with torch.no_grad():
+        first = m.linear(h)
+    return first * normed, *m.read(h)
+
+
 def viewed(m, x):
     h = m.ln(x).transpose(0, 1)
     return m.read(h)
@@ -89,7 +113,7 @@ def convolved(m, x):
 
 BLOCKS = [
     *(plain, after_an_add, also_in_fp32, returned, modified_between_readers, viewed),
-    *(in_two_dtypes, attended, convolved),
+    *(accumulated_into, first_without_gradients, in_two_dtypes, attended, convolved),
 ]
 
 
@@ -138,24 +162,24 @@ def test_a_rotation_writes_the_dtype_of_attention(device):
     assert casts and [4, 2, 64, WIDTH // 2] not in casts
 
 
-def test_the_readers_gradients_are_added_in_fp32(device):
+def test_the_readers_gradients_are_added_in_fp32(either):
     """In bf16, the small gradient would be lost between the two large ones."""
-    model = Readers(plain).to(device)
+    model = Readers(plain).to(either)
     for reader in model.readers:
         nn.init.eye_(reader.weight)
     fused = copy.deepcopy(model)
     fusednorm.fuse(fused)
-    x = torch.randn(SHAPE, device=device, requires_grad=True)
-    large, small = (torch.randn(SHAPE, device=device).bfloat16() for _ in range(2))
+    x = torch.randn(SHAPE, device=either, requires_grad=True)
+    large, small = (torch.randn(SHAPE, device=either).bfloat16() for _ in range(2))
     for upstream in ([large * 512, small, large * -512], [large, small, small]):
         expected = torch.autograd.grad(model(x), x, upstream)
         for _ in range(2):
             assert_close(torch.autograd.grad(fused(x), x, upstream), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_readers_hook_gets_fp32_values_with_their_whole_gradient(device):
-    fused, original, _ = fused_and_original(Readers(after_an_add), device)
-    x = torch.randn(SHAPE, device=device, requires_grad=True)
+def test_a_readers_hook_gets_fp32_values_with_their_whole_gradient(either):
+    fused, original, _ = fused_and_original(Readers(after_an_add), either)
+    x = torch.randn(SHAPE, device=either, requires_grad=True)
     fused(x), fused(x)
     found = []
     for model in (fused, original):
@@ -184,12 +208,34 @@ def test_a_recomputation_shares_the_copy_as_its_forward_pass_did(device, functio
         assert (found - expected).norm() <= 1e-2 * expected.norm()
 
 
-def test_second_derivatives(device):
-    fused, original, _ = fused_and_original(Readers(after_an_add), device)
-    x = torch.randn(SHAPE, device=device, requires_grad=True)
+def test_a_selective_checkpoint_sees_the_same_casts_in_both_passes(either):
+    def function(m, x):
+        h = m.ln(x)
+        return torch.matmul(h, other=h.mT), F.linear(input=h, weight=m.linear.weight)
+
+    fused, original, _ = fused_and_original(Readers(function), either)
+    x = torch.randn(SHAPE, device=either, requires_grad=True)
+    saved = [torch.ops.aten.mm.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    found = []
+    for model in (fused, fused, original):
+        outputs = checkpoint(model, x, use_reentrant=False, context_fn=contexts)
+        found += torch.autograd.grad(sum(out.float().square().sum() for out in outputs), x)
+    assert all((each - found[-1]).norm() <= 1e-2 * found[-1].norm() for each in found[:-1])
+
+
+def returned_late(m, x):
+    h = m.llama(x + m.linear(x))
+    return *m.read(h), h
+
+
+@pytest.mark.parametrize("function", [after_an_add, returned_late])
+def test_second_derivatives(either, function):
+    fused, original, _ = fused_and_original(Readers(function), either)
+    x = torch.randn(SHAPE, device=either, requires_grad=True)
     found = []
     for model in (fused, fused, original):
         loss = sum(out.float().square().sum() for out in model(x))
         [first] = torch.autograd.grad(loss, x, create_graph=True)
-        found += torch.autograd.grad(first.square().sum(), x)
+        found += torch.autograd.grad(loss + first.square().sum(), x)
     assert all((each - found[-1]).norm() <= 2e-2 * found[-1].norm() for each in found[:-1])

@@ -19,6 +19,13 @@ def gated(y, activation, gate=1, dim=1):
     return halves[1 - gate] * activation(halves[gate])
 
 
+def with_a_bias_that_changes(m, x, r):
+    bias = m.conv.bias + m.gamma
+    y = F.conv2d(x, m.conv.weight, bias)
+    bias *= 3
+    return y + r
+
+
 def inferred(function, inputs, device, dtype=FP32):
     """Compares three calls without gradients. Returns the last one's kernels and torch's work."""
     fused, original, _ = fused_and_original(Block(function), device, dtype)
@@ -48,6 +55,7 @@ NO_EPILOGUES = {
     "halves of the rows": lambda m, x, r: gated(m.conv(x), F.silu, dim=3),
     "halves of the batch": lambda m, x, r: gated(m.conv(x), F.silu, dim=0),
     "both halves activated": lambda m, x, r: gated(m.conv(x).tanh(), F.silu),
+    "a bias that changes": with_a_bias_that_changes,
     "a difference": lambda m, x, r: r - m.conv(x),
     "a product": lambda m, x, r: r * m.conv(x) + r,
     "a broadcast term": lambda m, x, r: m.conv(x) + r[:1],
@@ -74,6 +82,14 @@ def test_look_alikes_keep_their_bias(device, name):
 
 def test_an_image_of_odd_size_takes_the_formula(device):
     inferred(EPILOGUES["GLU"], [torch.randn(2, WIDTH, 3, 5) for _ in range(2)], device)
+
+
+@pytest.mark.parametrize("shape", [(2, WIDTH, 4, 1), (2, WIDTH, 1, 4)])
+def test_the_channels_stay_last_in_an_image_of_one_row_or_column(device, shape):
+    def function(m, x):
+        return m.conv(m.ln(x.movedim(1, -1)).movedim(-1, 1))
+
+    check(function, [shape], device)
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])

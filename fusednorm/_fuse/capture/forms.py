@@ -54,10 +54,17 @@ class Layout(NamedTuple):
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The dimensions as they nest in memory, the outermost first."""
+    """The dimensions as they nest in memory, the outermost first.
+
+    One of size 1 keeps its place, unless the channels are last. Convolutions and concatenations
+    tell that layout by all the strides, and choose their result's by it.
+    """
     varying = [dim for dim, size in enumerate(shape) if size != 1]
     nested = iter(sorted(varying, key=lambda dim: -strides[dim]))
-    return tuple(next(nested) if dim in varying else dim for dim in range(len(shape)))
+    order = tuple(next(nested) if dim in varying else dim for dim in range(len(shape)))
+    if list(order) != sorted(order) and internals.has_channels_last_strides(shape, strides):
+        return 0, *range(2, len(shape)), 1
+    return order
 
 
 def scan(values: Any, key: list, tensors: list, numbers: list | None) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..._op.shared_cast import shared_cast
-from ..._torch import private
+from ..._torch import internals, private
 from . import ambient
 from .bundles import Bundle
 from .lazy import Lazy, ordinary
@@ -35,6 +35,8 @@ def is_wide_lazy(x: Any) -> bool:
 def _would_cast(operation: Operation, args: tuple, kwargs: dict) -> bool:
     """Whether autocast, if it is on, casts the call's fp32 arguments and reads them no further."""
     if operation.name not in _NARROWING and operation.kind is not Kind.CONVOLUTION:
+        return False
+    if operation.is_in_place:  # Autocast leaves `addmm_` and the like alone.
         return False
     # A subclass, such as a quantised weight, may do anything with the other arguments.
     for value in (*args, *kwargs.values()):
@@ -59,13 +61,15 @@ class Narrower:
 
     def __init__(self, tape: Any) -> None:
         self._tape = tape
-        self._copies: dict[
-            int, _Copies
-        ] = {}  # By the id of the fp32 lazy, for as long as it lives.
+        self._copies: dict[int, _Copies] = {}  # By the id of the fp32 lazy, while it lives.
 
     def serves(self, operation: Operation, args: tuple, kwargs: dict) -> bool:
         """Whether autocast would cast a lazy for this call. Inductor shares such casts itself."""
         if not private.is_any_autocast_enabled() or self._tape.planner.uses_inductor:
+            return False
+        # A selective checkpoint must see the same casts in both passes. But a result may stay lazy
+        # in only one of them, and then only that one would share its copy.
+        if internals.count_dispatch_modes():
             return False
         return any(map(is_wide_lazy, args)) and _would_cast(operation, args, kwargs)
 
@@ -125,6 +129,9 @@ class Narrower:
         if type(owner) is not Repeat:
             recipe = owner.recipe if type(owner) is Bundle else None
             if not (recipe and (recipe.has_norm or recipe.has_root or recipe.cuts_heads)):
+                return ()
+            # The cast could not join the bundle, and under `no_grad` would cut later readers off.
+            if owner.ambient.settings != ambient.current_settings():
                 return ()
         # A recomputation knows the cast by the step that made x.
         identity = "for autocast", owner.names.get(x._step.position)

@@ -103,14 +103,21 @@ class AnchoredSwitch(Switch):
 
     def throw(self, fill: Fill, leaves: list, numbers: list) -> None:
         anchors = {at: fill(at, anchor) for at, (anchor, _) in self._anchors.items()}
+        # A second derivative frees the steps that the first was recorded through, perhaps before
+        # the switch is reached again. So a backward pass that records has steps of its own.
+        for _ in range(2):
+            self._add_segments(anchors, leaves, numbers)
+
+    def _add_segments(self, anchors: dict[int, Tensor], leaves: list, numbers: list) -> None:
         # Each segment has inputs of its own, at which its gradients stop.
         leaves = [leaf.view_as(leaf) for leaf in leaves]
         inputs, ends = [get_gradient_edge(leaf) for leaf in leaves if leaf.requires_grad], {}
 
         def cut(position: int, value: Tensor) -> Tensor:
             if position in anchors:
-                self._anchors[position][1][:] = [get_gradient_edge(value)], list(inputs)
-                if position not in self._positions:
+                segment = self._anchors[position][1]
+                segment.append(([get_gradient_edge(value)], list(inputs)))
+                if position not in self._positions and len(segment) == 1:
                     anchors[position].data = value.detach().clone()
                 value = anchors[position].clone()
                 inputs.append(get_gradient_edge(value))
@@ -119,21 +126,23 @@ class AnchoredSwitch(Switch):
             return value
 
         self._plan.evaluate(cut, leaves, numbers)
-        self._last_segment[:] = [ends[position] for position in self._positions], inputs
+        self._last_segment.append(([ends[position] for position in self._positions], inputs))
 
 
 def _through(segment: list, grads: Sequence[Any], layouts: list[Layout]) -> Sequence[Any]:
     """The gradients of a segment's inputs, which have those layouts.
 
-    A segment is empty at first, and later holds the output and the input edges of original steps.
+    A segment is empty at first. Later it holds the output and the input edges of original steps,
+    for a pass that does not record a graph and for one that does.
     """
-    given = zip(segment[0], grads, strict=True) if segment else ()
+    records = torch.is_grad_enabled()
+    ends, inputs = segment[records] if segment else ((), ())
+    given = zip(ends, grads, strict=True) if segment else ()
     pairs = [(out, grad) for out, grad in given if grad is not None]
     if not pairs:
         return _no_gradients(layouts)
     outputs, grads = zip(*pairs, strict=True)
-    records = torch.is_grad_enabled()
-    return torch.autograd.grad(outputs, segment[1], grads, True, records, allow_unused=True)
+    return torch.autograd.grad(outputs, inputs, grads, True, records, allow_unused=True)
 
 
 def _no_gradients(layouts: list[Layout]) -> list:
