@@ -48,7 +48,7 @@ EPILOGUES = {
     "GLU": lambda m, x, r: gated(m.conv(x), F.silu),
     "gate first": lambda m, x, r: gated(m.conv(x), torch.sigmoid, gate=0),
     "residual": lambda m, x, r: (r + m.conv(x)) / 1.0,
-    "after a norm": lambda m, x, r: m.conv(F.silu(m.gn(x))) + r,
+    "after a norm": lambda m, x, r: m.conv(F.silu(m.gn(x.contiguous()))) + r.contiguous(),
 }
 NO_EPILOGUES = {
     "used again": lambda m, x, r: (F.silu(y := m.conv(x)), y),
