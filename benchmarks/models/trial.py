@@ -20,7 +20,7 @@ from .zoo import MODELS
 # The relative error between two bf16 runs. It only keeps a wrong model out of the table.
 ALLOWED_ERROR = 5e-2
 WARM_UP_STEPS = 3  # `fuse` learns from its first calls.
-ROUNDS, STEPS = 5, 6  # In each round, every variant has a turn of that many steps.
+ROUNDS, STEPS = 5, 5  # In each round, every variant has a turn of that many steps.
 
 
 def _compile(built: Built) -> None:
@@ -86,6 +86,10 @@ class Trial:
         built = build(self.name, self.size)
         if variant == "recompute" and not built.model.training:
             return None
+        if stock := self.variants.get("stock"):  # The weights never change, so one copy serves all.
+            for own, shared in zip(built.model.parameters(), stock.model.parameters(), strict=True):
+                own.data = shared.data
+        torch.cuda.empty_cache()
         try:
             began = time.perf_counter()
             VARIANTS[variant](built)
