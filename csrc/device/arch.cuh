@@ -236,16 +236,21 @@ FUSEDNORM_DEVICE void have_ready([[maybe_unused]] const Target* address,
 // barrier, waiting on it does not also wait for the thread's stores to global memory.
 using MBarrier = uint64_t;
 
+#if __CUDA_ARCH__ >= 900
+// One thread of a block calls this. The fence shows the mbarriers to the rest of the cluster.
+FUSEDNORM_DEVICE void reset_mbarriers(MBarrier* mbarriers, int count) {
+  for (int i = 0; i < count; ++i) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mbarriers + i))
+                 : "memory");
+  }
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+#endif
+
 // Every thread of the cluster must call this; `opens` is true in one thread of each block.
 FUSEDNORM_DEVICE void init_mbarriers(MBarrier* mbarriers, int count, bool opens) {
 #if __CUDA_ARCH__ >= 900
-  if (opens) {
-    for (int i = 0; i < count; ++i) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mbarriers + i))
-                   : "memory");
-    }
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  }
+  if (opens) reset_mbarriers(mbarriers, count);
   __syncthreads();
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                    : "memory");
@@ -256,13 +261,7 @@ FUSEDNORM_DEVICE void init_mbarriers(MBarrier* mbarriers, int count, bool opens)
 // cluster starts. The block must also synchronise before it uses its own mbarriers.
 FUSEDNORM_DEVICE void open_mbarriers(MBarrier* mbarriers, int count, bool opens) {
 #if __CUDA_ARCH__ >= 900
-  if (opens) {
-    for (int i = 0; i < count; ++i) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mbarriers + i))
-                   : "memory");
-    }
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  }
+  if (opens) reset_mbarriers(mbarriers, count);
   __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 #endif

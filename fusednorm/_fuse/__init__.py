@@ -13,7 +13,8 @@ safe.
 unnormed.py finds the stages that have no norm beside them, and convolutions.py the steps that can
 take a convolution's bias. pairs.py joins the sites of queries and keys, layout.py keeps the
 channels last between norms and convolutions, and inductor.py compiles what is left, if the user
-asked for that. The glossary in docs/architecture.md defines the words that these files share.
+asked for that and gains.py expects it to pay. reasons.py words the report's misses. The glossary in
+docs/architecture.md defines the words that these files share.
 """
 
 from typing import Any

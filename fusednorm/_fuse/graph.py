@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from . import gains
 from .capture import ambient
 from .capture.forms import Layout
 from .miniature import Miniature
@@ -49,7 +50,7 @@ def make_program(plan: Any, shrunk: Miniature, numbers: tuple | None, request: R
     """Builds the plan's graph at the miniature's sizes, rewrites it, and generates its code."""
     graph, rewriter = _rewritten(plan, shrunk, numbers, request._replace(compiles=False))
     # A compiled graph takes several times our host time, so it must have something more to gain.
-    if request.compiles and rewriter.leaves_passes_to_merge():
+    if request.compiles and gains.leaves_passes_to_merge(graph):
         graph, rewriter = _rewritten(plan, shrunk, numbers, request)
     else:
         request = request._replace(compiles=False)
@@ -61,7 +62,7 @@ def make_program(plan: Any, shrunk: Miniature, numbers: tuple | None, request: R
     }
     function, readers = _generate(graph, outputs, plan)
     compiler = None
-    if request.compiles and rewriter.leaves_work_to_inductor():
+    if request.compiles and gains.leaves_work_to_inductor(graph):
         from .inductor import Compiler
 
         compiler = Compiler(function, list(outputs.values()), rewriter.has_chosen_layouts)

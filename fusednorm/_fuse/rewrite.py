@@ -12,11 +12,23 @@ from torch.fx import Graph, Node
 from .._build import extension as build
 from .._op import library, reference, route
 from .._op.replay import replayed
-from .._op.signature import Call, uses_only
+from .._op.signature import Call
 from .._op.sums import run_with_separate_sum
-from . import convolutions, growth, layout, nodes, norms, pairs, regions, unnormed, views
+from . import (
+    convolutions,
+    gains,
+    growth,
+    layout,
+    nodes,
+    norms,
+    pairs,
+    reasons,
+    regions,
+    unnormed,
+    views,
+)
 from .capture.norm_calls import OfTorch
-from .capture.operations import SHARED_CAST, Kind
+from .capture.operations import SHARED_CAST
 from .nodes import facts, memory, tensor_inputs, value
 from .report import Outcome, summary
 from .site import CONVOLUTION_BIAS, SCALED_ADD, Joined, Site
@@ -67,41 +79,13 @@ class Rewriter:
         if not self._uses_inductor:  # Inductor fuses these as well as we do, and with more.
             self._rewrite_without_norms()
 
-    def leaves_passes_to_merge(self) -> bool:
-        """Whether Inductor would pass over memory less often than the graph does now.
-
-        It merges a cheap step with a cheap one or a plain norm beside it. It also shares autocast's
-        casts, and the transpositions around convolutions.
-        """
-        since_product: set[Node] = set()  # No kernel can span a product.
-        for node in self._graph.nodes:
-            form = facts(node).form
-            if form and form.kind in (Kind.PRODUCT, Kind.CONVOLUTION):
-                if form.kind is Kind.CONVOLUTION or form.autocast:
-                    return True
-                since_product.clear()
-            elif _is_pass(node) or node.meta.get("is_plain_norm"):
-                sources = since_product.intersection(_passes_before(node))
-                if any(_is_pass(node) or _is_pass(source) for source in sources):
-                    return True
-                since_product.add(node)
-        return False
-
-    def leaves_work_to_inductor(self) -> bool:
-        """Whether anything is left but our own calls and views."""
-        steps = (facts(node) for node in self._graph.nodes if node.op == "call_function")
-        return any(
-            each.name == "formula" or (each.form and not each.form.is_view) or each.is_in_place
-            for each in steps
-        )
-
     def _rewrite(self, bare: Site) -> tuple[Site, Outcome]:
         """Grows one norm's site, puts it into the graph, and says what to report about it."""
         bare = views.before_reshaping(bare)
         views.with_activation_first(bare)
         with growth.bias_apart(bare):
             site, reason = _best(bare)
-            if self._uses_inductor and not _beats_inductor(site):
+            if self._uses_inductor and not gains.beats_inductor(site):
                 self._put(bare, reference.forward, "formula")
                 return bare, _LEFT_TO_INDUCTOR
             if self._uses_inductor and isinstance(site, Joined):  # It plans concatenations itself.
@@ -116,7 +100,7 @@ class Rewriter:
                 self._put_shared(site, cast)
                 return site, Outcome(site.name, reason)
             self._put(site, pipeline, "ours")
-        if reason := reason or _left_beside(site):
+        if reason := reason or reasons.left_beside(site):
             # Later calls must put the same neighbours off, to give the same reason.
             before = regions.before(site.operands["x"].nodes[0])
             self.useful.update(_positions(before[0] if before else []))
@@ -159,8 +143,13 @@ class Rewriter:
 
     def _note_fragile(self, site: Site) -> None:
         """Finds the memory that the fused call saves, and that the original does not."""
-        is_saver = (facts(n).name in _SAVE_INPUTS or n.meta.get("keeps_input") for n in site.nodes)
-        savers = [node for node, saves in zip(site.nodes, is_saver, strict=True) if saves]
+        # A norm that is written out saves its input only for that input's own gradient.
+        trains_x = all(value(node).requires_grad for node in site.operands["x"].nodes)
+        savers = [
+            node
+            for node in site.nodes
+            if facts(node).name in _SAVE_INPUTS or (trains_x and node.meta.get("keeps_input"))
+        ]
         original = {memory(each) for node in savers for each in tensor_inputs(node)}
         saved = {memory(node) for node in site.saved_nodes} - original
         self.fragile.update(each for each in saved if each is not None)
@@ -184,7 +173,7 @@ class Rewriter:
         is_bare = len(site.nodes) == 1 and name == "ours" and not site.keeps_channels_last
         if is_bare and end.meta["as_called"] and not isinstance(end.meta["as_called"][0], OfTorch):
             end.target, end.args = end.meta["as_called"]  # That takes less host time.
-            end.meta["is_plain_norm"] = not _beats_inductor(site)
+            end.meta["is_plain_norm"] = not gains.beats_inductor(site)
             return
         shape = site.view and nodes.real_shape(end)
         function = site.function(pipeline)
@@ -192,7 +181,7 @@ class Rewriter:
             function = replayed(function)
         with graph.inserting_after(last):
             call = graph.create_node("call_function", function, (shape, *site.inputs), name="norm")
-        call.meta |= {"facts": nodes.Facts(name), "is_plain_norm": not _beats_inductor(site)}
+        call.meta |= {"facts": nodes.Facts(name), "is_plain_norm": not gains.beats_inductor(site)}
         outputs = [node for node in (end, site.summed) if node is not None]
         for index, node in enumerate(outputs):
             is_constant = value(end).requires_grad and not value(node).requires_grad
@@ -203,21 +192,6 @@ class Rewriter:
             call.append(node)
         nodes.erase_unused(set(site.nodes) - set(outputs))
         self._unpaired = _Placed(site, call) if name == "ours" else None
-
-
-def _is_pass(node: Node) -> bool:
-    """Whether it is one of the original steps, and reads or writes memory."""
-    form = facts(node).form
-    return form is not None and (form.is_in_place or not form.is_view)
-
-
-def _passes_before(node: Node) -> list[Node]:
-    """The nodes that wrote its inputs, behind any views and the items of a call's results."""
-    found = []
-    for each in node.all_input_nodes:
-        is_view = facts(each).form and facts(each).form.is_view and not facts(each).is_in_place
-        found += _passes_before(each) if is_view or each.target is operator.getitem else [each]
-    return found
 
 
 def _shared_cast_after(site: Site) -> Node | None:
@@ -320,41 +294,3 @@ def _refusal(site: Site) -> str | None:
         if str(error).startswith("fusednorm:"):
             return f"the kernels lack this combination ({error})"
     return None
-
-
-def _left_beside(site: Site) -> str | None:
-    """Says, for the report, why a neighbour that looks fusable was left out."""
-    [x] = site.operands["x"].nodes
-    # A table of positions, for one, is neither a residual nor a bias.
-    is_term = (value(term).numel() in (value(x).numel(), site.width) for term in tensor_inputs(x))
-    if site.summed is None and facts(x).name == "add" and regions.before(x) and all(is_term):
-        if site.has_rows and not regions.is_natural(x):
-            return "the sum before it is transposed in memory; make its terms contiguous"
-        return "the sum before it is used too early, or is no residual add that it can take"
-    telling = nodes.ARITHMETIC - {"add"} | nodes.ACTIVATIONS
-    readers = _readers_beyond_moves(site.end)
-    if not any(facts(reader).name in telling for reader in readers):
-        return None
-    if any(facts(user).is_opaque and facts(user).moves for user in _moves_after(site.end)):
-        return "what follows it works on a part of its result, such as a slice of the tokens"
-    is_shared = not regions.after(site.end)
-    return "its result is used again" if is_shared else "what follows it is no fusion of ours"
-
-
-def _moves_after(node: Node) -> list[Node]:
-    users = [user for user in node.users if facts(user).moves or facts(user).kind is Kind.COPY]
-    return [each for user in users for each in (user, *_moves_after(user))]
-
-
-def _readers_beyond_moves(node: Node) -> list[Node]:
-    moves = _moves_after(node)
-    return [user for each in (node, *moves) for user in each.users if user not in moves]
-
-
-def _beats_inductor(site: Site) -> bool:
-    """Whether our call should run the site, even though Inductor is available.
-
-    Inductor fuses a plain norm, with or without an add, into more neighbours than we can.
-    """
-    has_stage = site.has("scale", "cos", "gate")
-    return has_stage or not uses_only(site.spec, "scale_offset")

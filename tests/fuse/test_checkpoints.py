@@ -274,3 +274,25 @@ def test_a_patched_norm_that_is_watched_in_forward_only(device, kind, watcher):
         return torch.autograd.grad(out.sin().sum(), [x, model.weight])
 
     assert_same_story(patched, original, story, times=1)
+
+
+@pytest.mark.parametrize("is_inside_block", [False, True])
+def test_a_checkpoint_inside_a_selective_one(device, is_inside_block):
+    def saves_everything():
+        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+    def run(function, x, is_checkpointed):
+        return checkpoint(function, x, use_reentrant=False) if is_checkpointed else function(x)
+
+    def block(m, x):
+        return run(lambda t: m.linear(m.ln(t + t.sin())) * t, x, is_inside_block).sin()
+
+    fused, original, _ = fused_and_original(Block(block), device)
+    x = torch.randn(2, 5, WIDTH, device=device, requires_grad=True)
+
+    def story(model):
+        inner = functools.partial(run, model, is_checkpointed=not is_inside_block)
+        checkpoint(inner, x, use_reentrant=False, context_fn=saves_everything).sum().backward()
+        return parameter_gradients(model)
+
+    assert_same_story(fused, original, story)

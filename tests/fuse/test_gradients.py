@@ -212,3 +212,20 @@ def test_compiled_autograd(device):
 
     assert_same_story(fused, original, story)
     torch.compiler.reset()
+
+
+def test_an_input_that_needs_no_gradient_may_be_overwritten_after_its_norm(device):
+    def block(m, x):
+        x = x.cos()
+        out = m.linear(F.silu(m.llama(x)))
+        x.zero_()
+        return out
+
+    fused, original, _ = fused_and_original(Block(block), device)
+    x = torch.randn(5, WIDTH, device=device)
+
+    def story(model):
+        model(x).square().sum().backward()
+        return parameter_gradients(model)
+
+    assert_same_story(fused, original, story)

@@ -16,7 +16,7 @@ from .bundles import Bundle
 from .forms import Form
 from .lazy import Lazy, hollow_out, ordinary
 from .operations import FOR_INDUCTOR, Kind, Operation, describe
-from .replay import Replay
+from .replay import Replay, is_in_nested_checkpoint
 from .shortcuts import Decision, Deferral, call_site
 
 # A loop over experts may have new shapes every time, and working out each form would be slow.
@@ -101,7 +101,8 @@ class Deferrer:
         has_foreign_mode = settings.dispatch_modes and not internals.has_only_checkpoint_modes()
         # A selective checkpoint's mode must see the same calls in both passes. It does not see the
         # steps that are put off, and without gradients nothing records which those were.
-        is_unrecorded = settings.dispatch_modes and not settings.grad
+        # Nor does its recomputation know what was put off in another checkpoint inside it.
+        is_unrecorded = settings.dispatch_modes and (not settings.grad or is_in_nested_checkpoint())
         self._may_defer = not (
             has_foreign_mode or is_unrecorded or settings.is_transformed or replay
         )

@@ -5,6 +5,9 @@ recomputation decides nothing. Forward writes down each bundle that it ran, with
 the tensors that it saved. The recomputation puts off exactly those steps, runs the same rewrite as
 soon as they have all been called, and hands the saved tensors over in forward's order.
 
+A result that stayed lazy in forward may be an ordinary tensor in the recomputation. So nothing that
+the checkpoint can see may depend on whether a tensor is lazy.
+
 A step is recognised in the other pass by its call site, and by how often that was reached before.
 """
 
@@ -278,3 +281,15 @@ def recomputation_in_progress() -> tuple[bool, Any]:
     hook = private.saved_tensor_hooks(False)
     order = hook and getattr(hook[0], "saving_order", None)
     return bool(order or (hook and checkpoints.is_recomputation(hook[0]))), order
+
+
+def is_in_nested_checkpoint() -> bool:
+    """Whether the innermost saved-tensor hooks lie inside a checkpoint, in either of its passes."""
+    if (innermost := private.saved_tensor_hooks(False)) is None:
+        return False
+    internals.pop_saved_tensor_hooks()
+    try:
+        outer = checkpoints.checkpoint_of(checkpoints.current_pack_hook())
+        return outer is not None or recomputation_in_progress()[0]
+    finally:
+        internals.push_saved_tensor_hooks(*innermost)
