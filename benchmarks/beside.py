@@ -36,7 +36,7 @@ def slowdowns(case: Case) -> dict[str, list[float]]:
     norm = CONTENDERS["ours"].build(case)
     assert norm is not None
     workload = Workload(case)
-    calls, side = workload.backward_calls(norm, workload.rotation), torch.cuda.Stream(priority=-1)
+    side = torch.cuda.Stream(priority=-1)
     alone, found = 0.0, {}
 
     def occupy(blocks: int) -> None:
@@ -45,7 +45,8 @@ def slowdowns(case: Case) -> dict[str, list[float]]:
             idle[(blocks,)](int(2 * len(calls) * alone * 3000) + 200_000, num_warps=16)
 
     for setting, address in SETTINGS.items():
-        os.environ["MASTER_ADDR"] = address
+        os.environ["MASTER_ADDR"] = address  # Forward reads it, for backward.
+        calls = workload.backward_calls(norm, workload.rotation)
         with timing.captured(calls) as replay_us:
             times = [replay_us(9, lambda: None)]
             alone = alone or times[0]
