@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..._build import extension as build
 from ..._op.copies import connected
@@ -116,17 +116,22 @@ class AnchoredSwitch(Switch):
         def cut(position: int, value: Tensor) -> Tensor:
             if position in anchors:
                 segment = self._anchors[position][1]
-                segment.append(([get_gradient_edge(value)], list(inputs)))
+                segment.append(([_end(value)], list(inputs)))
                 if position not in self._positions and len(segment) == 1:
                     anchors[position].data = value.detach().clone()
                 value = anchors[position].clone()
                 inputs.append(get_gradient_edge(value))
             if position in self._positions:
-                ends[position] = get_gradient_edge(value)
+                ends[position] = _end(value)
             return value
 
         self._plan.evaluate(cut, leaves, numbers)
         self._last_segment.append(([ends[position] for position in self._positions], inputs))
+
+
+def _end(value: Tensor) -> GradientEdge:
+    """An edge that keeps `value`'s graph alive, as torch 2.8's edge to a Python node does not."""
+    return get_gradient_edge(value.view_as(value))
 
 
 def _through(segment: list, grads: Sequence[Any], layouts: list[Layout]) -> Sequence[Any]:
