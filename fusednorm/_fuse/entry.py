@@ -19,7 +19,6 @@ from .._torch import checkpoints, private, tools
 from . import blocks
 from .report import FuseReport, Outcome, summary
 
-_CALL, _HIDDEN_FROM_SCRIPT = tools.CALL_SLOT, tools.HIDDEN_FROM_SCRIPT
 _MOST_IDLE_CALLS = 4
 _IS_COMPILED = "the block is compiled, so its norms are the compiler's; fuse it or compile it"
 
@@ -64,14 +63,13 @@ class Fusion:
         if key not in self._kinds:
             self._kinds[key] = BlockKind(self, block, name, signature, is_outer)
         entry = vars(block)[switch.FUSED_ENTRY] = Entry(self._kinds[key], block, name)
-        if vars(block).get(_CALL) is not None:
+        if vars(block).get(tools.CALL_SLOT) is not None:
             self.report.outcomes[name] = Outcome(reason=_IS_COMPILED)
         else:
             if isinstance(reason := _capture(), str):
                 place = self._kinds[key].name
                 self.report.outcomes[place] = Outcome(reason=f"the block runs as patched: {reason}")
-            vars(block)[_CALL] = entry
-            vars(block)[_HIDDEN_FROM_SCRIPT] = [*getattr(block, _HIDDEN_FROM_SCRIPT, ()), _CALL]
+            tools.fill_call_slot(block, entry)
         return entry
 
 
@@ -171,12 +169,10 @@ class Entry:
 
     @staticmethod
     def remove_from(module: nn.Module) -> None:
-        for name in (_CALL, switch.FUSED_ENTRY):
+        for name in (tools.CALL_SLOT, switch.FUSED_ENTRY):
             if isinstance(vars(module).get(name), Entry):
                 del vars(module)[name]
-        hidden = [name for name in vars(module).pop(_HIDDEN_FROM_SCRIPT, ()) if name != _CALL]
-        if hidden:
-            vars(module)[_HIDDEN_FROM_SCRIPT] = hidden
+        tools.unhide_call_slot(module)
 
     @functools.cached_property
     def has_fast_path(self) -> bool:

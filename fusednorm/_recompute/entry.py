@@ -15,7 +15,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from .._torch.private import innermost_hooks
-from .._torch.tools import CALL_SLOT, HIDDEN_FROM_SCRIPT
+from .._torch.tools import CALL_SLOT, fill_call_slot, unhide_call_slot
 from .scope import load_hooks, recompute
 
 _MARK = "_fusednorm_recompute"
@@ -63,8 +63,7 @@ def _attach(module: nn.Module) -> Entry:
     attributes = vars(module)
     entry = attributes[_MARK] = Entry(module)
     if attributes.get(CALL_SLOT) is None:
-        attributes[CALL_SLOT] = entry
-        attributes[HIDDEN_FROM_SCRIPT] = [*getattr(module, HIDDEN_FROM_SCRIPT, ()), CALL_SLOT]
+        fill_call_slot(module, entry)
     if hooks := load_hooks():
         hooks.never_compile(Entry.__call__)
         hooks.never_compile(_may_open)
@@ -87,6 +86,4 @@ def switch_off(module: nn.Module) -> None:
     attributes.pop(_MARK, None)
     if isinstance(attributes.get(CALL_SLOT), Entry):
         del attributes[CALL_SLOT]
-        hidden = [name for name in attributes.pop(HIDDEN_FROM_SCRIPT, ()) if name != CALL_SLOT]
-        if hidden:
-            attributes[HIDDEN_FROM_SCRIPT] = hidden
+        unhide_call_slot(module)

@@ -6,7 +6,7 @@ FSDP2 and parametrizations also replace its class. Torch's encoder layer may not
 
 import abc
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +15,20 @@ from torch import Tensor, nn
 # `nn.Module.__call__` hands over to this attribute if it is set, as `module.compile()` does.
 CALL_SLOT = "_compiled_call_impl"
 # This attribute lists those that TorchScript must skip, because it would fail on their types.
-HIDDEN_FROM_SCRIPT = "__jit_ignored_attributes__"
+_HIDDEN_FROM_SCRIPT = "__jit_ignored_attributes__"
+
+
+def fill_call_slot(module: nn.Module, entry: Callable) -> None:
+    """Sends the module's calls to `entry`, and hides that from TorchScript."""
+    vars(module)[CALL_SLOT] = entry
+    vars(module)[_HIDDEN_FROM_SCRIPT] = [*getattr(module, _HIDDEN_FROM_SCRIPT, ()), CALL_SLOT]
+
+
+def unhide_call_slot(module: nn.Module) -> None:
+    """Takes back the mark that `fill_call_slot` left for TorchScript."""
+    hidden = [name for name in vars(module).pop(_HIDDEN_FROM_SCRIPT, ()) if name != CALL_SLOT]
+    if hidden:
+        vars(module)[_HIDDEN_FROM_SCRIPT] = hidden
 
 
 def parameter_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
