@@ -5,11 +5,10 @@ import torch
 
 from tests.support.calls import BF16, FP32, make_call
 from tests.support.compare import assert_same_bits, check
-from tests.support.devices import OTHER_GPUS, large_memory, plan_for
+from tests.support.devices import EMULATED_L2_BYTES, OTHER_GPUS, large_memory, plan_for
 from tests.support.launches import kernels_must_run
 from tests.support.layouts import LAYOUTS
 
-EMULATED_L2_BYTES = 2**20
 # Many rows to a tile, with a last tile that is partly empty; one row; and a row to a cluster.
 ROWS = [
     ("rms", 128, BF16),

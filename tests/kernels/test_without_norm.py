@@ -7,6 +7,7 @@ import torch
 
 import fusednorm
 from tests.support.calls import BF16, DTYPES, FP32
+from tests.support.devices import l2_bytes
 from tests.support.launches import compiled_kernels, kernels_must_run
 from tests.support.layouts import LAYOUTS
 from tests.support.memory import pytorch_activity
@@ -37,6 +38,13 @@ def test_a_partial_rotation_copies_the_other_columns(device, width, dtype, inter
 def test_scaled_adds(device, shape, dtype, scaled_by):
     scale_shapes = {"column": shape[-1:], "sample": None, "element": shape}
     check(scaled_add(shape, dtype, scale_shapes[scaled_by]), device)
+
+
+@pytest.mark.parametrize("make", [gate, rotation])
+@pytest.mark.parametrize("width", [40, 128, 1544, 18440])
+def test_calls_larger_than_l2(device, make, width):
+    """Their backward runs in brief blocks, of which the last have fewer rows."""
+    check(make((3, l2_bytes(device) // (3 * width * BF16.itemsize) + 3, width), BF16), device)
 
 
 @pytest.mark.parametrize("seed", range(40))

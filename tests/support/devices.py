@@ -77,3 +77,12 @@ def reserve(elements, dtype, device):
     with tempfile.TemporaryFile() as file:
         file.truncate(elements * dtype.itemsize)
         return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype)
+
+
+EMULATED_L2_BYTES = 2**20
+
+
+def l2_bytes(device):
+    return (
+        EMULATED_L2_BYTES if device == "cpu" else torch.cuda.get_device_properties().L2_cache_size
+    )

@@ -184,23 +184,44 @@ std::optional<Plan> plan_segments(Problem problem, const DeviceFacts& device) {
   return plan;
 }
 
+// Persistent blocks pay only where they keep column sums, or the call is short. Otherwise many
+// small blocks, which the device starts in order, read memory more evenly.
+bool suits_brief_blocks(const Problem& problem, const DeviceFacts& device) {
+  const double bytes = 1. * problem.rows * problem.width * size_of(problem.format);
+  return !is_forward(problem) && !(problem.features & kFullScale) &&
+         !(problem.access & kUnaligned) && bytes * problem.streams > device.l2_bytes;
+}
+
+Plan in_brief_blocks(Tile tile, const Problem& problem, const DeviceFacts& device) {
+  constexpr int kThreads = 128, kSteps = 4;
+  tile.rows = std::max(fewest_rows(tile), kThreads / tile.threads);
+  tile.buffers = 2;
+  Plan plan = realise(problem, tile, device).value();
+  const uint32_t rows = problem.cohort_rows;
+  plan.slices = ceil_div(problem.cohort_rows, tile.rows * kSteps);
+  plan.crews[0] = {0, 0, 0, rows, Divisor(plan.slices), Divisor(plan.slices * tile.rows)};
+  plan.blocks = problem.rows / problem.cohort_rows * plan.slices;
+  return plan;
+}
+
 // Without a norm, the columns of a row do not depend on each other. So a wide row is cut into equal
 // segments, each of which a block takes on its own.
 Plan plan_without_norm(Problem problem, const DeviceFacts& device) {
   const int count = vector_size(problem.format), width = problem.width;
   const int most =
       count * kMostSegmentThreads * (is_forward(problem) ? kMostVectors : most_vectors(problem));
-  if (width <= most) {
-    Plan plan = fit_on_chip(problem, device).value();
-    size_grid(plan, problem, device);
-    return plan;
-  }
-  problem.width = round_up(ceil_div(width, ceil_div(width, most)), count);
+  const bool is_cut = width > most;
+  if (is_cut) problem.width = round_up(ceil_div(width, ceil_div(width, most)), count);
   Plan plan = fit_on_chip(problem, device).value();
-  plan.segments = ceil_div(width, plan.tile.vectors * plan.tile.threads * count);
-  if (!is_forward(problem)) problem.rows *= plan.segments, problem.is_in_segments = true;
-  size_grid(plan, problem, device);
-  if (!is_forward(problem)) plan.blocks /= plan.segments;
+  const int segments = is_cut ? ceil_div(width, plan.tile.vectors * plan.tile.threads * count) : 1;
+  if (is_cut && !is_forward(problem)) problem.rows *= segments, problem.is_in_segments = true;
+  if (suits_brief_blocks(problem, device)) {
+    plan = in_brief_blocks(plan.tile, problem, device);
+  } else {
+    size_grid(plan, problem, device);
+  }
+  plan.segments = segments;
+  if (!is_forward(problem)) plan.blocks /= segments;
   return plan;
 }
 
