@@ -224,12 +224,19 @@ Outputs forward(const Call& call, bool keep_stats, std::string* explanation, Out
   return outputs;
 }
 
+Call from_the_sum(Call call, const Tensor& summed) {
+  if (!summed.defined()) return call;
+  call.in.x = summed;
+  call.in.residual = call.in.branch_scale = call.in.seed = Tensor();
+  call.options.branch_gain = 1;
+  call.options.dropout_p = 0;
+  call.follows_add = true;
+  return call;
+}
+
 bool can_repeat_from_sum(const Call& call, const Outputs& outputs) {
   if (call.options.exact_sum || call.in.x.numel() == 0) return false;
-  Call rest{call.in, call.options, /*follows_add=*/true};
-  rest.in.x = outputs.summed;
-  rest.in.residual = rest.in.branch_scale = rest.in.seed = Tensor();
-  rest.options.branch_gain = 1, rest.options.dropout_p = 0;
+  const Call rest = from_the_sum(call, outputs.summed);
   const c10::DeviceGuard guard(call.in.x.device());
   const auto order = order_of_sums(call, outputs);
   return order && order == order_of_sums(rest, {outputs.out});

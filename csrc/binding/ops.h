@@ -66,8 +66,12 @@ Outline check_backward(const Backward& backward);
 Outputs forward(const Call& call, bool keep_stats, std::string* explanation = nullptr,
                 Outputs given = {});
 
-// Returns whether a call with a residual, which gave `outputs`, has an `out` that can be made again
-// to the bit from its sum alone, by a call that `follows_add`.
+// Returns what is left of a call once its add has given `summed`. A call without an add has no sum,
+// and is returned whole.
+Call from_the_sum(Call call, const at::Tensor& summed);
+
+// Returns whether that rest of a call with a residual, which gave `outputs`, makes the same `out`
+// to the bit.
 bool can_repeat_from_sum(const Call& call, const Outputs& outputs);
 
 // Returns the wanted gradients. Those of x and the residual are one tensor when they are equal.

@@ -158,21 +158,14 @@ class Packer {
   std::vector<std::pair<Identity, std::weak_ptr<Holder>>> boxed_;
 };
 
-// A call with a residual is repeated from its sum, and so without all that came before the sum.
-Tensors from_the_sum(Tensors operands, const Tensor& summed) {
-  if (summed.defined()) operands.x = summed;
-  operands.residual = operands.branch_scale = operands.seed = Tensor();
-  return operands;
-}
-
 // `named` has the call's operands by their names, and `formula` repeats it.
 void observe_formula(py::handle packer, const py::dict& named, const Tensor& out,
                      const std::optional<Tensor>& summed, py::object formula) {
-  Tensors operands;
+  Call call;
   for (int id = 0; id < Id::kCount; ++id) {
-    if (named.contains(kOperands[id].name)) operands[id] = named[kOperands[id].name].cast<Tensor>();
+    if (named.contains(kOperands[id].name)) call.in[id] = named[kOperands[id].name].cast<Tensor>();
   }
-  Owned<Packer>::in(packer).note(from_the_sum(operands, summed.value_or(Tensor())), out,
+  Owned<Packer>::in(packer).note(from_the_sum(call, summed.value_or(Tensor())).in, out,
                                  {Options(), /*follows_add=*/false, std::move(formula)});
 }
 
@@ -194,13 +187,13 @@ PyObject* unpack(PyObject*, PyObject* holder) {
 }  // namespace
 
 void observe(py::handle packer, const Call& call, const Outputs& outputs) {
-  Repetition repetition{call.options, /*follows_add=*/outputs.summed.defined(), /*formula=*/{}};
-  if (repetition.follows_add) {
-    if (!can_repeat_from_sum(call, {outputs.out, /*stats=*/{}, outputs.summed})) return;
-    repetition.options.branch_gain = 1, repetition.options.dropout_p = 0;
+  if (outputs.summed.defined() &&
+      !can_repeat_from_sum(call, {outputs.out, /*stats=*/{}, outputs.summed})) {
+    return;
   }
-  Owned<Packer>::in(packer).note(from_the_sum(call.in, outputs.summed), outputs.out,
-                                 std::move(repetition));
+  const Call rest = from_the_sum(call, outputs.summed);
+  Owned<Packer>::in(packer).note(rest.in, outputs.out,
+                                 {rest.options, rest.follows_add, /*formula=*/{}});
 }
 
 void define_packer(py::module_& module) {
