@@ -11,9 +11,36 @@ struct Activated {
   Values<N> slope;
 };
 
+constexpr float kLog2OfE = 1.4426950408889634f;
+
 template <class P>
 FUSEDNORM_DEVICE float sigmoid(float x) {
-  return P::kStorage == kMixed ? 1.f / (1.f + expf(-x)) : arch::fast_sigmoid(x);
+  if constexpr (P::kStorage == kMixed) return 1.f / (1.f + expf(-x));
+  return arch::fast_reciprocal(1.f + arch::fast_exp2(x * -kLog2OfE));
+}
+
+// The standard normal distribution's density at x.
+template <class P>
+FUSEDNORM_DEVICE float normal_density(float x) {
+  const float square = x * x;
+  return 0.39894228f * (P::kStorage == kMixed ? expf(-0.5f * square)
+                                              : arch::fast_exp2(square * (-0.5f * kLog2OfE)));
+}
+
+// The share of that distribution that lies below x. With `erff`, instructions would set the time of
+// a 16-bit kernel. So there the tail beyond |x| is the density times a polynomial in t, which is a
+// minimax fit of Mills' ratio. Its relative error is below 7e-7 until the density underflows.
+template <class P>
+FUSEDNORM_DEVICE float normal_share(float x, float density) {
+  if constexpr (P::kStorage == kMixed) return 0.5f * (1.f + erff(x * 0.70710678f));
+  constexpr float kFromHighestPower[] = {-0.174406992f, 0.517962826f, -0.199849299f, 0.377219617f,
+                                         0.199743891f,  0.269742408f, 0.262902135f};
+  const float t = arch::fast_reciprocal(fmaf(fabsf(x), 0.26328125f, 1.f));
+  float polynomial = kFromHighestPower[0];
+#pragma unroll
+  for (int i = 1; i < 7; ++i) polynomial = fmaf(polynomial, t, kFromHighestPower[i]);
+  const float tail = arch::exact_product(polynomial * t, density);
+  return x < 0.f ? tail : 1.f - tail;
 }
 
 template <class P>
@@ -49,8 +76,8 @@ FUSEDNORM_DEVICE Activated<P::kSize> smooth_activation(const typename P::Vector&
   // Both forms of GELU are y * share(y).
   Values<N> share, density;
   if (kind == Activation::kGelu) {
-    share = tabulate<N>([&](int i) { return 0.5f * (1.f + erff(y[i] * 0.70710678f)); });
-    density = tabulate<N>([&](int i) { return 0.39894228f * expf(-0.5f * y[i] * y[i]); });
+    density = tabulate<N>([&](int i) { return normal_density<P>(y[i]); });
+    share = tabulate<N>([&](int i) { return normal_share<P>(y[i], density[i]); });
   } else {
     constexpr float kLinear = 2 * 0.79788456f, kCubic = kLinear * 0.044715f;
     const Values<N> square = y * y;

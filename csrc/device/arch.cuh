@@ -83,14 +83,17 @@ FUSEDNORM_DEVICE float shuffle(float value, int lane, int lanes) {
 // Never contracted into a fused multiply-add, so they round as separate eager operations do.
 FUSEDNORM_DEVICE float exact_product(float a, float b) { return __fmul_rn(a, b); }
 
-// Good to a few units in fp32's last place, which is far below any 16-bit format's.
-FUSEDNORM_DEVICE float fast_sigmoid(float x) {
-  float power, result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.f + power));
+// These three are good to a few units in fp32's last place, which is far below any 16-bit format's.
+FUSEDNORM_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
-
+FUSEDNORM_DEVICE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
 FUSEDNORM_DEVICE float fast_quotient(float a, float b) { return __fdividef(a, b); }
 
 FUSEDNORM_DEVICE void add_relaxed(uint32_t* counter, uint32_t amount) {

@@ -28,6 +28,24 @@ def test_rounding_is_the_eager_expressions(device, activation, rounding):
     assert ((ours == eager) | (eager.abs() < 1e-3)).float().mean() >= 0.999
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_gelu_and_its_slope_are_rounded_rightly_for_every_number(device, dtype):
+    """That holds far into the negative tail, where 1 + erf has lost its digits."""
+    every = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
+    gate = every.where(every.isfinite(), 0).view(-1, 256).requires_grad_()
+    with kernels_must_run():
+        out = fusednorm.gated_activation(torch.ones_like(gate), gate, activation="gelu")
+        (slope,) = torch.autograd.grad(out, gate, torch.ones_like(out))
+    y = gate.detach().double()
+    share, density = torch.erfc(-y / 2**0.5) / 2, (-y * y / 2).exp() / (2 * torch.pi) ** 0.5
+    half_step, least = torch.finfo(dtype).eps / 2, torch.finfo(dtype).tiny
+    terms = {"value": (out, y * share, 0), "slope": (slope, share, y * density)}
+    for name, (ours, first, second) in terms.items():
+        exact, size = first + second, first.abs() + abs(second)
+        allowed = half_step * (exact.abs() + least) + 2e-5 * size + 1e-36
+        assert ((ours.double() - exact).abs() <= allowed).all(), name
+
+
 @every_activation
 def test_a_huge_output_has_a_finite_gradient(device, activation):
     call = make_call("layer", (1, 4, 64), BF16, device, activation=activation)

@@ -80,7 +80,8 @@ inline float2 shuffle_xor(float2 value, int mask) {
 inline float shuffle_xor(float value, int mask) { return shuffle_xor(float2{value, 0.f}, mask).x; }
 
 inline float exact_product(float a, float b) { return a * b; }
-inline float fast_sigmoid(float x) { return 1.f / (1.f + std::exp(-x)); }
+inline float fast_exp2(float x) { return std::exp2(x); }
+inline float fast_reciprocal(float x) { return 1.f / x; }
 inline float fast_quotient(float a, float b) { return a / b; }
 inline void add_relaxed(uint32_t* counter, uint32_t amount) { *counter += amount; }
 inline void count_up(uint32_t* counter) { ++*as_global(counter); }
