@@ -26,8 +26,14 @@ struct ThreadLayout {
                               ? run * (vectors(p) * blockDim.x + 1) + lane_in_run()
                               : lane_in_warp());
     // A streamed row's stretches would lie too far apart, so its warps take turns instead.
-    const int count = A::kIsShort ? p.tile.vectors : vectors(p);
-    const int in_block = (threadIdx.x - lane_in_run()) * (A::kIsStreaming ? 1 : count);
+    int count = A::kIsShort ? p.tile.vectors : vectors(p);
+    int in_block = (threadIdx.x - lane_in_run()) * (A::kIsStreaming ? 1 : count);
+    // If an odd number of vectors is halved, every second warp of a short kernel has one fewer.
+    if (A::kIsShort && A::kMayHalve && p.halved_vectors & 1) {
+      const int warp = threadIdx.x / kWarpSize;
+      in_block -= warp / 2 * kWarpSize;
+      count -= warp % 2;
+    }
     first_column =
         arch::opaque((blockIdx.y * count * blockDim.x + in_block + lane_in_run()) * A::N);
     // A short kernel also serves tiles that have fewer vectors than it was compiled for, and leaves

@@ -141,6 +141,7 @@ struct KernelHeader {
   // so it lies beside the tile: one more miss in the constant cache would delay the call.
   uint32_t cold_blocks = 0;
   int unspread_threads = 0;  // In a spread kernel, the threads that the row usually has.
+  int halved_vectors = 0;    // If the row's usual tile is halved, its vectors, and otherwise 0.
   Pace pace;
   Options options;
   int piece_rows = 0;  // In unaligned column kernels, this many adjacent rows move in one access.

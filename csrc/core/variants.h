@@ -100,6 +100,13 @@ struct Variant {
 // and adds their sums in the order of the row's usual tile.
 constexpr int kSpreadVectors = 1;
 
+// Much of an FP8 kernel's work is done once for each thread, so a long call may want more vectors
+// to a thread than a short kernel holds. Such a tile is *halved*: a short call gives each half of a
+// warp's stretch to a warp of its own, and a long call adds the halves' sums as those two would.
+FUSEDNORM_INLINE constexpr bool may_halve(unsigned features, unsigned access) {
+  return features & kQuantise && !(access & (kHeld | kStreaming));
+}
+
 constexpr int kMostHeldThreads = 576;   // Two such blocks fit in a multiprocessor's registers.
 constexpr int kMostShortThreads = 512;  // Each thread has 128 registers, for its operands.
 constexpr int kMaxForwardThreads = 1024;

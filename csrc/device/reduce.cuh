@@ -45,6 +45,17 @@ FUSEDNORM_DEVICE float sum_spread(float value, int unspread_threads) {
   return reduce_lanes(total, unspread_threads, Sum{});
 }
 
+// A warp's sum over a halved tile (core/variants.h), given each thread's sums of its two halves. It
+// has the bits of adding two warps' sums, and takes one shuffle more than a single warp's: the even
+// lanes gather the first half, and the odd lanes the second.
+FUSEDNORM_DEVICE float2 sum_halves(float2 first, float2 second) {
+  const bool is_odd = threadIdx.x % 2;
+  float2 value = (is_odd ? second : first) + arch::shuffle_xor(is_odd ? first : second, 1);
+#pragma unroll
+  for (int mask = 2; mask < kWarpSize; mask *= 2) value = value + arch::shuffle_xor(value, mask);
+  return value + arch::shuffle_xor(value, 1);
+}
+
 // Sums over the threads of a row. Every thread of the cluster must make the same calls.
 class RowReducer {
  public:
@@ -68,6 +79,11 @@ class RowReducer {
   FUSEDNORM_DEVICE float2 sum(float2 value) { return reduce(value, Sum{}); }
   FUSEDNORM_DEVICE float largest(float magnitude) { return reduce(magnitude, Larger{}); }
 
+  // Finishes a sum of which every lane has its warp's share.
+  FUSEDNORM_DEVICE float2 sum_of_warps(float2 share) {
+    return p_.tile.threads <= kWarpSize ? share : over_warps(share, Sum{});
+  }
+
  private:
   // A warp's share is a pair of floats, and a single float travels as the first of them.
   static FUSEDNORM_DEVICE float2 to_share(float value) { return {value, 0.f}; }
@@ -76,8 +92,12 @@ class RowReducer {
   template <class Value, class Combine>
   FUSEDNORM_DEVICE Value reduce(Value value, Combine combine) {
     if (p_.tile.threads <= kWarpSize) return reduce_lanes(value, p_.tile.threads, combine);
-    value = reduce_lanes(value, kWarpSize, combine);
+    return over_warps(reduce_lanes(value, kWarpSize, combine), combine);
+  }
 
+  // Up to 16 shares are combined as a tree that pairs neighbours first, as a halved tile needs.
+  template <class Value, class Combine>
+  FUSEDNORM_DEVICE Value over_warps(Value value, Combine combine) {
     // Rounds alternate between two buffers. A warp can only reach the round after next once every
     // warp has sent its share of the next, and so has finished reading this one.
     const int buffer = round_ & 1;
@@ -98,19 +118,21 @@ class RowReducer {
 
     const float2* shares = reinterpret_cast<const float2*>(shares_) + buffer * buffer_shares;
     const auto share = [&](int i) { return *reinterpret_cast<const Value*>(shares + i); };
+    const auto or_zero = [&](int i) { return i < count ? share(i) : Value{}; };
     // With few shares, each thread combines them itself. That is faster than the shuffles below,
     // and gives the same bits.
     const auto four = [&](int first) {
-      const auto or_zero = [&](int i) { return i < 2 || i < count ? share(i) : Value{}; };
-      return combine(combine(or_zero(first), or_zero(first + 1)),
-                     combine(or_zero(first + 2), or_zero(first + 3)));
+      const Value low =
+          first == 0 ? combine(share(0), share(1)) : combine(or_zero(first), or_zero(first + 1));
+      return combine(low, combine(or_zero(first + 2), or_zero(first + 3)));
     };
     if (is_short_ && count <= 8) return combine(four(0), four(4));
     if (!is_short_ && count <= 4) return four(0);
     // Each run of eight lanes combines all the shares.
     value = Value{};
 #pragma unroll 1
-    for (int i = lane % 8; i < count; i += 8) value = combine(value, share(i));
+    for (int i = lane % 8 * 2; i < count; i += 16)
+      value = combine(value, combine(share(i), or_zero(i + 1)));
     return reduce_lanes(value, 8, combine);
   }
 

@@ -28,6 +28,7 @@ struct Traits {
   static constexpr bool kHasWholeWarps = kAccess & kWholeWarps;
   static constexpr bool kIsHeld = kAccess & (kHeld | kShort);
   static constexpr bool kLooksAhead = looks_ahead(kFeatureBits, kAccess);
+  static constexpr bool kMayHalve = may_halve(kFeatureBits, kAccess);
   static constexpr bool kIsSegmented = kAccess & kSegmented;
   static constexpr bool kIsTransposed = kAccess & kTransposed;
   // In backward, the planner gives the other kernels only rows that share all their parameters.

@@ -62,6 +62,7 @@ struct Plan {
   uint32_t blocks = 0;       // This counts neither a cluster's ranks nor a row's segments.
   uint32_t cold_blocks = 0;  // Forward: the blocks that prefetch the weight and the bias.
   int unspread_threads = 0;  // Forward: see `KernelHeader`.
+  int halved_vectors = 0;    // Forward: see `KernelHeader`.
   uint32_t slices = 0;       // Backward: how many blocks each cohort has.
   Crew crews[2] = {};        // Backward: which rows those blocks take.
   uint32_t segments = 1;     // How many blocks share a row without being a cluster.

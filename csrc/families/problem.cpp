@@ -156,6 +156,7 @@ std::optional<Plan> plan_call(Problem problem, KernelParams& p, const Operands& 
   p.pace = plan->pace;
   p.cold_blocks = plan->cold_blocks;
   p.unspread_threads = plan->unspread_threads;
+  p.halved_vectors = plan->halved_vectors;
   place_in_buffers(operands, *plan, problem.transposed_streams);
   return plan;
 }

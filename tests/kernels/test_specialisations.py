@@ -82,6 +82,20 @@ def test_so_does_a_short_call_with_fp8_output(extension, device, fusion, row_byt
     assert_same_bits(short.results, large.results)
 
 
+@pytest.mark.parametrize("width", [1280, 2048, 2560, 3584, 4104, 5120, 6144, 7168, 12288, 16384])
+def test_fp8_rows_have_the_same_statistics_in_any_call(extension, device, width):
+    """FP8 would hide their last bit, so the rows are nearly equal and the bias cancels them."""
+    call = make_call("layer", (1, 2**16 // width + 12, width), FP16, device)
+    call.x[0, :, 8:] = call.x[0, 0, 8:].clone()
+    weight, normed = call.tensors["weight"], torch.layer_norm(call.x[0, 0].float(), [width])
+    call = call.with_tensors(bias=(-normed * weight).to(weight.dtype))
+    work = functools.partial(fp8.run, call, scale=torch.full([1], 2.0**-12, device=device))
+    short, large = short_and_large(extension, work)
+    assert_same_bits(short.results, large.results)
+    misaligned = call.with_tensors(x=laid_out(call.x, offset=1))
+    assert_same_bits(fp8.run(misaligned, **work.keywords).results, large.results)
+
+
 @pytest.mark.parametrize("width", [13679, 18440, 61448])
 @pytest.mark.parametrize("fusion", ["layer", "rms", "ada_sample"])
 def test_wide_rows_have_one_output_in_any_layout(device, fusion, width):

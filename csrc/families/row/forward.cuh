@@ -16,8 +16,9 @@ namespace fusednorm {
 template <class Row, class Reducer, class Input>
 FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Reducer& reducer,
                                      Input input) {
+  constexpr bool kMayAddHalves = Row::kMayHalve && !Row::kIsShort;
   const auto sum_pass = [&](bool is_first, auto deviation) {
-    float2 sums{0.f, 0.f};
+    float2 sums{0.f, 0.f}, of_first_half{0.f, 0.f};
     const auto add_vector = [&](const Coordinate& at) {
       const auto x = input(at);
       const auto d = row.mask(tabulate<Row::N>([&](int i) { return deviation(x[i]); }), at);
@@ -25,7 +26,11 @@ FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Redu
       float2 of_vector{d[0], arch::exact_product(d[0], d[0])};
 #pragma unroll
       for (int i = 1; i < Row::N; ++i) MomentFinder::add(of_vector, d[i]);
-      sums = sums + of_vector;
+      if (kMayAddHalves && 2 * at.vector < p.halved_vectors) {
+        of_first_half = of_first_half + of_vector;
+      } else {
+        sums = sums + of_vector;
+      }
     };
     // A short row holds zeros past its end, which add nothing in the first pass. Without a branch
     // around each vector, their chains of additions overlap.
@@ -38,6 +43,8 @@ FUSEDNORM_DEVICE Moments row_moments(const KernelParams& p, const Row& row, Redu
       return float2{Row::has(kCentre) ? sum_spread(sums.x, p.unspread_threads) : 0.f,
                     sum_spread(sums.y, p.unspread_threads)};
     }
+    if (kMayAddHalves && p.halved_vectors)
+      return reducer.sum_of_warps(sum_halves(of_first_half, sums));
     return Row::has(kCentre) ? reducer.sum(sums) : float2{0.f, reducer.sum(sums.y)};
   };
   const bool centres = Row::has(kCentre) && p.options.centre;

@@ -148,8 +148,10 @@ void size_grid(Plan& plan, const Problem& problem, const DeviceFacts& device) {
   const int64_t tiles = ceil_div(problem.cohort_rows, tile.rows);
   if (is_forward(problem)) {
     plan.blocks = tiles, plan.cold_blocks = cold_blocks(tile, device);
-    if (looks_ahead(plan.kernel.traits().features, plan.kernel.traits().access))
-      plan.lookahead = preferred_lookahead(problem, tile, device);
+    const unsigned features = plan.kernel.traits().features, access = plan.kernel.traits().access;
+    if (looks_ahead(features, access)) plan.lookahead = preferred_lookahead(problem, tile, device);
+    if (may_halve(features, access) && tile.vectors > kMostVectors && tile.threads >= kWarpSize)
+      plan.halved_vectors = tile.vectors;
     return;
   }
   const int64_t cohorts = problem.rows / problem.cohort_rows;
@@ -259,9 +261,16 @@ std::optional<Plan> shortened(const Plan& usual, Problem problem, const DeviceFa
   }
   if (const auto plan = spread(tile, problem, device)) return plan;
   tile.buffers = 0;
+  if (usual.halved_vectors) {
+    tile.vectors = static_cast<int>(ceil_div(tile.vectors, 2));
+    tile.threads *= 2;
+    tile.rows = 1;
+  }
   if (tile.threads >= kWarpSize) problem.allowed_access |= kWholeWarps;
-  return plan_short(problem, tile, std::max(tile.vectors, kSpreadVectors + 1), kMostVectors,
-                    device);
+  std::optional<Plan> plan =
+      plan_short(problem, tile, std::max(tile.vectors, kSpreadVectors + 1), kMostVectors, device);
+  if (plan) plan->halved_vectors = usual.halved_vectors;
+  return plan;
 }
 
 }  // namespace

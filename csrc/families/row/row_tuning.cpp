@@ -199,11 +199,15 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
     return 1.0 * each * threads / share / filled(target.resident_threads, threads) +
            target.penalty * std::abs(std::log2(each / target.vectors));
   };
-  // Held and short kernels have few vectors, so a row that they could serve takes no more.
+  // Held and short kernels have few vectors, so a row that they could serve takes no more, or twice
+  // as many if its tile can be halved.
+  const bool halves = is_busy(problem) && may_halve(problem.features, problem.access) &&
+                      share > kMostVectors * kWarpSize;
+  const int most_each = halves ? 2 * kMostVectors : kMostVectors;
   const bool holdable = !problem.is_odd() && !(problem.features & kRotate) &&
                         share <= kMostVectors * kMostHeldThreads && cluster == 1;
   std::optional<Tile> tile =
-      holdable ? cheapest_split(problem, share, 0, kMostVectors, kMostHeldThreads, cost)
+      holdable ? cheapest_split(problem, share, 0, most_each, kMostHeldThreads, cost)
                : cheapest_split(problem, share, 0, 16, kMaxForwardThreads, cost);
   if (!tile) return {};
   tile->cluster = cluster;
