@@ -43,7 +43,7 @@ class AlignedRow : public Row<A> {
 
   // Whether the thread's two vectors are `columns` apart, and the whole row twice that.
   FUSEDNORM_DEVICE bool halves_at(int columns) const {
-    return A::kVectors == 2 && blockDim.x <= kWarpSize && ThreadLayout<A>::step() == columns;
+    return blockDim.x <= kWarpSize && ThreadLayout<A>::step() == columns;
   }
 
   // Brings the run's stretch of an operand that rows share into L1.

@@ -15,9 +15,13 @@ namespace fusednorm {
 // column kernels refuse such a stage.
 struct OnlyForRows {};
 
-FUSEDNORM_DEVICE auto unchanged() {
-  return [](const auto& values, const auto& /*at*/) { return values; };
-}
+// The function of (values, coordinate) that does nothing.
+struct Unchanged {
+  template <class Values, class At>
+  FUSEDNORM_DEVICE Values operator()(const Values& values, const At&) const {
+    return values;
+  }
+};
 
 template <class Row>
 struct ForwardHooks {
@@ -36,7 +40,7 @@ struct ForwardHooks {
   FUSEDNORM_DEVICE OnlyForRows replace_x(const Operand*& /*x*/) const { return {}; }
 
   // Returns a function of (values, coordinate) that runs before the statistics, in every pass.
-  FUSEDNORM_DEVICE auto before() const { return unchanged(); }
+  FUSEDNORM_DEVICE auto before() const { return Unchanged(); }
 
   // May make the row's moments NaN, and with them all its results and gradients.
   FUSEDNORM_DEVICE OnlyForRows spoil(Moments&) const { return {}; }
@@ -48,7 +52,7 @@ struct ForwardHooks {
   FUSEDNORM_DEVICE Vector scaled(Vector normed) const { return normed; }
 
   // Returns a function of (values, coordinate) that runs after the weight and the bias.
-  FUSEDNORM_DEVICE auto after() const { return unchanged(); }
+  FUSEDNORM_DEVICE auto after() const { return Unchanged(); }
 
   // For a stage that mixes columns. `values(at)` gives its input at a coordinate or a `Gather`, and
   // the stage calls `emit(coordinate, result)` once for each vector of the row, in any thread of

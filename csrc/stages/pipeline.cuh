@@ -2,6 +2,8 @@
 // A kernel has only the stages that its features ask for. The others are replaced by empty hooks.
 #pragma once
 
+#include <utility>
+
 #include "stages/activate.cuh"
 #include "stages/add.cuh"
 #include "stages/gate.cuh"
@@ -18,71 +20,77 @@ template <class Stage, class Hook>
 constexpr bool kReplaces =
     !std::is_same_v<decltype(std::declval<Hook>()(std::declval<Stage&>())), OnlyForRows>;
 
-// A list of stage objects. `void` ends it.
-template <class First, class... Others>
-struct Chain {
-  First first;
-  Chain<Others...> rest;
+// One stage of a `Chain`. Its place tells it apart from other stages of the same type.
+template <size_t kPlace, class Stage>
+struct Link {
+  Stage stage;
+};
 
+// Returns a function of (values, coordinate) that applies the given ones in turn.
+FUSEDNORM_DEVICE Unchanged in_turn() { return {}; }
+template <class First, class... Others>
+FUSEDNORM_DEVICE auto in_turn(First first, Others... others) {
+  const auto rest = in_turn(others...);
+  if constexpr (std::is_same_v<First, Unchanged>) {
+    return rest;
+  } else if constexpr (std::is_same_v<decltype(rest), const Unchanged>) {
+    return first;
+  } else {
+    return [=](const auto& values, const auto& at) { return rest(first(values, at), at); };
+  }
+}
+
+template <class Places, class... Stages>
+class ChainOf;
+
+// A list of stage objects. It calls their hooks directly, and not through a recursion, because nvcc
+// optimises a hook's code again in every function that it is inlined through.
+template <size_t... kPlaces, class... Stages>
+class ChainOf<std::index_sequence<kPlaces...>, Stages...> : Link<kPlaces, Stages>... {
+ public:
   template <class... Arguments>
-  FUSEDNORM_DEVICE explicit Chain(const Arguments&... arguments)
-      : first(arguments...), rest(arguments...) {}
+  FUSEDNORM_DEVICE explicit ChainOf(const Arguments&... arguments)
+      : Link<kPlaces, Stages>{Stages(arguments...)}... {}
 
   template <class Visit>
   FUSEDNORM_DEVICE void each(Visit visit) {
-    visit(first);
-    rest.each(visit);
+    (visit(stage_at<kPlaces>(*this)), ...);
   }
   template <class Visit>
   FUSEDNORM_DEVICE void each_reversed(Visit visit) {
-    rest.each_reversed(visit);
-    visit(first);
+    (visit(stage_at<sizeof...(Stages) - 1 - kPlaces>(*this)), ...);
   }
 
   // Returns one function that applies, in turn, the functions that hook(stage) returns.
   template <class Hook>
-  FUSEDNORM_DEVICE auto composed(Hook hook) const {
-    const auto head = hook(first);
-    const auto tail = rest.composed(hook);
-    return [=](const auto& values, const auto& at) { return tail(head(values, at), at); };
+  FUSEDNORM_DEVICE auto composed(Hook hook) {
+    return in_turn(hook(stage_at<kPlaces>(*this))...);
   }
 
   // Returns hook(stage) for the one stage that has replaced that hook, or else otherwise().
   template <class Hook, class Otherwise>
   FUSEDNORM_DEVICE auto replaced_or(Hook hook, Otherwise otherwise) {
-    if constexpr (kReplaces<First, Hook>) {
-      static_assert(!Chain<Others...>::template kIsReplaced<Hook>, "only one stage may have it");
-      return hook(first);
+    static_assert((kReplaces<Stages, Hook> + ...) <= 1, "only one stage may have it");
+    if constexpr (kIsReplaced<Hook>) {
+      return hook(stage_at<((kReplaces<Stages, Hook> ? kPlaces : 0) + ...)>(*this));
     } else {
-      return rest.replaced_or(hook, otherwise);
+      return otherwise();
     }
   }
 
   // Whether any stage has replaced the hook, which is one of those that are `OnlyForRows`.
   template <class Hook>
-  static constexpr bool kIsReplaced =
-      kReplaces<First, Hook> || Chain<Others...>::template kIsReplaced<Hook>;
+  static constexpr bool kIsReplaced = (kReplaces<Stages, Hook> || ...);
+
+ private:
+  template <size_t kPlace, class Stage>
+  static FUSEDNORM_DEVICE Stage& stage_at(Link<kPlace, Stage>& link) {
+    return link.stage;
+  }
 };
 
-template <>
-struct Chain<void> {
-  template <class... Arguments>
-  FUSEDNORM_DEVICE explicit Chain(const Arguments&...) {}
-  template <class Visit>
-  FUSEDNORM_DEVICE void each(Visit) {}
-  template <class Visit>
-  FUSEDNORM_DEVICE void each_reversed(Visit) {}
-  template <class Hook>
-  FUSEDNORM_DEVICE auto composed(Hook) const {
-    return unchanged();
-  }
-  template <class Hook, class Otherwise>
-  FUSEDNORM_DEVICE auto replaced_or(Hook, Otherwise otherwise) {
-    return otherwise();
-  }
-  template <class Hook>
-  static constexpr bool kIsReplaced = false;
-};
+template <class... Stages>
+using Chain = ChainOf<std::index_sequence_for<Stages...>, Stages...>;
 
 template <class Row, unsigned kFeature, template <class> class Stage>
 using ForwardIf = std::conditional_t<Row::has(kFeature), Stage<Row>, ForwardHooks<Row>>;
@@ -95,7 +103,7 @@ using ForwardStages = Chain<ForwardIf<Row, kAdd, AddForward>,            //
                             ForwardIf<Row, kModulate, ModulateForward>,  //
                             ForwardIf<Row, kActivate, ActivateForward>,  //
                             ForwardIf<Row, kRotate, RotateForward>,      //
-                            ForwardIf<Row, kQuantise, QuantiseForward>, void>;
+                            ForwardIf<Row, kQuantise, QuantiseForward>>;
 
 template <class Row, bool kIsPresent, template <class> class Stage>
 using BackwardIf = std::conditional_t<kIsPresent, Stage<Row>, BackwardHooks<Row>>;
@@ -108,7 +116,7 @@ using BackwardStages = Chain<BackwardIf<Row, Row::has(kAdd), AddBackward>,
                              BackwardIf<Row, Row::has(kFullScale), FullScaleBackward>,
                              BackwardIf<Row, Row::kMayHaveCohorts, SharedScaleBackward>,
                              BackwardIf<Row, Row::has(kActivate), ActivateBackward>,
-                             BackwardIf<Row, Row::has(kRotate), RotateBackward>, void>;
+                             BackwardIf<Row, Row::has(kRotate), RotateBackward>>;
 
 // The hooks that pass one value through every stage.
 
@@ -147,7 +155,7 @@ FUSEDNORM_DEVICE void must_be_defaults(Results...) {
 template <class Row>
 FUSEDNORM_DEVICE void refuse_row_hooks(const ForwardParams& p, const Row& row) {
   const Operand* x = &p.x;
-  const auto unused = unchanged();
+  const Unchanged unused{};
   Moments moments;
   ForwardStages<Row>(p, row).each([&](auto& stage) {
     must_be_defaults(stage.for_each_input(unused), stage.replace_x(x), stage.spoil(moments),
@@ -158,7 +166,7 @@ FUSEDNORM_DEVICE void refuse_row_hooks(const ForwardParams& p, const Row& row) {
 template <class Row>
 FUSEDNORM_DEVICE void refuse_row_hooks(const BackwardParams& p, const Row& row) {
   typename Row::Vector gain;
-  const auto unused = unchanged();
+  const Unchanged unused{};
   BackwardStages<Row>().each([&](auto& stage) {
     must_be_defaults(stage.for_each_input(p, unused), stage.prefetch(p, row, 0),
                      stage.scale_gain({p, row, {}}, gain), stage.through_mix(p, row, unused),

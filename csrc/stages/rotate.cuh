@@ -109,24 +109,20 @@ struct RotateForward : ForwardHooks<Row> {
       return times_sin(y, tables.sin(at));
     };
 
-    if constexpr (!Row::kIsPacked) {
-      if (pairs.lie_within_vectors()) {
-        return row.for_each_vector([&](const Coordinate& at) {
-          const auto y = input(at);
-          emit(at, pairs.may_rotate(at) ? cosine(y, at) + sine(pairs.turn_neighbours(y), at) : y);
-        });
-      }
-      if (!pairs.are_vectors()) {
-        return row.for_each_vector([&](const Coordinate& at) {
-          const auto y = input(at);
-          if (!pairs.may_rotate(at)) return emit(at, y);
-          const auto turned = pairs.turn(input(pairs.partners(at)), at);
-          emit(at, pairs.choose(cosine(y, at) + sine(turned, at), y, at));
-        });
-      }
-    }
-    // The thread that has the first vector of a pair takes both, so neither is normalised twice.
-    if constexpr (!Row::kIsUnaligned) {
+    if constexpr (Tables::Pairs::kAreNeighbours) {
+      row.for_each_vector([&](const Coordinate& at) {
+        const auto y = input(at);
+        emit(at, pairs.may_rotate(at) ? cosine(y, at) + sine(pairs.turn_neighbours(y), at) : y);
+      });
+    } else if constexpr (!Tables::Pairs::kAreVectors) {
+      row.for_each_vector([&](const Coordinate& at) {
+        const auto y = input(at);
+        if (!pairs.may_rotate(at)) return emit(at, y);
+        const auto turned = pairs.turn(input(pairs.partners(at)), at);
+        emit(at, pairs.choose(cosine(y, at) + sine(turned, at), y, at));
+      });
+    } else {
+      // The thread that has the first vector of a pair takes both, so neither is normalised twice.
       row.for_each_vector([&](const Coordinate& at) {
         if (!pairs.may_rotate(at)) return emit(at, input(at));
         if (pairs.in_head(at.column) >= pairs.half()) return;
@@ -175,9 +171,12 @@ struct RotateBackward : BackwardHooks<Row> {
     const auto& pairs = tables.pairs();
     const Vector own = grad(at);
     if (!pairs.may_rotate(at)) return own;
-    const Vector turned = pairs.lie_within_vectors()
-                              ? pairs.turn_neighbours(own * tables.sin(at))
-                              : pairs.turn(grad(pairs.partners(at)) * tables.partners_sin(at), at);
+    Vector turned;
+    if constexpr (Tables::Pairs::kAreNeighbours) {
+      turned = pairs.turn_neighbours(own * tables.sin(at));
+    } else {
+      turned = pairs.turn(grad(pairs.partners(at)) * tables.partners_sin(at), at);
+    }
     return pairs.choose(multiply_add(own, tables.cos(at), -turned), own, at);
   }
 
@@ -185,19 +184,19 @@ struct RotateBackward : BackwardHooks<Row> {
   static FUSEDNORM_DEVICE void unrotate_all(const Row& row, const Tables& tables, Gradient grad,
                                             Vector* all) {
     const auto& pairs = tables.pairs();
-    if constexpr (!Row::kIsUnaligned) {
+    constexpr bool kWithin = Tables::Pairs::kAreNeighbours;
+    if constexpr (Row::kVectors == 2 && (kWithin || Tables::Pairs::kAreVectors)) {
       // In the usual heads of 64, 128 and 256, a thread's two vectors are each other's partners.
-      if ((pairs.lie_within_vectors() || pairs.are_vectors()) && row.halves_at(pairs.half())) {
+      if (row.halves_at(pairs.half())) {
         if (!row.exists()) return;
         const Coordinate low = row.coordinate(0), high = row.coordinate(1);
         const Vector of_low = grad(low), of_high = grad(high);
         const Vector low_sine = of_low * tables.sin(low);
         const Vector high_sine = of_high * tables.sin(high);
-        const bool within = pairs.lie_within_vectors();
-        const Vector low_turned = within ? pairs.turn_neighbours(low_sine) : -high_sine;
-        const Vector high_turned = within ? pairs.turn_neighbours(high_sine) : low_sine;
+        const Vector low_turned = kWithin ? pairs.turn_neighbours(low_sine) : -high_sine;
+        const Vector high_turned = kWithin ? pairs.turn_neighbours(high_sine) : low_sine;
         all[0] = multiply_add(of_low, tables.cos(low), -low_turned);
-        all[Row::kVectors - 1] = multiply_add(of_high, tables.cos(high), -high_turned);
+        all[1] = multiply_add(of_high, tables.cos(high), -high_turned);
         return;
       }
     }

@@ -22,11 +22,14 @@ template <class Row, Partners kPartners = Partners::kAny>
 class Pairs {
   static constexpr int N = Row::N;
   static constexpr bool kIsAligned = !Row::kIsUnaligned;
-  static constexpr bool kAreNeighbours =
-      kPartners == Partners::kNeighbours || kPartners == Partners::kSharedNeighbours;
   using Vector = Values<N>;
 
  public:
+  // Code that these rule out is better left out with `if constexpr`, which shortens the build.
+  static constexpr bool kAreNeighbours =
+      kPartners == Partners::kNeighbours || kPartners == Partners::kSharedNeighbours;
+  static constexpr bool kAreVectors = kPartners == Partners::kVector;
+
   template <class Params>
   FUSEDNORM_DEVICE explicit Pairs(const Params& p)
       : host_(p.stages.rotate),

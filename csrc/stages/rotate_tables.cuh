@@ -51,6 +51,8 @@ class Tables {
   static constexpr int N = Row::N;
 
  public:
+  using Pairs = fusednorm::Pairs<Row, kPartners>;
+
   template <class Params>
   FUSEDNORM_DEVICE Tables(const Params& p, const Row& row, Position position)
       : row_(row),
@@ -91,7 +93,7 @@ class Tables {
   }
 
   const Row& row_;
-  Pairs<Row, kPartners> pairs_;
+  Pairs pairs_;
   int columns_;
   Cursor cos_, sin_;
 };

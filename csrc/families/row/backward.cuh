@@ -239,7 +239,13 @@ using BackwardArguments = OneOrPair<Row, BackwardParams>;
 template <class Row>
 FUSEDNORM_KERNEL(kMaxBackwardThreads, 1)
 row_backward(FUSEDNORM_PARAMS(BackwardArguments<Row>) arguments) {
-  for_own_call(arguments, [](const BackwardParams& p, uint32_t) { RowBackward<Row>(p).run(); });
+  if constexpr (!Row::kIsPaired) {
+    RowBackward<Row>(arguments).run();
+  } else if (blockIdx.x < arguments.second_block) {
+    RowBackward<Row>(arguments.first).run();
+  } else {
+    RowBackward<Row>(arguments.second).run();
+  }
 }
 
 }  // namespace fusednorm

@@ -162,8 +162,13 @@ using ForwardArguments = OneOrPair<Row, ForwardParams>;
 template <class Row>
 FUSEDNORM_KERNEL(Row::kIsShort ? kMostShortThreads : kMaxForwardThreads, 1)
 row_forward(FUSEDNORM_PARAMS(ForwardArguments<Row>) arguments) {
-  for_own_call(arguments,
-               [](const ForwardParams& p, uint32_t block) { forward_block<Row>(p, block); });
+  if constexpr (!Row::kIsPaired) {
+    forward_block<Row>(arguments, blockIdx.x);
+  } else if (blockIdx.x < arguments.second_block) {
+    forward_block<Row>(arguments.first, blockIdx.x);
+  } else {
+    forward_block<Row>(arguments.second, blockIdx.x - arguments.second_block);
+  }
 }
 
 }  // namespace fusednorm
