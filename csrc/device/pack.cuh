@@ -119,6 +119,9 @@ FUSEDNORM_DEVICE void store_bytes(char* target, Bits bits) {
   *to = word;
 }
 
+template <DType kDType>
+using DTypeConstant = std::integral_constant<DType, kDType>;
+
 // Conversions and aligned accesses for vectors of N elements. Outside the mixed format, `dtype`
 // arguments are ignored in favour of the format, which removes every branch on them.
 template <Format kFormat, int N = vector_size(kFormat)>
@@ -131,36 +134,50 @@ struct Pack {
   static FUSEDNORM_DEVICE bool is_float(DType dtype) { return resolve(dtype) == DType::kFloat32; }
   static FUSEDNORM_DEVICE int element_bytes(DType dtype) { return size_of(resolve(dtype)); }
 
+  // Calls use(dtype), with the resolved dtype as a compile-time constant. nvcc would also drop a
+  // branch on an ordinary constant, but only after it has inlined that branch's code everywhere.
+  template <class Use>
+  static FUSEDNORM_DEVICE auto with_dtype(DType dtype, Use use) {
+    if constexpr (kFormat == kMixed) {
+      if (dtype == DType::kFloat32) return use(DTypeConstant<DType::kFloat32>());
+      if (dtype == DType::kBFloat16) return use(DTypeConstant<DType::kBFloat16>());
+      return use(DTypeConstant<DType::kFloat16>());
+    } else {
+      return use(DTypeConstant<kFormat>());
+    }
+  }
+
   static FUSEDNORM_DEVICE Vector unpack(Bits bits, DType dtype) {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-    if (is_float(dtype)) return tabulate<N>([&](int i) { return bit_cast<float>(words[i % 4]); });
-    if (resolve(dtype) == DType::kBFloat16) {
+    return with_dtype(dtype, [&](auto stored) {
       return tabulate<N>([&](int i) {
-        return bit_cast<float>(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+        if constexpr (decltype(stored)::value == DType::kFloat32) {
+          return bit_cast<float>(words[i % 4]);
+        } else if constexpr (decltype(stored)::value == DType::kBFloat16) {
+          return bit_cast<float>(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+        } else {
+          const auto pair = bit_cast<__half2>(words[i / 2]);
+          return i % 2 ? __high2float(pair) : __low2float(pair);
+        }
       });
-    }
-    return tabulate<N>([&](int i) {
-      const auto pair = bit_cast<__half2>(words[i / 2]);
-      return i % 2 ? __high2float(pair) : __low2float(pair);
     });
   }
 
   static FUSEDNORM_DEVICE Bits pack(const Vector& values, DType dtype) {
     uint32_t words[4] = {};
-    if (is_float(dtype)) {
+    with_dtype(dtype, [&](auto stored) {
+      constexpr DType kStored = decltype(stored)::value;
 #pragma unroll
-      for (int i = 0; i < N; ++i) words[i % 4] = bit_cast<uint32_t>(values[i]);
-    } else if (resolve(dtype) == DType::kBFloat16) {
-#pragma unroll
-      for (int i = 0; i < N; i += 2) {
-        words[i / 2] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[i], values[(i + 1) % N]));
+      for (int i = 0; i < N; i += kStored == DType::kFloat32 ? 1 : 2) {
+        if constexpr (kStored == DType::kFloat32) {
+          words[i % 4] = bit_cast<uint32_t>(values[i]);
+        } else if constexpr (kStored == DType::kBFloat16) {
+          words[i / 2] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[i], values[(i + 1) % N]));
+        } else {
+          words[i / 2] = bit_cast<uint32_t>(__floats2half2_rn(values[i], values[(i + 1) % N]));
+        }
       }
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; i += 2) {
-        words[i / 2] = bit_cast<uint32_t>(__floats2half2_rn(values[i], values[(i + 1) % N]));
-      }
-    }
+    });
     return {words[0], words[1], words[2], words[3]};
   }
 
