@@ -201,9 +201,9 @@ std::optional<Tile> forward_tile(const Problem& problem, int max_cluster) {
   };
   // Held and short kernels have few vectors, so a row that they could serve takes no more, or twice
   // as many if its tile can be halved.
-  const bool halves = is_busy(problem) && may_halve(problem.features, problem.access) &&
-                      share > kMostVectors * kWarpSize;
-  const int most_each = halves ? 2 * kMostVectors : kMostVectors;
+  const bool can_halve = is_busy(problem) && may_halve(problem.features, problem.access) &&
+                         share > kMostVectors * kWarpSize;
+  const int most_each = can_halve ? 2 * kMostVectors : kMostVectors;
   const bool holdable = !problem.is_odd() && !(problem.features & kRotate) &&
                         share <= kMostVectors * kMostHeldThreads && cluster == 1;
   std::optional<Tile> tile =
