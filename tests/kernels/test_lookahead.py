@@ -1,11 +1,10 @@
 """On an issue-bound card, forward asks L2 for rows of x before their blocks start."""
 
 import pytest
-import torch
 
 from tests.support.calls import BF16, FP32, make_call
 from tests.support.compare import assert_same_bits, check
-from tests.support.devices import EMULATED_L2_BYTES, OTHER_GPUS, large_memory, plan_for
+from tests.support.devices import EMULATED_L2_BYTES, OTHER_GPUS, l2_bytes, large_memory, plan_for
 from tests.support.launches import kernels_must_run
 from tests.support.layouts import LAYOUTS
 
@@ -18,8 +17,8 @@ ROWS = [
 ]
 
 
-def call_beyond(l2_bytes, fusion, width, dtype, device):
-    rows = l2_bytes // (3 * width * dtype.itemsize) + 3
+def call_beyond(cache_bytes, fusion, width, dtype, device):
+    rows = cache_bytes // (3 * width * dtype.itemsize) + 3
     return make_call(fusion, (3, rows, width), dtype, device)
 
 
@@ -63,7 +62,6 @@ def test_no_hints_where_they_would_gain_nothing(extension):
 def test_hints_change_no_bit(extension, fusion, width, dtype):
     plan_for(extension, multiprocessors=0, **OTHER_GPUS["H200"])
     with large_memory(2):
-        l2_bytes = torch.cuda.get_device_properties().L2_cache_size
-        call = call_beyond(l2_bytes, fusion, width, dtype, "cuda")
+        call = call_beyond(l2_bytes("cuda"), fusion, width, dtype, "cuda")
         with kernels_must_run():
             assert_same_bits(call(), call.mapped(LAYOUTS["chunk"], ["x"])())
