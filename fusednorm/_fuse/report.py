@@ -13,7 +13,7 @@ class Outcome(NamedTuple):
 
     function: str | None = None  # The public function that took in its neighbours, if any did.
     reason: str | None = None  # Why a neighbour, or the norm's whole block, was left alone.
-    remark: str = "it has no neighbour to take in"  # For a norm with neither.
+    remark: str = "it has no neighbour in its own block"  # For a norm with neither.
     is_part: bool = False  # It shares its call with another norm, as joined queries do.
 
 
@@ -105,7 +105,7 @@ class FuseReport:
             lines += [f"  {verb} {place}: {text}" for place, text in places.items()]
         lines += grouped_lines("skipped", self.skipped)
         if waiting := len(self.waiting):
-            lines.append(f"  not reached yet: {waiting} more")
+            lines.append(f"  not reached yet: {waiting} of the norms")
         lines.append(f"calls of blocks: {self.fused_calls} fused, {self.patched_calls} as patched")
         lines += [f"  {n} as patched: {why}" for why, n in self._patched_because.most_common()]
         return "\n".join(lines)

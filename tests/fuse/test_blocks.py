@@ -83,6 +83,15 @@ def test_the_model_stays_the_same_and_unpatch_undoes_it(device):
         assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
 
 
+def test_a_later_patch_leaves_it_fused_until_unpatch(device):
+    fused, _, _, x = stack(device)
+    fusednorm.patch(fused)
+    assert adds(fused, x) == 3
+    fusednorm.unpatch(fused)
+    fusednorm.patch(fused)
+    assert adds(fused, x) == 0
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_is_fused(device, duplicate):
     fused, _, _, x = stack(device)

@@ -14,6 +14,7 @@ from tests.fuse.checks import WIDTH, Layer, stack
 def test_it_counts_each_call_once(device):
     fused, _, report, x = stack(device)
     assert (report.fused, report.fused_calls, report.waiting) == ({}, 0, ["0.norm"])
+    assert "not reached yet: 1 of the norms" in str(report)
     fused(x)
     assert (report.fused_calls, report.patched_calls, report.waiting) == (3, 0, [])
     checkpoint(fused, x, use_reentrant=False).sum().backward()

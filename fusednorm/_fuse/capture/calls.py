@@ -154,7 +154,7 @@ class BlockCall:
         finally:
             tape.close()
             self._recordings.clear()
-            self._count(None if tape.has_fused else "none of its norms had a neighbour to take in")
+            self._count(None if tape.has_fused else "none of its norms took in a neighbour")
 
     def _count(self, reason_to_be_patched: str | None) -> None:
         if not self._kind.is_outer:  # To the user, that is the model around the blocks.
